@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PARTS := simulator executor api web cli
+
+.PHONY: install demo test lint types clean
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py out/demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy and editors need the folders under their import names.
+types: install
+	mkdir -p .types/pipeloom
+	for part in $(PARTS); do ln -sfn ../../$$part .types/pipeloom/$$part; done
+	cd .types && ../$(BIN)/mypy --strict --config-file ../pyproject.toml -p pipeloom
+
+clean:
+	rm -rf .venv .types build dist out *.egg-info

@@ -1,0 +1,1 @@
+"""The `pipeloom` command. Nothing here is meant to be imported."""

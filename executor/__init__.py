@@ -1,0 +1,1 @@
+"""Runs a plan on torch.distributed, for training and inference."""

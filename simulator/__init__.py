@@ -1,0 +1,1 @@
+"""Prices pipeline schedules without running them."""

@@ -1,0 +1,1 @@
+"""What each job, transfer and collective costs in time and memory."""

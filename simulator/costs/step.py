@@ -1,0 +1,51 @@
+"""All that the simulation needs to know about a step, whoever priced it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipeloom.simulator.actions import Purpose
+from pipeloom.simulator.jobs import Job, Kind
+
+
+class JobCost(NamedTuple):
+    ms: float
+    collective_ms: float = 0.0  # The part of `ms` spent waiting for tensor-parallel collectives.
+    recompute_ms: float = 0.0  # The part of `ms` spent computing the forward again.
+    workspace_gib: float = 0.0  # Held on top of the saved activations while the job runs.
+
+
+class StageCost(NamedTuple):
+    jobs: Mapping[Kind, JobCost]
+    activation_gib: float  # Held per micro-batch from the start of F to the end of B or I.
+    weight_grad_gib: float  # Held per micro-batch from the end of I to the end of W.
+
+
+class RankCost(NamedTuple):
+    optimizer_ms: float
+    collective_ms: Mapping[Purpose, float]  # What overlap leaves exposed.
+    resident_gib: Mapping[str, float]  # Held all step: weights, gradients, optimizer state, ...
+
+
+class PairCost(NamedTuple):
+    """Moments in an overlapped pair, from its start, when no input is late."""
+
+    forward_start_ms: float
+    backward_end_ms: float
+    end_ms: float
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    stages: tuple[StageCost, ...]
+    ranks: tuple[RankCost, ...]
+    transfer_ms: tuple[float, ...]  # One message, either way, over each boundary between stages.
+    links_queue: bool  # Whether messages from one rank to another wait for each other.
+    reserve_gib: float = 0.0  # Kept free for the runtime; never part of the peak.
+    pairs: Mapping[Job, PairCost] = field(default_factory=dict)  # By their backward job.
+    measured_ms: Mapping[Job, float] = field(default_factory=dict)  # Overrides single jobs.
+    sources: Mapping[str, str] = field(default_factory=dict)  # Which lookup priced each op.
+
+    def job_ms(self, job: Job) -> float:
+        """Return the time of a job that runs on its own."""
+        return self.measured_ms.get(job, self.stages[job.stage].jobs[job.kind].ms)

@@ -1,0 +1,35 @@
+"""The errors that users see. Anything else that is raised is a bug."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The input is at fault, and the message says how. Commands exit with status 2.
+
+    `key` is the dotted scenario key to blame, when there is one.
+    """
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class LimitError(InputError):
+    """The input is past one of the limits in `limits.py`."""
+
+
+class PlanError(InputError):
+    """A job order or plan cannot run: a job is missing, or ranks would wait for each other."""
+
+
+class RunError(RuntimeError):
+    """A run or a verification failed. Commands exit with status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest choice, or lists them all when none is near."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(word[:100].lower(), by_spelling, n=1):
+        return f"Did you mean '{by_spelling[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_spelling.values())}."

@@ -1,0 +1,130 @@
+"""YAML, JSON and TOML, read into plain dicts and lists with duplicates and excess refused."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.files.text import StrPath, check_size, read_text
+from pipeloom.simulator.limits import (
+    MAX_FILE_BYTES,
+    MAX_HANDWRITTEN_BYTES,
+    MAX_NESTING,
+    MAX_YAML_VALUES,
+)
+
+
+def read_document(path: StrPath) -> Any:
+    """Return a file's content. The name's ending picks the format; YAML is the fallback."""
+    suffix = Path(str(path).lower().removesuffix(".gz")).suffix
+    if suffix == ".toml":
+        return parse_toml(read_text(path, MAX_HANDWRITTEN_BYTES), str(path))
+    if suffix in (".yaml", ".yml"):
+        return parse_yaml(read_text(path, MAX_HANDWRITTEN_BYTES), str(path))
+    text = read_text(path, MAX_FILE_BYTES)
+    if suffix == ".json" or (len(text) > MAX_HANDWRITTEN_BYTES and text[0] in "{["):
+        return parse_json(text, str(path))
+    return parse_yaml(text, str(path))
+
+
+def parse_json(text: str, source: str) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{source}: '{key}' is given twice. Keep one.", key)
+        return mapping
+
+    try:
+        document = json.loads(text, object_pairs_hook=without_duplicates)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise LimitError(f"{source}: holds a number with thousands of digits.") from None
+    return _check_nesting(document, source)
+
+
+def parse_toml(text: str, source: str) -> Any:
+    try:
+        return _check_nesting(tomllib.loads(text), source)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except InputError:
+        raise
+    except ValueError as error:
+        hint = " A key is given twice; keep one." if "overwrite" in str(error) else ""
+        raise InputError(f"{source}: not valid TOML: {error}.{hint}") from None
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    # Imported here because a scenario made of flags needs no parser.
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+    check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
+    try:
+        _check_expansion(YAML(typ="safe", pure=True).parse(text), source)
+        return _check_nesting(YAML(typ="safe", pure=True).load(text), source)
+    except MarkedYAMLError as error:
+        problem = str(error.problem).split(" with value")[0]
+        hint = " Keep one." if "duplicate key" in problem else ""
+        line = error.problem_mark.line + 1
+        raise InputError(f"{source}, line {line}: not valid YAML: {problem}.{hint}") from None
+    except RecursionError:
+        raise _too_deep(source) from None
+    except InputError:
+        raise
+    # A value that its tag cannot hold, such as `!!int x`, escapes the parser as a built-in error.
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+        raise InputError(f"{source}: not valid YAML: {error}.") from None
+
+
+def _check_expansion(events: Any, source: str) -> None:
+    """Count the values that aliases stand for, without expanding them."""
+    from ruamel.yaml import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
+
+    values = 0
+    sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in events:
+        if isinstance(event, CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+            sizes[event.anchor] = MAX_YAML_VALUES  # An alias to an open collection never ends.
+            values += 1
+        elif isinstance(event, CollectionEndEvent):
+            anchor, values_before = open_collections.pop()
+            sizes[anchor] = values - values_before
+        elif isinstance(event, AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, ScalarEvent):
+            values += 1
+        if len(open_collections) > MAX_NESTING:
+            raise _too_deep(source)
+        if values > MAX_YAML_VALUES:
+            raise LimitError(
+                f"{source}: more than {MAX_YAML_VALUES:,} values once its aliases are expanded."
+            )
+
+
+def _check_nesting(document: Any, source: str) -> Any:
+    level = [document] if isinstance(document, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+    if level:
+        raise _too_deep(source)
+    return document
+
+
+def _too_deep(source: str) -> LimitError:
+    return LimitError(f"{source}: nested deeper than the limit of {MAX_NESTING} levels.")

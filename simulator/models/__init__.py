@@ -1,0 +1,1 @@
+"""Model architectures: presets, Hugging Face configs and inline descriptions."""

@@ -1,0 +1,52 @@
+"""A plan is the data that both the simulator and the executor interpret."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from pipeloom.simulator.actions import Program
+from pipeloom.simulator.jobs import Job, Pair
+from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.unresolving import to_scenario
+
+
+class Bound(NamedTuple):
+    """What Auto proved: no job order beats `lower_bound_ms` on the placement it describes."""
+
+    lower_bound_ms: float
+    holds_for: str
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Made by `make_plan` or `load_plan`, both of which check it."""
+
+    setup: Setup
+    stages: tuple[Stage, ...]
+    programs: tuple[Program, ...]  # One per rank.
+    pairs: Mapping[Job, Pair] = field(default_factory=dict)  # By their backward job.
+    bound: Bound | None = None
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        """The resolved scenario, which is valid as input."""
+        return to_scenario(self.setup, self.stages)
+
+    @cached_property
+    def jobs(self) -> tuple[tuple[Job, ...], ...]:
+        """Each rank's jobs, in order."""
+        return tuple(
+            tuple(action for action in program if isinstance(action, Job))
+            for program in self.programs
+        )
+
+    @property
+    def placement(self) -> tuple[int, ...]:
+        """Each stage's rank."""
+        return tuple(stage.rank for stage in self.stages)
+
+    def __repr__(self) -> str:
+        return f"Plan({self.setup!r})"
