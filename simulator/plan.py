@@ -10,7 +10,6 @@ from pipeloom.simulator.jobs import Job, Pair
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.stages import Stage
-from pipeloom.simulator.unresolving import to_scenario
 
 
 class Bound(NamedTuple):
@@ -33,7 +32,7 @@ class Plan:
     @cached_property
     def scenario(self) -> Scenario:
         """The resolved scenario, which is valid as input."""
-        return to_scenario(self.setup, self.stages)
+        return self.setup.to_scenario(self.layer_split)
 
     @cached_property
     def jobs(self) -> tuple[tuple[Job, ...], ...]:
@@ -47,6 +46,11 @@ class Plan:
     def placement(self) -> tuple[int, ...]:
         """Each stage's rank."""
         return tuple(stage.rank for stage in self.stages)
+
+    @property
+    def layer_split(self) -> tuple[int, ...]:
+        """Each stage's number of layers; zeros without a model."""
+        return tuple(len(stage.layers) for stage in self.stages)
 
     def __repr__(self) -> str:
         return f"Plan({self.setup!r})"

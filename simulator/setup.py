@@ -1,14 +1,40 @@
 """A setup is a scenario with every name looked up and every default filled in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeloom.simulator.actions import Axis
-from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.costs.device import Device, device_to_dict
 from pipeloom.simulator.jobs import Job
 from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.scenario import DType, GivenCosts, Mode, Recompute, SplitRule, TpOverlap
+from pipeloom.simulator.scenario import (
+    DType,
+    GivenCosts,
+    Mode,
+    Recompute,
+    Scenario,
+    SplitRule,
+    TpOverlap,
+)
 
 Factors = tuple[tuple[int, float], ...]
+
+# Keys that mean nothing once `costs` stands in for the cost model.
+PRICING_KEYS = ("gpus_per_node", "inter_node_gbit_s")
+# Keys that describe the built-in model.
+MODEL_KEYS = ("layer_split", "flash_attention", "tp_overlap")
+# Keys that the executor applies to a user's own stages too.
+RUN_KEYS = (
+    "seq_len",
+    "recompute",
+    "dtype",
+    "zero",
+    "sequence_parallel",
+    "fp32_residual",
+    "dp_overlap",
+    "scatter_gather",
+)
+DEFAULT_SEQ_LEN = 2048  # Where no model states its context.
 
 
 @dataclass(frozen=True)
@@ -16,7 +42,7 @@ class Setup:
     """Fields mean what the scenario's keys of the same name mean.
 
     A setup is hashable. `dataclasses.replace` makes a variant of it, unchecked until it is passed
-    to `resolving.check_setup`.
+    to `check_setup`.
     """
 
     model: Model | None
@@ -71,6 +97,36 @@ class Setup:
     def mesh(self) -> tuple[tuple[Axis, int], ...]:
         """The named axes, outermost first: neighbouring GPUs are tensor-parallel peers."""
         return (("pp", self.pp), ("dp", self.dp), ("tp", self.tp))
+
+    def changed(self, keys: Sequence[str]) -> list[str]:
+        """Return those of `keys` that are not at their defaults."""
+        defaults = {key: field.default for key, field in Scenario.model_fields.items()} | {
+            "gpus_per_node": self.device.gpus_per_node,
+            "inter_node_gbit_s": self.device.inter_node_gbit_s,
+            "dtype": self.device.default_dtype,
+            "seq_len": DEFAULT_SEQ_LEN,
+        }
+        return [key for key in keys if getattr(self, key) != defaults[key]]
+
+    def to_scenario(self, layer_split: Sequence[int] | None = None) -> Scenario:
+        """Return the scenario that resolves to this setup, with every key that applies set."""
+        keys = {key: getattr(self, key, None) for key in Scenario.model_fields} | {
+            "model": self.model_name or self.model,
+            "device": self.device_name or device_to_dict(self.device),
+            "costs": self.costs and self.costs.model_dump(exclude_none=True),
+            "layer_split": layer_split or self.layer_split,
+            "global_batch_size": None,
+            "slow_ranks": dict(self.slow_ranks),
+            "slow_links": dict(self.slow_links),
+        }
+        unread = [*PRICING_KEYS] if self.costs else []
+        if self.model is None:
+            run_keys = self.changed(RUN_KEYS)
+            unread += [*MODEL_KEYS, *(key for key in RUN_KEYS if key not in run_keys)]
+            if run_keys:  # These are refused beside written costs, so the unit times stay implied.
+                unread.append("costs")
+        unread += {"auto_budget_s", "mode"} - {*self.changed(("auto_budget_s", "mode"))}
+        return Scenario(**{key: value for key, value in keys.items() if key not in unread})
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh)

@@ -81,7 +81,8 @@ class Timeline:
 
     @cached_property
     def peak_memory_gib(self) -> tuple[float, ...]:
-        return tuple(max((sample.gib for sample in curve), default=0.0) for curve in self.memory)
+        peaks = (max((sample.gib for sample in curve), default=0.0) for curve in self.memory)
+        return tuple(round(peak, 9) for peak in peaks)
 
     def __repr__(self) -> str:
         return f"Timeline({len(self.jobs)} ranks, {self.step_ms:g} ms)"

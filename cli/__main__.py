@@ -1,0 +1,3 @@
+from pipeloom.cli.main import main
+
+main()

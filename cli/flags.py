@@ -1,0 +1,95 @@
+"""Gives a command the scenario file as an argument, and every scenario key as a flag."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipeloom.cli.source import Source
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.documents import parse_yaml
+from pipeloom.simulator.scenario import Scenario
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document to stdout.")]
+
+_SWITCHES = [key for key, field in Scenario.model_fields.items() if field.annotation is bool]
+_TABLES = ("costs", "slow_ranks", "slow_links")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def takes_scenario(
+    file_help: str = "A scenario file: YAML, JSON or TOML. Flags override it.",
+    keys: tuple[str, ...] = tuple(Scenario.model_fields),
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorate a command whose first parameter is a `Source`. `keys` become flags."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_source(file: Path | None, **options: Any) -> None:
+            typed = {key: options.pop(key) for key in keys}
+            flags = {key: _parse(key, text) for key, text in typed.items() if text is not None}
+            command(Source(file, flags), **options)
+
+        _, *own = inspect.signature(command).parameters.values()
+        file = _parameter("file", Annotated[Path | None, typer.Argument(help=file_help)])
+        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+        parameters = [file, *own, *map(_flag, keys)]
+        with_source.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_source.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_source
+
+    return decorate
+
+
+def fold_boolean_values(arguments: list[str]) -> list[str]:
+    """Rewrite `--p2p-overlap false` and `--p2p-overlap=false` as `--no-p2p-overlap`."""
+    switches = {_dashed(key) for key in _SWITCHES}
+    folded: list[str] = []
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        words = [name, value] if equals and name.replace("_", "-") in switches else [argument]
+        for word in words:
+            switch = folded[-1].replace("_", "-") if folded else None
+            if switch not in switches or word.lower() not in _TRUTH:
+                folded.append(word)
+            elif not _TRUTH[word.lower()]:
+                folded[-1] = f"--no-{switch[2:]}"
+    return folded
+
+
+def _dashed(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _parameter(name: str, annotation: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=None, annotation=annotation)
+
+
+def _flag(key: str) -> inspect.Parameter:
+    field, name = Scenario.model_fields[key], _dashed(key)
+    default = field.default if isinstance(field.default, str | int | float) else None
+    help_text = f"{field.description}" + ("" if default is None else f" Default: {default}.")
+    shared: dict[str, Any] = {"help": help_text, "rich_help_panel": "Scenario"}
+    if key in _SWITCHES:
+        switch = typer.Option(f"{name}/--no-{name[2:]}", show_default=False, **shared)
+        return _parameter(key, Annotated[bool | None, switch])
+    return _parameter(key, Annotated[str | None, typer.Option(name, metavar="", **shared)])
+
+
+def _parse(key: str, text: str) -> object:
+    """Read tables as `a=1,b=2` or as YAML, and lists as `1,2,3`. The scenario reads the rest."""
+    text = text.strip()
+    if not text:
+        raise InputError(f"{_dashed(key)} needs a value.", key)
+    if key in _TABLES or text.startswith("{"):
+        table = re.sub(r"[=:]\s*", ": ", text) if key in _TABLES else text
+        return parse_yaml(table if table.startswith("{") else f"{{{table}}}", _dashed(key))
+    if key == "layer_split" and re.match(r"[\[0-9]", text):
+        return re.split(r"[\s,/]+", text.strip("[] "))
+    return text

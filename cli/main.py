@@ -1,0 +1,75 @@
+"""The entry point: finds the command, runs it, and turns errors into messages and exit codes."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from pipeloom.cli.flags import fold_boolean_values
+from pipeloom.simulator.errors import InputError, RunError
+
+# Each is a module of this package with a function named `command`.
+COMMANDS = (
+    "simulate",
+    "compare",
+    "search",
+    "plan",
+    "check",
+    "export",
+    "overlap",
+    "run",
+    "generate",
+    "profile",
+    "analyze",
+    "serve",
+    "schema",
+)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = fold_boolean_values(sys.argv[1:] if arguments is None else arguments)
+    try:
+        _build_app(arguments)(arguments, prog_name="pipeloom")
+    except (InputError, RunError) as error:
+        if "--json" in arguments:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _build_app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "token_normalize_func": lambda token: token.replace("_", "-"),
+        },
+    )
+    app.callback()(_pipeloom)
+    # Loading only the command that is asked for keeps the start quick.
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        app.command(name)(import_module(f"pipeloom.cli.{name}").command)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"pipeloom {version('pipeloom')}")
+        raise typer.Exit
+
+
+def _pipeloom(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Simulate pipeline-parallel schedules, pick the best one, and run exactly that plan."""

@@ -1,0 +1,1 @@
+"""Runs one micro-batch's collectives under another's compute."""
