@@ -82,8 +82,10 @@ def _flag(key: str) -> inspect.Parameter:
     return _parameter(key, Annotated[str | None, typer.Option(name, metavar="", **shared)])
 
 
-def _parse(key: str, text: str) -> object:
+def _parse(key: str, text: str | bool) -> object:
     """Read tables as `a=1,b=2` or as YAML, and lists as `1,2,3`. The scenario reads the rest."""
+    if isinstance(text, bool):
+        return text
     text = text.strip()
     if not text:
         raise InputError(f"{_dashed(key)} needs a value.", key)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeloom.simulator.actions import Collective, Optimizer
+from pipeloom.simulator.actions import Collective, CollectiveKind, Optimizer
 from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.stages import Stage
@@ -18,7 +18,7 @@ def closing_steps(setup: Setup, stages: Sequence[Stage]) -> list[ClosingStep]:
     shards_optimizer = setup.zero and setup.dp > 1
     steps: list[ClosingStep] = []
     if setup.dp > 1:
-        reduction = "reduce_scatter" if shards_optimizer else "all_reduce"
+        reduction: CollectiveKind = "reduce_scatter" if shards_optimizer else "all_reduce"
         steps.append((Collective("gradients", reduction, "dp"), everyone))
     if setup.model and setup.model.tied_embeddings and ends[0] != ends[1]:
         steps.append((Collective("tied_embedding", "all_reduce", "pp"), ends))

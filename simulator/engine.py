@@ -1,6 +1,7 @@
 """The event simulation: one SimPy process runs each rank's program, over links that they share."""
 
 from collections.abc import Generator
+from typing import cast
 
 from simpy import Environment, Event, Timeout
 
@@ -25,7 +26,7 @@ def run_engine(plan: Plan, draft: Draft) -> Timeline:
     return Timeline(
         jobs=engine.spans,
         transfers=engine.links.spans,
-        closing=time_closing(steps, draft.costs, [rank.value for rank in ranks]),
+        closing=time_closing(steps, draft.costs, [cast(float, rank.value) for rank in ranks]),
         memory=[_memory_curve(draft, rank, spans) for rank, spans in enumerate(engine.spans)],
         blocking_sends=not plan.setup.p2p_overlap,
     )

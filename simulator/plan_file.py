@@ -105,7 +105,7 @@ def plan_from_dict(document: object) -> Plan:
         if isinstance(setup.layer_split, tuple) and setup.layer_split != split:
             raise PlanError("its stages differ from its scenario's layer_split.")
         check_setup(replace(setup, layer_split=split))
-    bound = stored.bound and Bound(stored.bound.lower_bound_ms, stored.bound.holds_for)
+    bound = Bound(**dict(stored.bound)) if stored.bound else None
     plan = Plan(setup, make_stages(placement, split), programs, _pairs(stored.overlaps), bound)
     check_plan(plan)
     return plan

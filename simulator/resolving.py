@@ -65,7 +65,9 @@ def resolve(
 def _model(scenario: Scenario) -> Model | None:
     if isinstance(scenario.model, str):
         return find_model(scenario.model)
-    return scenario.model and scenario.model.complete(scenario.seq_len or DEFAULT_SEQ_LEN)
+    if scenario.model is None:
+        return None
+    return scenario.model.complete(scenario.seq_len or DEFAULT_SEQ_LEN)
 
 
 def _virtual_stages(scenario: Scenario, schedule: str) -> int:

@@ -74,7 +74,7 @@ class Result:
     @property
     def parameters(self) -> int | None:
         model = self.plan.setup.model
-        return model and throughput.parameter_count(model)
+        return throughput.parameter_count(model) if model else None
 
     @property
     def mfu(self) -> float | None:

@@ -119,8 +119,9 @@ class _Pass:
 def _routes(draft: Draft) -> list[dict[Kind, _Route]]:
     stages, costs = draft.stages, draft.costs
     at_hand: Arrivals = [0.0] * draft.setup.micro_batches
-    activations: list[Arrivals] = [at_hand, *([None] * len(at_hand) for _ in stages[1:])]
-    gradients: list[Arrivals] = [*([None] * len(at_hand) for _ in stages[1:]), at_hand]
+    unsent: Arrivals = [None] * draft.setup.micro_batches
+    activations = [at_hand, *(unsent.copy() for _ in stages[1:])]
+    gradients = [*(unsent.copy() for _ in stages[1:]), at_hand]
     links: dict[tuple[int, int], list[float]] = {}
 
     def route(stage: int, kind: Kind, job_ms: list[float]) -> _Route:
