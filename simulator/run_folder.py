@@ -1,0 +1,166 @@
+"""A run folder is what `pipeloom run --out` keeps. Reading one needs no torch.
+
+run.json        the format version, the kind of run and its settings
+plan.json       the plan that ran
+metrics.jsonl   one line a step, appended as the steps end
+timelines/      step-000004-dp0.json: one measured step of one data-parallel replica
+checkpoints/    step-000006/: renamed into place once whole
+result.json     what `--json` prints; there once the run has ended
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.documents import parse_json, read_document
+from pipeloom.simulator.files.schema import Schema, input_errors
+from pipeloom.simulator.files.storing import check_format_version, write_atomically, write_json
+from pipeloom.simulator.files.text import StrPath
+from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.plan_file import load_plan, save_plan
+from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.timeline_file import timeline_from_dict, timeline_to_dict
+
+FORMAT_VERSION = 1
+
+RunKind = Literal["training", "evaluation", "rehearsal"]
+
+_RECORD, _PLAN, _METRICS, _RESULT = "run.json", "plan.json", "metrics.jsonl", "result.json"
+_TIMELINES, _CHECKPOINTS = "timelines", "checkpoints"
+_ENTRIES = (_RECORD, _PLAN, _METRICS, _RESULT, _TIMELINES, _CHECKPOINTS)
+_TIMELINE_NAME = re.compile(r"step-([0-9]+)-dp([0-9]+)\.json")
+_CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
+
+
+class RunRecord(Schema):
+    format_version: int = FORMAT_VERSION
+    kind: RunKind
+    steps: int
+    """The step that the run was to reach."""
+    settings: dict[str, Any]
+
+
+def is_run_folder(path: StrPath) -> bool:
+    return (Path(path).expanduser() / _RECORD).is_file()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Each method reads the disk anew, so a run in progress can be followed."""
+
+    path: Path
+
+    def record(self) -> RunRecord:
+        if not is_run_folder(self.path):
+            raise InputError(
+                f"{self.path} is not a run's folder: it has no {_RECORD}. "
+                "Give the --out of an earlier `pipeloom run`."
+            )
+        with input_errors(str(self.path / _RECORD)):
+            document = read_document(self.path / _RECORD)
+            check_format_version(document, FORMAT_VERSION, "run")
+            return RunRecord.parse(document)
+
+    def plan(self) -> Plan:
+        self.record()
+        return load_plan(self.path / _PLAN)
+
+    def metrics(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+        """Return the whole lines from byte `offset` on, and the offset to ask for next."""
+        file = self.path / _METRICS
+        try:
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                data = stream.read()
+        except FileNotFoundError:
+            return [], offset
+        whole = data[: data.rfind(b"\n") + 1]
+        lines = whole.decode(errors="replace").splitlines()
+        return [parse_json(line, str(file)) for line in lines], offset + len(whole)
+
+    def result(self) -> dict[str, Any] | None:
+        file = self.path / _RESULT
+        return read_document(file) if file.is_file() else None
+
+    def timelines(self) -> dict[int, list[Timeline]]:
+        """Return each recorded step's timelines, one per data-parallel replica."""
+        self.record()
+        by_step: dict[int, list[Timeline]] = {}
+        for (step, _), file in self._numbered(_TIMELINES, _TIMELINE_NAME):
+            with input_errors(str(file)):
+                by_step.setdefault(step, []).append(timeline_from_dict(read_document(file)))
+        return by_step
+
+    def median_timeline(self) -> Timeline | None:
+        return median_timeline(self.timelines())
+
+    def checkpoints(self) -> list[Path]:
+        """Return the whole checkpoints, oldest first."""
+        return [folder for _, folder in self._numbered(_CHECKPOINTS, _CHECKPOINT_NAME)]
+
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / _CHECKPOINTS / f"step-{step:06d}"
+
+    def contents(self) -> list[Path]:
+        """Return what a new run here would replace."""
+        return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
+
+    def begin(self, record: RunRecord, plan: Plan, continue_after: int | None = None) -> None:
+        """Clear an earlier run away, or keep its checkpoints and metrics up to a step."""
+        with self._writing():
+            kept = [] if continue_after is None else self.metrics()[0]
+            for entry in self.contents():
+                if entry.name == _TIMELINES or (entry.name == _CHECKPOINTS and not continue_after):
+                    shutil.rmtree(entry)
+            (self.path / _RESULT).unlink(missing_ok=True)
+        save_plan(plan, self.path / _PLAN)
+        lines = (_line(row) for row in kept if row["step"] <= continue_after)
+        write_atomically(self.path / _METRICS, "".join(lines))
+        write_json(self.path / _RECORD, record.model_dump(mode="json"))
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with self._writing(), (self.path / _METRICS).open("a", encoding="utf-8") as stream:
+            stream.write(_line(row))
+
+    def finish(
+        self, result: Mapping[str, Any], timelines: Mapping[int, Sequence[Timeline]]
+    ) -> None:
+        for step, replicas in timelines.items():
+            for replica, timeline in enumerate(replicas):
+                file = self.path / _TIMELINES / f"step-{step:06d}-dp{replica}.json"
+                write_atomically(file, json.dumps(timeline_to_dict(timeline)))
+        write_json(self.path / _RESULT, result)
+
+    def _numbered(self, folder: str, name: re.Pattern[str]) -> list[tuple[tuple[int, ...], Path]]:
+        matches = ((name.fullmatch(entry.name), entry) for entry in (self.path / folder).glob("*"))
+        return sorted((tuple(map(int, match.groups())), entry) for match, entry in matches if match)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be written: {error.strerror}.") from None
+
+
+def median_timeline(timelines: Mapping[int, Sequence[Timeline]]) -> Timeline | None:
+    """Return the slowest replica's timeline of the median step."""
+
+    def step_ms(timeline: Timeline) -> float:
+        return timeline.step_ms
+
+    steps = sorted((max(replicas, key=step_ms) for replicas in timelines.values()), key=step_ms)
+    return steps[(len(steps) - 1) // 2] if steps else None
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"
