@@ -42,6 +42,8 @@ class InlineModel(Schema):
     rope_scaling: RopeScaling | None = None
     sliding_window: Count | None = None
     dropout: Annotated[float, Field(ge=0, lt=1), AS_NUMBER] = 0.0
+    priced_only: tuple[str, ...] = ()
+    """Settings of its config that cost nothing extra, but that the executor does not implement."""
 
     def complete(self, context: int) -> "Model":
         """Fill in the unset keys."""
@@ -78,3 +80,12 @@ class Model(InlineModel):
         if self.heads % self.kv_heads:
             raise InputError(f"{self.kv_heads} kv_heads do not divide {self.heads} heads.")
         return self
+
+    def check_runnable(self) -> None:
+        """Refuse a model whose numbers the executor would get wrong."""
+        if self.priced_only:
+            raise InputError(
+                f"model: the executor does not implement {', '.join(self.priced_only)}. "
+                "This model can be simulated, but not run.",
+                "model",
+            )
