@@ -28,6 +28,7 @@ def v_shaped(shape: Shape) -> tuple[int, ...]:
 class Schedule(NamedTuple):
     name: str
     order: Callable[[Shape, int], list[Job]]  # One rank's jobs.
+    description: str  # One line, for someone who is choosing a schedule.
     virtual_stages: range = range(1, 2)  # The stages per rank that it takes.
     placement: Callable[[Shape], tuple[int, ...]] = looped
 
