@@ -1,0 +1,90 @@
+"""Where a rank runs: its device, its backend, and its place in the plan's (pp, dp, tp) mesh."""
+
+import os
+from datetime import timedelta
+from typing import NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.setup import Setup
+
+DEFAULT_TIMEOUT_S = 600.0
+
+
+class Backend(NamedTuple):
+    name: str  # As `init_process_group` takes it.
+    device: torch.device
+
+    def __str__(self) -> str:
+        staged = self.name == "gloo" and self.device.type == "cuda"
+        return "gloo through host memory" if staged else self.name
+
+
+def choose_backend(cpu_only: bool = False) -> Backend:
+    """Return NCCL with a GPU for each of this machine's ranks, and gloo with fewer or none."""
+    gpus = 0 if cpu_only or not torch.cuda.is_available() else torch.cuda.device_count()
+    if gpus == 0:
+        return Backend("gloo", torch.device("cpu"))
+    # NCCL refuses two ranks on one GPU.
+    shared = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+    return Backend("nccl" if dist.is_nccl_available() and not shared else "gloo", device)
+
+
+def world_has_nccl() -> bool:
+    return "nccl" in dist.get_backend_config()
+
+
+def check_world_size(setup: Setup) -> None:
+    if not dist.is_initialized():
+        raise InputError("call torch.distributed.init_process_group on every rank first.")
+    if dist.get_world_size() != setup.gpus:
+        raise InputError(
+            f"the plan needs {setup.gpus} ranks (pp {setup.pp} × dp {setup.dp} × tp {setup.tp}), "
+            f"but the world size is {dist.get_world_size()}."
+        )
+
+
+def build_mesh(
+    setup: Setup, device_type: str = "cpu", timeout_s: float = DEFAULT_TIMEOUT_S
+) -> DeviceMesh:
+    """Return the plan's mesh. Unlike `init_device_mesh`, this gives every group the timeout."""
+    check_world_size(setup)
+    names, sizes = zip(*setup.mesh)
+    ranks = torch.arange(setup.gpus, dtype=torch.int).view(sizes)
+    groups = [new_group_among(lines_along(ranks, dim), timeout_s) for dim in range(len(names))]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
+
+
+def rank_grid(setup: Setup, mesh: DeviceMesh | None) -> torch.Tensor:
+    """Return the world's ranks as a (pp, dp, tp) grid. A mesh may leave out axes of size 1."""
+    axes, sizes = zip(*setup.mesh)
+    if mesh is None:
+        return torch.arange(setup.gpus).view(sizes)
+    names = mesh.mesh_dim_names or ()
+    given = {name: size for name, size in zip(names, mesh.shape) if size > 1}
+    if given != {axis: size for axis, size in setup.mesh if size > 1}:
+        raise InputError(
+            f"the plan needs a mesh with the named axes {dict(setup.mesh)}, but this one has "
+            f"shape {tuple(mesh.shape)} and names {names}."
+        )
+    present = [axis for axis in axes if axis in given]
+    order = [list(given).index(axis) for axis in present]
+    return mesh.mesh.reshape(tuple(given.values())).permute(order).reshape(sizes).long()
+
+
+def lines_along(grid: torch.Tensor, dim: int) -> list[list[int]]:
+    """Return the sets of ranks that differ only in one coordinate."""
+    return grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
+
+
+def new_group_among(
+    lines: list[list[int]], timeout_s: float, backend: str | None = None
+) -> ProcessGroup:
+    """Make a group of each line, and return this rank's. Every rank of the world must call it."""
+    own, _ = dist.new_subgroups_by_enumeration(lines, timedelta(seconds=timeout_s), backend)
+    return cast(ProcessGroup, own)

@@ -1,0 +1,119 @@
+"""A pool of gloo ranks that lives as long as the test session.
+
+    def total(offset):                      # A module-level function, run once on every rank.
+        value = torch.tensor(dist.get_rank() + offset)
+        dist.all_reduce(value)
+        return value
+
+    assert run_on_ranks(2, total, 10) == [21, 21]
+
+Each call gets a fresh default process group. After a failure the ranks are replaced.
+"""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+MAX_RANKS = 8
+_GRACE_S = 2  # How long the other ranks get to report once one has failed.
+
+_context = multiprocessing.get_context("forkserver")
+# Torch imports these on first use, which would otherwise cost every rank seconds.
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor", "pytest"]
+)
+_pool = []
+
+
+class RanksFailed(AssertionError):
+    """`errors` holds, by rank, a traceback or the reason why there is none."""
+
+    def __init__(self, errors):
+        super().__init__("\n".join(f"--- rank {rank}\n{text}" for rank, text in errors.items()))
+        self.errors = errors
+
+
+def run_on_ranks(size, function, *args, timeout_s=120, backend="gloo", **kwargs):
+    """Return each rank's `function(*args, **kwargs)`, run in a world of `size` ranks."""
+    assert 1 <= size <= MAX_RANKS
+    while len(_pool) < size:
+        ours, theirs = _context.Pipe()
+        process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+        process.start()
+        theirs.close()
+        _pool.append((process, ours))
+    call = pickle.dumps((function, args, kwargs))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank, (_, pipe) in enumerate(_pool[:size]):
+                pipe.send((backend, f"file://{folder}/store", rank, size, timeout_s, call))
+            return _collect(size, timeout_s)
+        except BaseException:
+            replace_ranks()
+            raise
+
+
+def replace_ranks():
+    """End every rank. For tests that leave connections broken on purpose."""
+    while _pool:
+        process, pipe = _pool.pop()
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+def _collect(size, timeout_s):
+    waiting = {pipe: rank for rank, (_, pipe) in enumerate(_pool[:size])}
+    results, errors = {}, {}
+    deadline = time.monotonic() + timeout_s
+    while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+        for pipe in ready:
+            rank = waiting.pop(pipe)
+            try:
+                results[rank], error = pickle.loads(pipe.recv_bytes())
+            except (EOFError, ConnectionError):
+                error = "The process died."
+            if error:
+                errors[rank] = error
+                deadline = min(deadline, time.monotonic() + _GRACE_S)
+    if errors or waiting:
+        raise RanksFailed(errors | dict.fromkeys(waiting.values(), "Still running."))
+    return [results[rank] for rank in range(size)]
+
+
+def _serve(pipe):
+    import torch
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    with suppress(AttributeError, OSError):  # Keeps gloo's thread from starving the rank.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.set_num_threads(1)
+    with suppress(EOFError):
+        while True:
+            pipe.send_bytes(_answer(*pipe.recv()))
+
+
+def _answer(backend, address, rank, size, timeout_s, call):
+    import torch
+    import torch.distributed as dist
+
+    try:
+        function, args, kwargs = pickle.loads(call)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        timeout = timedelta(seconds=timeout_s)
+        dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
+        torch.manual_seed(0)
+        answer = pickle.dumps((function(*args, **kwargs), None))
+        with suppress(RuntimeError):  # A test may have broken the connections on purpose.
+            dist.barrier()
+        dist.destroy_process_group()
+        return answer
+    except BaseException:
+        return pickle.dumps((None, traceback.format_exc()))
