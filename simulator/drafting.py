@@ -28,7 +28,9 @@ def draft_schedule(setup: Setup) -> Draft:
 
 
 def draft_jobs(setup: Setup, placement: Sequence[int], jobs: JobLists) -> Draft:
-    stages = make_stages(placement, split_layers(setup, placement))
+    # One split serves every `tp_overlap`, so that `best` cannot lose to the others through it.
+    split = split_layers(replace(setup, tp_overlap="weight_grad"), placement)
+    stages = make_stages(placement, split)
     return Draft(setup, stages, jobs, price(setup, stages))
 
 

@@ -31,7 +31,7 @@ def held_gib(draft: Draft, rank: int) -> Iterator[tuple[float, float]]:
 
 
 def resident_gib(draft: Draft, rank: int) -> float:
-    return sum(draft.costs.ranks[rank].resident_gib.values())
+    return sum(draft.costs.ranks[rank].resident_gib.values(), 0.0)
 
 
 def peak_memory_gib(draft: Draft) -> list[float]:

@@ -1,12 +1,20 @@
 """One sentence on which plan to pick, and why."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import isclose
 
+from pipeloom.simulator.drafting import draft_schedule, with_schedule
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.memory import fits
 from pipeloom.simulator.result import Result
+from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.scoring import score
 from pipeloom.simulator.wording import duration, memory, percent
 
 _BASELINE = "1F1B"  # What people run when they have not compared.
+_MOST_PASSES_TO_COMPARE = 2048
+_TIE = 1e-9
 
 
 def verdict_among(results: Sequence[Result]) -> str:
@@ -33,6 +41,28 @@ def verdict_among(results: Sequence[Result]) -> str:
     return f"{pick} {', and '.join(reasons) or fallback}."
 
 
+def verdict_on(result: Result) -> str:
+    """Speak of one plan, against the named schedules if it is small enough to try them at once."""
+    if not result.fits:
+        return f"It does not fit: {shortfall(result)}"
+    setup = result.plan.setup
+    fits_at = f"{result.schedule} fits, at {duration(result.step_ms)} a step"
+    if setup.stage_count * setup.micro_batches > _MOST_PASSES_TO_COMPARE:
+        return f"{fits_at}; `pipeloom compare` ranks it against the other schedules."
+    rivals = []
+    for name in SCHEDULES:
+        with suppress(InputError):
+            if fits(draft := draft_schedule(with_schedule(setup, name))):
+                rivals.append((score(draft), name))
+    step_ms, name = min(rivals, default=(result.step_ms, result.schedule))
+    if step_ms >= result.step_ms * (1 - _TIE) or name == result.schedule:
+        return f"Pick this plan: {fits_at}, and no named schedule that fits is faster."
+    return (
+        f"{fits_at}, but pick {name}: it fits too, and idles less, for a step of "
+        f"{duration(step_ms)}, {percent(1 - step_ms / result.step_ms)} shorter."
+    )
+
+
 def shortfall(result: Result) -> str:
     """Say by how much a plan is too large, and what to change."""
     peaks = result.peak_memory_gib
@@ -46,7 +76,7 @@ def shortfall(result: Result) -> str:
 
 
 def _ties(one: Result, other: Result) -> bool:
-    return isclose(one.step_ms, other.step_ms, rel_tol=1e-9)
+    return isclose(one.step_ms, other.step_ms, rel_tol=_TIE)
 
 
 def _tie_break(best: Result, tied: Result) -> str:

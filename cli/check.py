@@ -1,0 +1,44 @@
+"""`pipeloom check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag
+from pipeloom.cli.output import print_json, say
+from pipeloom.cli.source import Source
+from pipeloom.simulator import Plan, Scenario, make_plan
+from pipeloom.simulator.actions import parse_action
+from pipeloom.simulator.checker import check_plan, check_transfers
+from pipeloom.simulator.files.schema import input_errors
+from pipeloom.simulator.formats.torch_csv import is_csv_name, jobs_in, read_csv_actions
+from pipeloom.simulator.job_checks import check_jobs
+from pipeloom.simulator.planner import draft_of
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="A saved plan, or a torch schedule CSV.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Check that a plan has every job and cannot deadlock, even if every send blocks."""
+    with input_errors(str(file)):
+        plan = _plan_of_csv(file) if is_csv_name(file.name) else Source(file, {}).plan()
+        check_plan(plan)
+        draft_of(plan)  # Pricing checks the overlap cuts against their op lists.
+    setup, jobs = plan.setup, sum(map(len, plan.jobs))
+    if as_json:
+        shape = {"pp": setup.pp, "stages": setup.stage_count, "micro_batches": setup.micro_batches}
+        print_json({"ok": True, **shape, "jobs": jobs})
+    else:
+        say(f"OK: {jobs:,} jobs on {setup.pp} ranks complete, even if every transfer blocks.")
+
+
+def _plan_of_csv(file: Path) -> Plan:
+    rows = read_csv_actions(file)
+    if any(isinstance(cell, str) for row in rows for cell in row):
+        # The file places its own transfers, so that order is the one to check.
+        placement, _ = check_jobs(jobs_in(rows))
+        programs = [[parse_action(str(cell), placement) for cell in row] for row in rows]
+        check_transfers(programs, placement, {})
+    return make_plan(Scenario(schedule=file))

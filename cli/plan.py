@@ -1,0 +1,38 @@
+"""`pipeloom plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import print_json, say
+from pipeloom.cli.results import say_notes
+from pipeloom.cli.source import Source
+from pipeloom.simulator import make_plan, save_plan, simulate
+from pipeloom.simulator.plan_file import plan_to_dict
+from pipeloom.simulator.verdict import shortfall
+from pipeloom.simulator.wording import duration
+
+
+@takes_scenario()
+def command(
+    source: Source,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to save it. Default: stdout.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a scenario's plan: every rank's jobs and transfers, ready to run."""
+    plan = make_plan(source.scenario())
+    if output is not None:
+        save_plan(plan, output)
+    if as_json or output is None:
+        print_json(plan_to_dict(plan))
+        return
+    result, setup = simulate(plan), plan.setup
+    say(
+        f"Wrote {output}: {setup.schedule} on {setup.pp} ranks with {setup.micro_batches} "
+        f"micro-batches, predicted at {duration(result.step_ms)} a step."
+    )
+    say_notes(result.notes if result.fits else [*result.notes, shortfall(result)])

@@ -1,0 +1,48 @@
+"""Simulation results as terminal tables."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+
+from pipeloom.cli.output import say, table
+from pipeloom.simulator import Result
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.wording import duration, memory, percent
+
+
+def heading(setup: Setup) -> str:
+    layout = ", ".join(f"{axis} {size}" for axis, size in setup.mesh if size > 1 or axis == "pp")
+    batch = f"{setup.micro_batches} micro-batches"
+    if setup.costs is not None:
+        return f"Given costs · {layout} · {batch}"
+    return (
+        f"{setup.model_name or 'Inline model'} on {setup.gpus} × {setup.device.name} · {layout} · "
+        f"{batch} of {setup.micro_batch_size} × {setup.seq_len} tokens"
+    )
+
+
+def results_table(results: Sequence[Result]) -> Table:
+    with_model = all(result.mfu is not None for result in results)
+    throughput = ("MFU", "Tokens/s") if with_model else ()
+    shown = table("Schedule", "Stages", "Step", "Bubble", *throughput, "Peak memory", "Fits")
+    for result in results:
+        figures = [str(len(result.plan.stages)), duration(result.step_ms), percent(result.bubble)]
+        if with_model:
+            figures += [percent(result.mfu or 0.0), f"{result.tokens_per_s:,.0f}"]
+        figures += [memory(max(result.peak_memory_gib)), "yes" if result.fits else "no"]
+        shown.add_row(result.schedule, *figures, style=None if result.fits else "dim")
+    return shown
+
+
+def breakdown_table(breakdown_ms: dict[str, float]) -> Table:
+    step_ms = sum(breakdown_ms.values())
+    shown = table("Mean rank's time", "Time", "Share")
+    for name, ms in breakdown_ms.items():
+        label = name.replace("idle_", "idle: ").replace("_", " ")
+        shown.add_row(label, duration(ms), percent(ms / step_ms if step_ms else 0.0))
+    return shown
+
+
+def say_notes(notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        say(f"Note: {note}", "yellow")
