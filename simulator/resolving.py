@@ -53,6 +53,7 @@ def resolve(
         "seq_len": scenario.seq_len or default_seq_len,
         "micro_batches": _micro_batches(scenario),
         "dtype": scenario.dtype or device.default_dtype,
+        "dtype_given": scenario.dtype is not None,
         "slow_ranks": tuple(sorted(scenario.slow_ranks.items())),
         "slow_links": tuple(sorted(scenario.slow_links.items())),
     }

@@ -66,6 +66,7 @@ class Setup:
     micro_batches: int
     recompute: Recompute
     dtype: DType
+    dtype_given: bool  # A user's own stages are cast only when the scenario asks for it.
     zero: int
     sequence_parallel: bool
     fp32_residual: bool
@@ -122,7 +123,8 @@ class Setup:
         unread = [*PRICING_KEYS] if self.costs else []
         if self.model is None:
             run_keys = self.changed(RUN_KEYS)
-            unread += [*MODEL_KEYS, *(key for key in RUN_KEYS if key not in run_keys)]
+            kept = [*run_keys, "dtype"] if self.dtype_given else run_keys
+            unread += [*MODEL_KEYS, *(key for key in RUN_KEYS if key not in kept)]
             if run_keys:  # These are refused beside written costs, so the unit times stay implied.
                 unread.append("costs")
         unread += {"auto_budget_s", "mode"} - {*self.changed(("auto_budget_s", "mode"))}
