@@ -63,6 +63,19 @@ def format_csv(jobs: JobLists) -> str:
     return "".join(",".join(map(str, listed)) + "\n" for listed in jobs)
 
 
+def order_refusal(jobs: JobLists) -> str | None:
+    """Return why torch's runtime would get this job order wrong, or None."""
+    last = max(job.stage for listed in jobs for job in listed)
+    forwards = [job for listed in jobs for job in listed if job[:2] == (last, "F")]
+    for due, job in enumerate(forwards):
+        if job.micro_batch != due:
+            return (
+                f"the last stage runs {job} before {Job(last, 'F', due)}. torch files losses in "
+                "the order that it computes them, so its gradients would be wrong."
+            )
+    return None
+
+
 def _parse_cell(cell: str) -> list[Job | str]:
     text = cell.strip().upper()
     if not text or _SHARDING.fullmatch(text):

@@ -1,0 +1,38 @@
+"""`pipeloom export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import console, print_json
+from pipeloom.cli.source import Source
+from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.formats.targets import TARGETS, export, find_target
+
+TargetOption = Annotated[str, typer.Option("--to", metavar="TARGET", help=", ".join(TARGETS) + ".")]
+OutputOption = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The file to write. Default: stdout.")
+]
+
+
+@takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
+def command(
+    source: Source, to: TargetOption, output: OutputOption = None, as_json: JsonFlag = False
+) -> None:
+    """Write a plan for torch, Megatron, Paddle, Slurm or Perfetto."""
+    target = find_target(to).name
+    text, notes = export(source.plan(), target)
+    if output is not None:
+        write_atomically(output, text)
+    for note in notes:
+        console("stderr").print(f"Note: {note}", soft_wrap=True)
+    if as_json:
+        place = {"text": text} if output is None else {"file": str(output)}
+        print_json({"target": target, **place, "notes": notes})
+    elif output is None:
+        sys.stdout.write(text)
+    else:
+        console("stderr").print(f"Wrote {output}", soft_wrap=True)

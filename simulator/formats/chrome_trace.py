@@ -1,0 +1,108 @@
+"""A timeline as a Chrome trace, for Perfetto: a process per rank, flows and memory counters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipeloom.simulator.actions import input_of, output_of
+from pipeloom.simulator.explain import CAUSES, Explanation
+from pipeloom.simulator.timeline import JobSpan, Timeline
+
+Event = dict[str, Any]
+
+# A rank's threads. Sends take as many, from the third on, as there are messages in flight.
+_COMPUTE, _IDLE, _FIRST_SEND = range(3)
+_CATEGORIES = {"F": "forward", "B": "backward", "I": "input_gradient", "W": "weight_gradient"}
+_FLOW_INSET_MS = 1e-3  # A flow binds to the slice that encloses it, so it keeps off the edges.
+
+
+def chrome_trace(timeline: Timeline, name: str = "Pipeloom") -> dict[str, Any]:
+    """Return the trace of a simulated or measured step, ready for `json.dumps`."""
+    explanation = Explanation(timeline)
+    events = [
+        *_jobs(timeline, explanation),
+        *_sends(timeline),
+        *_flows(timeline),
+        *_memory(timeline),
+    ]
+    return {
+        "traceEvents": [*_track_names(events), *sorted(events, key=lambda event: event["ts"])],
+        "displayTimeUnit": "ms",
+        "otherData": {"name": name, "measured": timeline.measured, "step_ms": timeline.step_ms},
+    }
+
+
+def _microseconds(ms: float) -> float:
+    return round(ms * 1000, 3)  # Whole nanoseconds, so that slices that touch never overlap.
+
+
+def _slice(rank: int, thread: int, name: str, category: str, span: Any, **args: object) -> Event:
+    start, end = _microseconds(span.start_ms), _microseconds(span.end_ms)
+    place = {"pid": rank, "tid": thread, "ts": start, "dur": round(end - start, 3)}
+    return {"ph": "X", "name": name, "cat": category, **place, "args": args}
+
+
+def _jobs(timeline: Timeline, explanation: Explanation) -> Iterator[Event]:
+    critical = set(explanation.critical_path())
+    for rank, spans in enumerate(timeline.jobs):
+        for span in spans:
+            job = span.job
+            args = job._asdict() | {"critical": job in critical}
+            if span.partner:
+                args["overlaps"] = str(span.partner)
+            yield _slice(rank, _COMPUTE, str(job), _CATEGORIES[job.kind], span, **args)
+        for closing in timeline.closing[rank]:
+            yield _slice(rank, _COMPUTE, closing.name, "closing", closing)
+        for idle in explanation.idle(rank):
+            yield _slice(rank, _IDLE, idle.cause, "idle", idle, why=CAUSES[idle.cause])
+
+
+def _sends(timeline: Timeline) -> Iterator[Event]:
+    free_ms: list[list[float]] = [[] for _ in timeline.jobs]
+    for span in sorted(timeline.transfers, key=lambda span: span.start_ms):
+        if span.end_ms <= span.start_ms:
+            continue
+        lanes = free_ms[span.source]
+        lane = next((lane for lane, ms in enumerate(lanes) if ms <= span.start_ms), len(lanes))
+        lanes[lane : lane + 1] = [span.end_ms]
+        name = f"to rank {span.target}"
+        yield _slice(span.source, _FIRST_SEND + lane, name, "send", span, what=str(span.message))
+
+
+def _flows(timeline: Timeline) -> Iterator[Event]:
+    """Join the job that makes each message to the job on another rank that needs it."""
+    placed = [(rank, span) for rank, spans in enumerate(timeline.jobs) for span in spans]
+    stages = 1 + max(span.job.stage for _, span in placed)
+    makers = {output_of(span.job, stages): (rank, span) for rank, span in placed}
+
+    def inset_ms(span: JobSpan) -> float:
+        return min(_FLOW_INSET_MS, (span.end_ms - span.start_ms) / 2)
+
+    for number, (rank, span) in enumerate(placed):
+        message = input_of(span.job, stages)
+        if message is None or message not in makers:
+            continue
+        source, maker = makers[message]
+        if source == rank:
+            continue
+        name = "activation" if message.direction == "F" else "gradient"
+        flow = {"name": name, "cat": "flow", "id": number, "tid": _COMPUTE}
+        leaves_ms, arrives_ms = maker.end_ms - inset_ms(maker), span.start_ms + inset_ms(span)
+        yield flow | {"ph": "s", "pid": source, "ts": _microseconds(leaves_ms)}
+        yield flow | {"ph": "f", "bp": "e", "pid": rank, "ts": _microseconds(arrives_ms)}
+
+
+def _memory(timeline: Timeline) -> Iterator[Event]:
+    for rank, curve in enumerate(timeline.memory):
+        for time_ms, gib in curve:
+            place = {"pid": rank, "tid": _COMPUTE, "ts": _microseconds(time_ms)}
+            yield {"ph": "C", "name": "memory", **place, "args": {"GiB": round(gib, 9)}}
+
+
+def _track_names(events: list[Event]) -> Iterator[Event]:
+    for rank, thread in sorted({(event["pid"], event["tid"]) for event in events}):
+        track = {"ph": "M", "pid": rank, "tid": thread, "ts": 0}
+        if thread == _COMPUTE:
+            yield track | {"name": "process_name", "args": {"name": f"rank {rank}"}}
+            yield track | {"name": "process_sort_index", "args": {"sort_index": rank}}
+        label = ("compute", "idle", "sends")[min(thread, _FIRST_SEND)]
+        yield track | {"name": "thread_name", "args": {"name": label}}

@@ -1,0 +1,131 @@
+"""The formats that a plan can be exported to, and what each would lose."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pipeloom.simulator.errors import InputError, suggest
+from pipeloom.simulator.files.schema import normal_key
+from pipeloom.simulator.formats.chrome_trace import chrome_trace
+from pipeloom.simulator.formats.frameworks import MEGATRON, PADDLE, TORCH, Framework
+from pipeloom.simulator.formats.megatron_export import megatron_flags
+from pipeloom.simulator.formats.paddle import paddle_notes, paddle_settings
+from pipeloom.simulator.formats.slurm import slurm_refusal, slurm_script
+from pipeloom.simulator.formats.torch_csv import format_csv, order_refusal
+from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.planner import draft_of
+from pipeloom.simulator.result import simulate
+from pipeloom.simulator.scoring import score
+from pipeloom.simulator.wording import duration, setting
+
+
+class Export(NamedTuple):
+    text: str
+    notes: list[str]  # What the user must know. The text holds them too, if its format can.
+
+
+class Target(NamedTuple):
+    name: str
+    file_name: str
+    media_type: str
+    summary: str
+    write: Callable[[Plan, Sequence[str]], str]  # Takes the notes.
+    framework: Framework | None = None
+    refusal: Callable[[Plan], str | None] = lambda _: None  # Beyond the framework's.
+    notes: Callable[[Plan], list[str]] = lambda _: []
+
+
+def _csv_notes(plan: Plan) -> list[str]:
+    if plan.setup.model is None or len(plan.stages) == 1:
+        return []
+    return [
+        "The CSV holds the job order alone. Build the stages with these numbers of layers: "
+        f"{', '.join(map(str, plan.layer_split))}."
+    ]
+
+
+def _trace(plan: Plan, _notes: Sequence[str]) -> str:
+    return json.dumps(chrome_trace(simulate(plan).timeline, plan.setup.schedule)) + "\n"
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(
+            "torch-csv",
+            "schedule.csv",
+            "text/csv",
+            "The job order, for torch.distributed.pipelining and torchtitan",
+            lambda plan, _: format_csv(plan.jobs),
+            TORCH,
+            refusal=lambda plan: order_refusal(plan.jobs),
+            notes=_csv_notes,
+        ),
+        Target(
+            "megatron",
+            "megatron.sh",
+            "text/x-shellscript",
+            "Megatron-LM flags, with the layout string",
+            megatron_flags,
+            MEGATRON,
+        ),
+        Target(
+            "paddle",
+            "paddle.json",
+            "application/json",
+            "Settings for Paddle's Fleet and its auto-parallel scheduler",
+            paddle_settings,
+            PADDLE,
+            notes=paddle_notes,
+        ),
+        Target(
+            "slurm",
+            "train.sbatch",
+            "text/x-shellscript",
+            "A Slurm script that runs the plan under torchrun",
+            lambda plan, _: slurm_script(plan),
+            refusal=slurm_refusal,
+        ),
+        Target("trace", "trace.json", "application/json", "A Chrome trace for Perfetto", _trace),
+    )
+}
+
+
+def export(plan: Plan, target: str) -> Export:
+    """Write `plan` in another tool's format, or raise `InputError` with why that cannot be done."""
+    found = find_target(target)
+    if reason := refusal(plan, target):
+        raise InputError(f"cannot export to {found.name}: {reason}")
+    notes = found.notes(plan)
+    if found.framework is not None:
+        notes = [*_imposed_notes(plan, found.framework), *notes]
+    return Export(found.write(plan, notes), notes)
+
+
+def refusal(plan: Plan, target: str) -> str | None:
+    """Return why `target` cannot express `plan`, or None if it can."""
+    found = find_target(target)
+    return (found.framework and found.framework.refusal(plan.setup)) or found.refusal(plan)
+
+
+def find_target(name: str) -> Target:
+    try:
+        return TARGETS[normal_key(name).replace("_", "-")]
+    except KeyError:
+        raise InputError(f"unknown target '{name[:80]}'. {suggest(name, TARGETS)}", "to") from None
+
+
+def _imposed_notes(plan: Plan, framework: Framework) -> list[str]:
+    imposed = framework.imposed(plan.setup)
+    if not imposed:
+        return []
+    as_run = replace(plan.setup, **{key: value for key, value, _ in imposed})  # type: ignore[arg-type]
+    planned_ms, run_ms = (score(draft_of(replace(plan, setup=s))) for s in (plan.setup, as_run))
+    notes = [
+        f"{framework.title} {reason}, so it runs this plan with {setting(key, value)}."
+        for key, value, reason in imposed
+    ]
+    if duration(run_ms) != duration(planned_ms):
+        notes.append(f"Expect {duration(run_ms)} a step there, not {duration(planned_ms)}.")
+    return notes
