@@ -1,0 +1,51 @@
+"""A task is what `launch` was asked to run, and on which ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+Mesh = Sequence[tuple[str, int]]  # Named axes, outermost first.
+
+DEFAULT_TIMEOUT_S = 300.0
+_SHORTEST_START_S = 120.0  # Importing torch from a cold network disk takes long.
+_SHORTEST_GROUP_TIMEOUT_S = 1800.0
+_BEAT_S = 0.25
+_MOST_BEATS_PER_S = 500  # Over all ranks, so that a large world does not slow its supervisor.
+
+
+@dataclass(frozen=True)
+class Task:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    mesh: Mesh
+    timeout_s: float
+    cpu_only: bool
+
+    @property
+    def size(self) -> int:
+        return prod(size for _, size in self.mesh)
+
+    @property
+    def start_timeout_s(self) -> float:
+        return max(self.timeout_s, _SHORTEST_START_S)
+
+    @property
+    def group_timeout_s(self) -> float:
+        return max(2 * self.timeout_s, _SHORTEST_GROUP_TIMEOUT_S)
+
+    @property
+    def beat_s(self) -> float:
+        """The time between two of a rank's reports."""
+        return min(max(_BEAT_S, self.size / _MOST_BEATS_PER_S), self.timeout_s / 4)
+
+    def name(self, rank: int) -> str:
+        """Return "rank 5", with its coordinates where they are more than its pipeline rank."""
+        coordinates, outer = [], rank
+        for axis, size in reversed(self.mesh):
+            outer, index = divmod(outer, size)
+            if size > 1:
+                coordinates.append(f"{axis} {index}")
+        if coordinates in ([], [f"pp {rank}"]):
+            return f"rank {rank}"
+        return f"rank {rank} ({', '.join(reversed(coordinates))})"
