@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.explain import Explanation
-from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.timeline import Timeline, work_ms
 
 _NEGLIGIBLE = 1e-12
 
@@ -17,9 +17,8 @@ def breakdown_ms(timeline: Timeline, costs: StepCosts | None = None) -> dict[str
     """
     parts: defaultdict[str, float] = defaultdict(float, forward=0.0, backward=0.0)
     spans = [span for listed in timeline.jobs for span in listed]
-    for job, start_ms, end_ms, _, stall in spans:
-        stalled_ms = stall[1] - stall[0] if stall else 0.0
-        parts["forward" if job.kind == "F" else "backward"] += end_ms - start_ms - stalled_ms
+    for span in spans:
+        parts["forward" if span.job.kind == "F" else "backward"] += work_ms(span)
     if costs is not None and not costs.measured_ms:
         in_jobs_ms = sum(parts.values())
         parts.update(forward=0.0, backward=0.0)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import read_document
+from pipeloom.simulator.files.documents import format_yaml, read_document
 from pipeloom.simulator.files.schema import input_errors
+from pipeloom.simulator.files.storing import write_atomically, write_json
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import plan_from_dict
@@ -20,6 +21,17 @@ def load_scenario(path: StrPath) -> Scenario:
     """Read a YAML, JSON or TOML scenario. A saved plan gives the scenario that it holds."""
     found = load_scenario_or_plan(path)
     return found.scenario if isinstance(found, Plan) else found
+
+
+def save_scenario(scenario: Scenario, path: StrPath) -> None:
+    """Write the keys that are set, as JSON if the name ends so, and otherwise as YAML."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".toml":
+        raise InputError(f"{path}: scenarios are written as YAML or JSON. Change the ending.")
+    if suffix == ".json":
+        write_json(path, scenario.to_dict())
+    else:
+        write_atomically(path, format_yaml(scenario.to_dict()))
 
 
 def load_scenario_or_plan(path: StrPath) -> Scenario | Plan:

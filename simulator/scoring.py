@@ -25,8 +25,13 @@ class _Route(NamedTuple):
 def score(draft: Draft) -> float:
     """Return `step_ms`, or raise `PlanError` if the jobs wait for each other."""
     steps = closing_steps(draft.setup, draft.stages)
-    closing = time_closing(steps, draft.costs, _Pass(draft, None).run())
+    closing = time_closing(steps, draft.costs, finish_times(draft))
     return max(spans[-1].end_ms for spans in closing)
+
+
+def finish_times(draft: Draft) -> list[float]:
+    """Return when each rank is free after its last job."""
+    return _Pass(draft, None).run()
 
 
 def job_ends(draft: Draft) -> dict[Job, float]:

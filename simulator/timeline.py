@@ -19,6 +19,11 @@ class JobSpan(NamedTuple):
     stall: tuple[float, float] | None = None  # When the pair waited for that forward's input.
 
 
+def work_ms(span: JobSpan) -> float:
+    """Return a job's time without its stall."""
+    return span.end_ms - span.start_ms - (span.stall[1] - span.stall[0] if span.stall else 0.0)
+
+
 class TransferSpan(NamedTuple):
     message: Message
     source: int
@@ -66,9 +71,7 @@ class Timeline:
     def busy_ms(self) -> tuple[float, ...]:
         """Each rank's time in jobs, closing collectives and the optimizer."""
         return tuple(
-            sum(span.end_ms - span.start_ms for span in jobs)
-            - sum(span.stall[1] - span.stall[0] for span in jobs if span.stall)
-            + sum(span.end_ms - span.start_ms for span in closing)
+            sum(map(work_ms, jobs)) + sum(span.end_ms - span.start_ms for span in closing)
             for jobs, closing in zip(self.jobs, self.closing)
         )
 

@@ -1,5 +1,6 @@
 """YAML, JSON and TOML, read into plain dicts and lists with duplicates and excess refused."""
 
+import io
 import json
 import tomllib
 from collections import Counter
@@ -29,7 +30,9 @@ def read_document(path: StrPath) -> Any:
     return parse_yaml(text, str(path))
 
 
-def parse_json(text: str, source: str) -> Any:
+def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
+    """Duplicate keys are refused, unless the text is another program's output."""
+
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
@@ -38,7 +41,9 @@ def parse_json(text: str, source: str) -> Any:
         return mapping
 
     try:
-        document = json.loads(text, object_pairs_hook=without_duplicates)
+        document = json.loads(
+            text, object_pairs_hook=None if machine_written else without_duplicates
+        )
     except RecursionError:
         raise _too_deep(source) from None
     except json.JSONDecodeError as error:
@@ -83,6 +88,17 @@ def parse_yaml(text: str, source: str) -> Any:
     # A value that its tag cannot hold, such as `!!int x`, escapes the parser as a built-in error.
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         raise InputError(f"{source}: not valid YAML: {error}.") from None
+
+
+def format_yaml(document: object) -> str:
+    """Return YAML in the mapping's own order, with each innermost collection on one line."""
+    from ruamel.yaml import YAML
+
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.default_flow_style = None
+    yaml.dump(document, text)
+    return text.getvalue()
 
 
 def _check_expansion(events: Any, source: str) -> None:

@@ -1,0 +1,64 @@
+"""`pipeloom analyze`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Group
+
+from pipeloom.cli.chart import LEGEND, timeline_chart
+from pipeloom.cli.flags import JsonFlag
+from pipeloom.cli.output import console, print_json, say, table
+from pipeloom.simulator.analysis import Analysis, analyze
+from pipeloom.simulator.scenario_file import save_scenario
+from pipeloom.simulator.wording import duration
+
+_COLUMNS = {
+    "forward_ms": "Forward",
+    "backward_ms": "Backward",
+    "backward_input_ms": "Input gradient",
+    "backward_weight_ms": "Weight gradient",
+}
+_MOST_PATH_JOBS = 24
+
+
+def command(
+    paths: Annotated[
+        list[Path], typer.Argument(help="A run's folder, or one job's traces, gzipped or not.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write a scenario with the measured costs here."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Explain a real run: its bubble, its slow rank or link, and what balance would gain."""
+    analysis = analyze(paths)
+    if output is not None:
+        save_scenario(analysis.scenario, output)
+    if as_json:
+        print_json(analysis.to_dict())
+        return
+    _print_analysis(analysis)
+    if output is None:
+        say("Add -o measured.yaml, and `pipeloom compare` can try other schedules on these costs.")
+    else:
+        say(f"To try other schedules on these costs: pipeloom compare {output}")
+
+
+def _print_analysis(analysis: Analysis) -> None:
+    keys = [key for key in _COLUMNS if any(key in stage for stage in analysis.stages)]
+    stages = table("Stage", "Rank", *(_COLUMNS[key] for key in keys))
+    for stage in analysis.stages:
+        times = (duration(stage[key]) if key in stage else "" for key in keys)
+        stages.add_row(str(stage["stage"]), str(stage["rank"]), *times)
+    out = console()
+    out.print(Group(stages, "", timeline_chart(analysis.measured, out.width)))
+    say(f"{LEGEND}\n", "dim")
+    path = analysis.critical_path
+    stage, count = Counter(job.stage for job in path).most_common(1)[0]
+    shown = " ".join(map(str, path[:_MOST_PATH_JOBS])) + (" …" if path[_MOST_PATH_JOBS:] else "")
+    say(f"Critical path, with {count} of its {len(path)} jobs on stage {stage}: {shown}")
+    for sentence in analysis.summary:
+        say(sentence)

@@ -1,0 +1,114 @@
+"""Finds the jobs in one rank's torch.profiler trace, without the waits that their labels hold."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from pipeloom.simulator.analysis.events import Event, Trace
+from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.timeline import OPTIMIZER, ClosingSpan, JobSpan
+
+_JOB = r"[0-9]{1,9}[FBIW][0-9]{1,9}"
+_STAGED = re.compile(rf"PP:(?:({_JOB})|\(({_JOB});({_JOB})\)OVERLAP_F_B)")
+_GPIPE = re.compile(r"(F|B)(?:orward|ackward) ([0-9]{1,9})")
+_RECEIVE = re.compile(r"PP:([0-9]{1,9})RECV_([FB])([0-9]{1,9})")
+
+
+class _Events:
+    """Events by start, for finding those that start inside a span."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        self._events = events
+        self._starts = [event.start_ms for event in events]
+
+    def within(self, start_ms: float, end_ms: float) -> Sequence[Event]:
+        return self._events[bisect_left(self._starts, start_ms) : bisect_left(self._starts, end_ms)]
+
+
+class RankTrace:
+    def __init__(self, trace: Trace) -> None:
+        self._host = [event for event in trace.events if not event.category.startswith("gpu_")]
+        self._labels = [
+            e for e in self._host if _STAGED.fullmatch(e.name) or _GPIPE.fullmatch(e.name)
+        ]
+        self._ops = _Events([event for event in self._host if event.category == "cpu_op"])
+        self._receives = _Events([event for event in self._host if event.name == "gloo:recv"])
+        self._launches = _Events([e for e in self._host if e.category.startswith("cuda_")])
+        self._kernels = {
+            str(event.args.get("correlation")): event
+            for event in trace.events
+            if event.category == "kernel" and "SendRecv" not in event.name
+        }
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self._labels)
+
+    def jobs(self, own_stage: int) -> list[JobSpan]:
+        """Return the jobs of every step, in order. GPipe's labels do not name `own_stage`."""
+        posted = [event for event in self._host if _RECEIVE.fullmatch(event.name)]
+        receive_labels = _Events(posted)
+        arrivals: dict[str, float] = {}
+        spans: list[JobSpan] = []
+        previous_ms = -float("inf")
+        for index, label in enumerate(self._labels):
+            for receive in receive_labels.within(previous_ms, label.start_ms):
+                arrivals[receive.name] = self._arrival_ms(receive)
+            previous_ms = label.start_ms
+            if match := _GPIPE.fullmatch(label.name):
+                job = Job.parse(f"{own_stage}{match[1]}{match[2]}")
+                found = [self._gpipe_span(job, label, self._labels[index + 1 : index + 2])]
+            else:
+                found = [_after_wait(span, arrivals) for span in self._staged_spans(label)]
+            spans += [
+                JobSpan(span.job, *self._on_device(span.start_ms, span.end_ms)) for span in found
+            ]
+        return spans
+
+    def optimizer_steps(self) -> list[ClosingSpan]:
+        return [
+            ClosingSpan(OPTIMIZER, *self._on_device(event.start_ms, event.end_ms))
+            for event in self._host
+            if event.name.startswith("Optimizer.step")
+        ]
+
+    def _arrival_ms(self, label: Event) -> float:
+        """gloo's receive event lasts from when it is posted until its message is there."""
+        receives = self._receives.within(label.start_ms, label.end_ms)
+        return max((receive.end_ms for receive in receives), default=label.start_ms)
+
+    def _gpipe_span(self, job: Job, label: Event, following: Sequence[Event]) -> JobSpan:
+        end_ms = label.end_ms
+        if job.kind == "F" and following:  # The loss is computed between two labels.
+            ops = self._ops.within(label.end_ms, following[0].start_ms)
+            end_ms = max((op.end_ms for op in ops), default=end_ms)
+        return JobSpan(job, min(self._arrival_ms(label), end_ms), end_ms)
+
+    def _staged_spans(self, label: Event) -> Iterator[JobSpan]:
+        first, *second = map(Job.parse, re.findall(_JOB, label.name))
+        if not second:
+            yield JobSpan(first, label.start_ms, label.end_ms)
+            return
+        # torch runs the forward, then the backward, which starts with autograd's first op.
+        ops = self._ops.within(label.start_ms, label.end_ms)
+        starts = (op.start_ms for op in ops if op.name.startswith("autograd::"))
+        autograd_ms = next(starts, label.end_ms)
+        ends = (op.end_ms for op in ops if op.end_ms <= autograd_ms)
+        middle_ms = max(ends, default=(2 * label.start_ms + label.end_ms) / 3)
+        yield JobSpan(first, label.start_ms, middle_ms)
+        yield JobSpan(second[0], middle_ms, label.end_ms)
+
+    def _on_device(self, start_ms: float, end_ms: float) -> tuple[float, float]:
+        """On a GPU the host runs ahead, so a span is that of the kernels launched during it."""
+        keys = (str(e.args.get("correlation")) for e in self._launches.within(start_ms, end_ms))
+        kernels = [self._kernels[key] for key in keys if key in self._kernels]
+        if not kernels:
+            return start_ms, end_ms
+        return min(kernel.start_ms for kernel in kernels), max(kernel.end_ms for kernel in kernels)
+
+
+def _after_wait(span: JobSpan, arrivals: dict[str, float]) -> JobSpan:
+    stage, kind, micro_batch = span.job
+    direction = {"F": "F", "B": "B", "I": "B"}.get(kind)
+    arrival_ms = arrivals.pop(f"PP:{stage}RECV_{direction}{micro_batch}", span.start_ms)
+    return span._replace(start_ms=min(max(span.start_ms, arrival_ms), span.end_ms))

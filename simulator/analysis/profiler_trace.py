@@ -1,0 +1,102 @@
+"""torch.profiler traces: one file per rank, each on its own clock."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from math import inf
+from typing import NamedTuple
+
+from pipeloom.simulator.analysis.events import HOW_TO_RECORD, Trace
+from pipeloom.simulator.analysis.labels import RankTrace
+from pipeloom.simulator.analysis.steps import (
+    JobSpans,
+    Replica,
+    TracedStep,
+    handovers,
+    observed_delays,
+    placement_of,
+    traced_timeline,
+)
+from pipeloom.simulator.errors import InputError, PlanError
+from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.timeline import ClosingSpan, JobSpan
+
+
+class _RankStep(NamedTuple):
+    jobs: list[JobSpan]
+    closing: list[ClosingSpan]
+
+    def shifted(self, ms: float) -> "_RankStep":
+        return _RankStep(
+            [JobSpan(job, start + ms, end + ms) for job, start, end, _, _ in self.jobs],
+            [ClosingSpan(name, start + ms, end + ms) for name, start, end in self.closing],
+        )
+
+
+def read_profiler_traces(traces: Sequence[Trace]) -> list[TracedStep]:
+    """Files that run the same stages are taken as replicas, in the order of their ranks."""
+    ranks = [trace.rank for trace in traces if trace.rank is not None]
+    if len(set(ranks)) < len(ranks):
+        raise InputError(f"two traces are of the same rank, among {sorted(ranks)}. Keep one each.")
+    by_first_stage: defaultdict[int, list[list[_RankStep]]] = defaultdict(list)
+    for position, trace in enumerate(sorted(traces, key=lambda trace: trace.rank or 0)):
+        steps = _rank_steps(trace, position if trace.rank is None else trace.rank)
+        by_first_stage[min(span.job.stage for span in steps[0].jobs)].append(steps)
+    peers = [files for _, files in sorted(by_first_stage.items())]
+    if len(set(map(len, peers))) > 1:
+        raise InputError("some stages have more traces than others. Give one file for every rank.")
+    pipelines = [_pipeline_steps(pipeline) for pipeline in zip(*peers)]
+    return [
+        TracedStep(max(replica.timeline.step_ms for replica in step), dict(enumerate(step)))
+        for step in zip(*pipelines)
+    ]
+
+
+def _rank_steps(trace: Trace, own_stage: int) -> list[_RankStep]:
+    """Cut a rank's jobs into steps, where a job comes round again."""
+    rank_trace = RankTrace(trace)
+    if not rank_trace.has_labels:
+        raise InputError(f"{trace.source}: the trace has no job labels. {HOW_TO_RECORD}")
+    steps: list[dict[Job, JobSpan]] = [{}]
+    for span in rank_trace.jobs(own_stage):
+        if span.job in steps[-1]:
+            steps.append({})
+        steps[-1][span.job] = span
+    listed = [list(step.values()) for step in steps]
+    updates = rank_trace.optimizer_steps()
+    return [
+        _RankStep(jobs, [span for span in updates if jobs[-1].start_ms < span.start_ms < next_ms])
+        for jobs, next_ms in zip(listed, [*(jobs[0].start_ms for jobs in listed[1:]), inf])
+    ]
+
+
+def _pipeline_steps(ranks: Sequence[list[_RankStep]]) -> list[Replica]:
+    steps, problem = [], None
+    for step in zip(*ranks):
+        try:
+            placement = placement_of([rank.jobs for rank in step])
+        except PlanError as error:
+            problem = error
+        else:
+            steps.append(step)
+    if not steps:
+        raise InputError(f"the traces hold no whole step: {problem} Give one file for every rank.")
+    offsets = _clock_offsets([[rank.jobs for rank in step] for step in steps])
+    steps = [tuple(rank.shifted(ms) for rank, ms in zip(step, offsets)) for step in steps]
+    transfer_ms, overhead_ms = observed_delays([[rank.jobs for rank in step] for step in steps])
+    timelines = (traced_timeline(*zip(*step), transfer_ms) for step in steps)
+    return [Replica(timeline, placement, transfer_ms, overhead_ms) for timeline in timelines]
+
+
+def _clock_offsets(steps: Sequence[JobSpans]) -> list[float]:
+    """Align neighbours so that their quickest message takes as long one way as the other."""
+    quickest: defaultdict[tuple[int, int], float] = defaultdict(lambda: inf)
+    for jobs in steps:
+        for _, source, target, maker, user in handovers(jobs):
+            quickest[source, target] = min(quickest[source, target], user.start_ms - maker.end_ms)
+    offsets = {0: 0.0}
+    for before, after in pairwise(placement_of(steps[0])):
+        if after not in offsets:
+            skew_ms = (quickest[before, after] - quickest[after, before]) / 2
+            offsets[after] = offsets[before] - skew_ms
+    return [offsets[rank] for rank in sorted(offsets)]

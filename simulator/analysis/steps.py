@@ -1,0 +1,102 @@
+"""A measured step in one form, whatever recorded it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from pipeloom.simulator.actions import Message, input_of, output_of
+from pipeloom.simulator.job_checks import check_jobs
+from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.timeline import ClosingSpan, JobSpan, Timeline, TransferSpan
+
+JobSpans = Sequence[Sequence[JobSpan]]  # By rank.
+
+
+class Replica(NamedTuple):
+    """One pipeline's step. The times after the timeline are costs, taken from all steps."""
+
+    timeline: Timeline
+    placement: tuple[int, ...]
+    transfer_ms: Mapping[int, float]  # By boundary.
+    overhead_ms: Mapping[int, float]  # By rank: the host's time between two jobs.
+    opening_ms: float = 0.0  # Work before the first job, such as gathering parameters.
+
+    @property
+    def jobs(self) -> list[list[Job]]:
+        return [[span.job for span in spans] for spans in self.timeline.jobs]
+
+
+class TracedStep(NamedTuple):
+    measured_ms: float
+    replicas: Mapping[int, Replica]  # By data-parallel rank.
+
+
+def placement_of(jobs: JobSpans) -> tuple[int, ...]:
+    """Raise `PlanError` unless the spans are one whole step."""
+    return check_jobs([[span.job for span in spans] for spans in jobs])[0]
+
+
+def handovers(jobs: JobSpans) -> Iterator[tuple[Message, int, int, JobSpan, JobSpan]]:
+    """Yield each message between ranks, with those ranks and the jobs that make and use it."""
+    stages = 1 + max(span.job.stage for spans in jobs for span in spans)
+    makers = {
+        output_of(span.job, stages): (rank, span)
+        for rank, spans in enumerate(jobs)
+        for span in spans
+    }
+    for rank, spans in enumerate(jobs):
+        for span in spans:
+            message = input_of(span.job, stages)
+            if message is not None and makers[message][0] != rank:
+                yield message, makers[message][0], rank, makers[message][1], span
+
+
+def observed_delays(steps: Sequence[JobSpans]) -> tuple[dict[int, float], dict[int, float]]:
+    """Return the typical transfer time by boundary, and the typical host overhead by rank.
+
+    A transfer shows only where its receiver was already idle, and overhead only where it was not.
+    """
+    transfers: defaultdict[int, list[float]] = defaultdict(list)
+    overheads: defaultdict[int, list[float]] = defaultdict(list)
+    for jobs in steps:
+        made = {user.job: (message, maker) for message, _, _, maker, user in handovers(jobs)}
+        for rank, spans in enumerate(jobs):
+            for before, span in pairwise([None, *spans]):
+                message, maker = made.get(span.job, (None, None))
+                if message and maker and (before is None or maker.end_ms > before.end_ms):
+                    transfers[message.boundary].append(span.start_ms - maker.end_ms)
+                elif before is not None:
+                    overheads[rank].append(span.start_ms - before.end_ms)
+    overhead_ms = {rank: max(0.0, median(gaps)) for rank, gaps in overheads.items()}
+    return {boundary: max(0.0, median(gaps)) for boundary, gaps in transfers.items()}, overhead_ms
+
+
+def traced_timeline(
+    jobs: JobSpans,
+    closing: Sequence[Sequence[ClosingSpan]],
+    transfer_ms: Mapping[int, float],
+    blocking_sends: bool = False,
+) -> Timeline:
+    """Return a timeline that starts at 0, with each transfer drawn at its typical length."""
+    origin_ms = min(spans[0].start_ms for spans in jobs)
+    shifted = [
+        [JobSpan(job, start - origin_ms, end - origin_ms) for job, start, end, _, _ in spans]
+        for spans in jobs
+    ]
+    transfers = [
+        TransferSpan(
+            message,
+            source,
+            target,
+            maker.end_ms,
+            maker.end_ms + transfer_ms.get(message.boundary, 0),
+        )
+        for message, source, target, maker, _ in handovers(shifted)
+    ]
+    ends = [
+        [ClosingSpan(name, start - origin_ms, end - origin_ms) for name, start, end in spans]
+        for spans in closing
+    ]
+    return Timeline(shifted, transfers, ends, [[] for _ in jobs], blocking_sends, measured=True)
