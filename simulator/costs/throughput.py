@@ -1,16 +1,31 @@
 """What a step time means in tokens and in use of the hardware."""
 
+from pipeloom.simulator.models.parameters import (
+    layer_matrix_parameters,
+    parameter_count,
+    vocab_parameters,
+)
 from pipeloom.simulator.models.spec import Model
 from pipeloom.simulator.setup import Setup
 
-
-def parameter_count(model: Model) -> int:
-    return 12 * model.layers * model.hidden**2 + model.vocab * model.hidden
+__all__ = ["flops_per_token", "mfu", "parameter_count", "tokens_per_s"]
 
 
 def tokens_per_s(setup: Setup, step_ms: float) -> float:
     return setup.global_batch_size * setup.seq_len / step_ms * 1e3
 
 
-def mfu(setup: Setup, model: Model, step_ms: float) -> float:
-    return 6 * parameter_count(model) * tokens_per_s(setup, step_ms) / setup.gpus / 989e12
+def flops_per_token(model: Model, seq_len: int) -> int:
+    """Count as PaLM and Korthikanti et al. do: masked scores in, and recomputation out."""
+    attended = min(model.sliding_window or seq_len, seq_len)
+    layer = layer_matrix_parameters(model) + 2 * attended * model.heads * model.head_dim
+    return 6 * (model.layers * layer + vocab_parameters(model))
+
+
+def mfu(setup: Setup, model: Model, step_ms: float) -> float | None:
+    """Return the model's FLOPs as a share of the peak, if the device states one."""
+    tflops = setup.device.peak_tflops(setup.dtype)
+    if tflops is None:
+        return None
+    flops_per_s = flops_per_token(model, setup.seq_len) * tokens_per_s(setup, step_ms)
+    return flops_per_s / (setup.gpus * tflops * 1e12)

@@ -1,0 +1,141 @@
+"""The time and memory of the embedding, of one layer and of the head. A stage is a sum of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.costs.op_times import (
+    Hardware,
+    Source,
+    TimedOp,
+    hardware_of,
+    overlapped_us,
+    timed_block,
+)
+from pipeloom.simulator.costs.ops import BlockName, block_of
+from pipeloom.simulator.costs.step import JobCost, StageCost
+from pipeloom.simulator.costs.workload import Workload, workload_of
+from pipeloom.simulator.jobs import KINDS, Kind
+from pipeloom.simulator.limits import GIB
+from pipeloom.simulator.models.parameters import (
+    embedding_parameters,
+    head_parameters,
+    layer_parameters,
+    vocab_parameters,
+)
+from pipeloom.simulator.setup import Setup
+
+_PARAMETERS = {
+    "embedding": embedding_parameters,
+    "layer": layer_parameters,
+    "head": head_parameters,
+}
+
+
+class BlockCost(NamedTuple):
+    """For one micro-batch on one tensor-parallel peer. Fields mean what a `StageCost`'s do."""
+
+    jobs: Mapping[Kind, JobCost]
+    activation_gib: float
+    weight_grad_gib: float
+    parameters: int
+
+    @property
+    def ms(self) -> float:
+        """A forward and a whole backward."""
+        return self.jobs["F"].ms + self.jobs["B"].ms
+
+
+@dataclass(frozen=True, eq=False)  # Hashed by identity, as the key of `stage_cost`'s cache.
+class Blocks:
+    embedding: BlockCost
+    layer: BlockCost
+    head: BlockCost
+    job_overhead_ms: float  # Once per F, B and I of a stage.
+    sources: Mapping[str, Source]
+
+
+def block_costs(setup: Setup) -> Blocks:
+    """Price the three blocks for jobs that are in no overlapped pair."""
+    hides = setup.tp > 1 and setup.tp_overlap in ("weight_grad", "best")
+    return _block_costs(workload_of(setup), hardware_of(setup), hides)
+
+
+@lru_cache(maxsize=16_384)
+def stage_cost(blocks: Blocks, layers: int, has_embedding: bool, has_head: bool) -> StageCost:
+    counted = ((blocks.head, has_head), (blocks.layer, layers), (blocks.embedding, has_embedding))
+    parts = [(block, count) for block, count in counted if count]
+    return StageCost(
+        jobs={kind: _stage_job(parts, kind, blocks.job_overhead_ms) for kind in KINDS},
+        activation_gib=sum(block.activation_gib * count for block, count in parts),
+        weight_grad_gib=sum(block.weight_grad_gib * count for block, count in parts),
+    )
+
+
+def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: float) -> JobCost:
+    """`parts` are in the backward's order, each with how many of it there are."""
+    ms = 0.0 if kind == "W" else overhead_ms
+    collective_ms = recompute_ms = workspace_gib = 0.0
+    # The job's memory is counted in full throughout. This is how far the truth is from that.
+    change_gib = 0.0
+    for block, count in parts:
+        job = block.jobs[kind]
+        ms += count * job.ms
+        collective_ms += count * job.collective_ms
+        recompute_ms += count * job.recompute_ms
+        each_gib = {
+            "F": -block.activation_gib,  # Not yet saved when the blocks before it run.
+            "B": -block.activation_gib,
+            "I": block.weight_grad_gib - block.activation_gib,
+            "W": -block.weight_grad_gib,
+        }[kind]
+        highest_gib = change_gib + max(0.0, (count - 1) * each_gib)
+        workspace_gib = max(workspace_gib, highest_gib + job.workspace_gib)
+        change_gib += count * each_gib
+    return JobCost(ms, collective_ms, recompute_ms, workspace_gib)
+
+
+@lru_cache(maxsize=4096)
+def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) -> Blocks:
+    sources: dict[str, Source] = {}
+
+    def priced(name: BlockName) -> BlockCost:
+        block = block_of(work, name, hides_collectives)
+        timed = timed_block(work, hardware, name, hides_collectives)
+        sources.update((op.name, source) for op, _, source in timed["F"] + timed["B"])
+        # A tensor or its gradient is in flight beside what is saved, or is made again.
+        forward = block.widest_bytes + min(block.widest_bytes, block.recomputed_bytes)
+        input_grad = block.widest_bytes + block.recomputed_bytes
+        weight_grad = 0
+        if name != "layer":
+            # The logits' gradient overwrites them, so only hidden states are in flight. The
+            # matrix's gradient is made whole before it is accumulated.
+            forward = input_grad = 2 * work.tokens * work.model.hidden * work.value_bytes
+            weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
+        workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
+        return BlockCost(
+            {kind: _job(timed[kind], hardware.device, workspace[kind] / GIB) for kind in KINDS},
+            activation_gib=sum(op.saved_bytes for op in block.ops["F"]) / GIB,
+            weight_grad_gib=block.kept_bytes / GIB,
+            parameters=_PARAMETERS[name](work.model, work.tp),
+        )
+
+    overhead_ms = hardware.device.job_overhead_us / 1e3
+    return Blocks(priced("embedding"), priced("layer"), priced("head"), overhead_ms, sources)
+
+
+def _job(timed: Sequence[TimedOp], device: Device, workspace_gib: float) -> JobCost:
+    compute_us = waiting_us = recompute_us = previous_us = 0.0
+    for op, us, _ in timed:
+        if op.collective:
+            waiting_us += us
+        else:
+            compute_us += us
+            recompute_us += us * op.recomputed
+        if op.under_collective:
+            waiting_us -= us + previous_us - overlapped_us(us, previous_us, device)
+        previous_us = us
+    total_ms = (compute_us + waiting_us) / 1e3
+    return JobCost(total_ms, waiting_us / 1e3, recompute_us / 1e3, workspace_gib)

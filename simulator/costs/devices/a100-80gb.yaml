@@ -1,0 +1,8 @@
+name: a100-80gb
+memory_gib: 80
+bf16_tflops: 312
+fp16_tflops: 312
+fp32_tflops: 19.5
+memory_gb_s: 2039
+intra_node_gb_s: 300
+inter_node_gbit_s: 200

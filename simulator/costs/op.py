@@ -1,0 +1,61 @@
+"""An op is the smallest thing that has a cost: a kernel, a few fused ones, or a collective."""
+
+from typing import Literal, NamedTuple, get_args
+
+from pipeloom.simulator.actions import Axis, CollectiveKind
+
+Shape = tuple[int, ...]
+Stream = Literal["compute", "communication"]
+
+_WITH_WEIGHTS = ("qkv_proj", "out_proj", "up_proj", "down_proj", "lm_head")
+_WITHOUT_WEIGHT_OP = (
+    "attention_norm",
+    "qk_norm",
+    "rotary",
+    "attention",
+    "attention_scores",
+    "softmax",
+    "attention_dropout",
+    "attention_values",
+    "attention_residual",
+    "mlp_norm",
+    "activation",
+    "mlp_residual",
+    "final_norm",
+    "loss",
+)
+_LOOKUPS = ("embedding", "positions")
+
+OP_NAMES = (
+    *(name + suffix for name in _WITH_WEIGHTS for suffix in ("", "_grad", "_weight_grad")),
+    *(name + suffix for name in _WITHOUT_WEIGHT_OP for suffix in ("", "_grad")),
+    *(name + suffix for name in _LOOKUPS for suffix in ("", "_weight_grad")),
+    *get_args(CollectiveKind),
+)
+
+
+class Exchange(NamedTuple):
+    """A collective over one axis of the mesh. `bytes` is the whole, unsharded tensor's size."""
+
+    kind: CollectiveKind
+    axis: Axis
+    bytes: int
+
+
+class Op(NamedTuple):
+    """One tensor-parallel peer's share of an op. A gradient op has its forward's shape."""
+
+    name: str
+    shape: Shape
+    flops: int = 0  # Counted for matrix products only.
+    bytes: int = 0  # Read and written in device memory.
+    saved_bytes: int = 0  # Kept for the backward.
+    outputs: int = 0  # Elements of a matmul's result, which are what it spreads over the cores.
+    collective: Exchange | None = None  # Set if the op is one.
+    inner: tuple[Exchange, ...] = ()  # Collectives that a compute op runs for itself.
+    recomputed: bool = False  # A forward op that a backward runs again.
+    under_collective: bool = False  # Does not wait for the collective just before it.
+
+    @property
+    def stream(self) -> Stream:
+        return "communication" if self.collective else "compute"

@@ -1,0 +1,146 @@
+"""An op's time: from the device's entry for its shape, its entry for any shape, or a formula."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.costs.op import Op, Shape
+from pipeloom.simulator.costs.ops import BlockName, block_of, over_stage
+from pipeloom.simulator.costs.topology import Group, tp_group
+from pipeloom.simulator.costs.workload import Workload, workload_of
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.jobs import Kind
+from pipeloom.simulator.scenario import DType
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.stages import Stage
+
+Source = Literal["shape_entry", "op_entry", "formula"]
+
+
+class TimedOp(NamedTuple):
+    op: Op
+    us: float  # With the device to itself.
+    source: Source
+
+
+class Hardware(NamedTuple):
+    """All that an op's time depends on, but for the op."""
+
+    device: Device
+    dtype: DType
+    tp_group: Group
+
+
+def hardware_of(setup: Setup) -> Hardware:
+    return Hardware(setup.device, setup.dtype, tp_group(setup))
+
+
+def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ...]:
+    """Return `stage_ops` with their times."""
+    work, hardware = workload_of(setup), hardware_of(setup)
+    hides = setup.tp_overlap == "weight_grad"
+    return over_stage(stage, kind, lambda name: timed_block(work, hardware, name, hides)[kind])
+
+
+@lru_cache(maxsize=1024)
+def timed_block(
+    work: Workload, hardware: Hardware, name: BlockName, hides_collectives: bool
+) -> Mapping[Kind, tuple[TimedOp, ...]]:
+    ops = block_of(work, name, hides_collectives).ops
+    timed = {kind: tuple(time_op(op, hardware) for op in listed) for kind, listed in ops.items()}
+    forward, backward = (host_stretch(timed[kind], hardware.device) for kind in ("F", "B"))
+    return {
+        kind: _stretched(listed, forward if kind == "F" else backward)
+        for kind, listed in timed.items()
+    }
+
+
+def time_op(op: Op, hardware: Hardware) -> TimedOp:
+    if table := _table(hardware.device, hardware.dtype):
+        if (op.name, op.shape) in table:
+            return TimedOp(op, table[op.name, op.shape], "shape_entry")
+        if (op.name, None) in table:
+            return TimedOp(op, table[op.name, None], "op_entry")
+    return TimedOp(op, _formula_us(op, hardware), "formula")
+
+
+def overlapped_us(compute_us: float, collective_us: float, device: Device) -> float:
+    """Return when both have ended, if they start together."""
+    slowdown = device.overlap_slowdown
+    return max(collective_us, compute_us + collective_us * slowdown / (1 + slowdown))
+
+
+def memory_us(size_bytes: float, device: Device, what: str) -> float:
+    """Return the time of `what`, which only moves bytes through the device's memory."""
+    return _at_peak_bandwidth_us(size_bytes, device, what) / device.memory_efficiency
+
+
+def host_stretch(timed: Sequence[TimedOp], device: Device) -> float:
+    """Return the factor on compute ops that makes a list last until the host has issued it.
+
+    The host runs ahead of the device, so only the totals matter. An entry in the table is a wall
+    time that has the host's part in it already.
+    """
+    if not timed or any(source != "formula" for _, _, source in timed):
+        return 1.0
+    host_us = sum(
+        (device.collective_launch_us if op.collective else device.launch_us)
+        + len(op.inner) * device.launch_us
+        for op, _, _ in timed
+    )
+    collective_us = sum(us for op, us, _ in timed if op.collective)
+    compute_us = sum(us for op, us, _ in timed if not op.collective)
+    return max(1.0, (host_us - collective_us) / compute_us)
+
+
+def _stretched(timed: tuple[TimedOp, ...], factor: float) -> tuple[TimedOp, ...]:
+    if factor == 1:
+        return timed
+    return tuple(one if one.op.collective else one._replace(us=one.us * factor) for one in timed)
+
+
+@lru_cache(maxsize=16)
+def _table(device: Device, dtype: DType) -> dict[tuple[str, Shape | None], float]:
+    """An entry for this dtype comes before one for any."""
+    return {
+        (entry.op, entry.shape): entry.us
+        for wanted in (None, dtype)
+        for entry in device.ops
+        if entry.dtype == wanted
+    }
+
+
+def _formula_us(op: Op, hardware: Hardware) -> float:
+    device, dtype, group = hardware
+    if op.collective:
+        return group.collective_us(op.collective.kind, op.collective.bytes)
+    inner_us = sum(group.collective_us(kind, size) for kind, _, size in op.inner)
+    if not op.flops:
+        return memory_us(op.bytes, device, op.name) + inner_us
+    tflops = device.peak_tflops(dtype)
+    if tflops is None:
+        raise InputError(
+            f"{op.name} has no cost: {device.name} has no {dtype} matmul rate, nor an entry for "
+            f"shape {list(op.shape)}. Choose another dtype, or add {dtype}_tflops or the entry to "
+            "the device file.",
+            "dtype",
+        )
+    if op.outputs:  # A small result leaves cores idle in its last wave of tiles.
+        efficiency = device.matmul_efficiency / (1 + device.matmul_half_outputs / op.outputs)
+    else:
+        efficiency = device.attention_efficiency
+    arithmetic_us = op.flops / (tflops * 1e6 * efficiency)
+    roofline_us = max(arithmetic_us, _at_peak_bandwidth_us(op.bytes, device, op.name))
+    # A saved input is gathered again under the input gradient, a matmul of the same size.
+    return overlapped_us(roofline_us, inner_us, device)
+
+
+def _at_peak_bandwidth_us(size_bytes: float, device: Device, what: str) -> float:
+    if device.memory_gb_s is None:
+        raise InputError(
+            f"{what} has no cost: {device.name} has neither an entry for it nor memory_gb_s. "
+            "Add one of them to the device file, or start it from a preset, as in 'base: h100'.",
+            "device",
+        )
+    return size_bytes / (device.memory_gb_s * 1e3)

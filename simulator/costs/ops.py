@@ -1,0 +1,106 @@
+"""The op list of each job. The cost model, the overlap planner and the executor all read these.
+
+A stage is made of blocks: the embedding, its layers and the head.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+from math import prod
+from typing import Literal, NamedTuple, TypeVar
+
+from pipeloom.simulator.costs.op import Op
+from pipeloom.simulator.costs.transformer import Node, embedding_nodes, head_nodes, layer_nodes
+from pipeloom.simulator.costs.workload import Workload, workload_of
+from pipeloom.simulator.jobs import Kind
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.stages import Stage
+
+__all__ = ["Block", "BlockName", "Op", "block_of", "over_stage", "stage_ops"]
+
+BlockName = Literal["embedding", "layer", "head"]
+Item = TypeVar("Item")
+
+_NODES = {"embedding": embedding_nodes, "layer": layer_nodes, "head": head_nodes}
+
+
+class Block(NamedTuple):
+    ops: Mapping[Kind, tuple[Op, ...]]
+    kept_bytes: int  # Held from the end of I to the end of W.
+    recomputed_bytes: int  # Held while the backward is in this block.
+    widest_bytes: int  # The largest tensor that passes between its ops.
+
+
+def stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[Op, ...]:
+    """Return a job's ops in the order of issue. Under `best`, that is their order in a pair."""
+    work, hides = workload_of(setup), setup.tp_overlap == "weight_grad"
+    return over_stage(stage, kind, lambda name: block_of(work, name, hides).ops[kind])
+
+
+def over_stage(
+    stage: Stage, kind: Kind, of_block: Callable[[BlockName], tuple[Item, ...]]
+) -> tuple[Item, ...]:
+    """Join the lists of a stage's blocks, in the order in which a job passes through them."""
+    first = of_block("embedding") if stage.has_embedding else ()
+    layers = of_block("layer") * len(stage.layers) if stage.layers else ()
+    last = of_block("head") if stage.has_head else ()
+    return first + layers + last if kind == "F" else last + layers + first
+
+
+@lru_cache(maxsize=1024)
+def block_of(work: Workload, name: BlockName, hides_collectives: bool) -> Block:
+    """With `hides_collectives`, B runs an input gradient's collective under the weight gradient."""
+    nodes = _NODES[name](work)
+    recompute = work.recompute if name == "layer" else "none"
+
+    def is_redone(node: Node) -> bool:
+        in_core = node.checkpoint_bytes is not None
+        return recompute == "full" or (recompute == "selective" and in_core)
+
+    forward: list[Op] = []
+    backward: list[Op] = []
+    for redone, group in groupby(nodes, is_redone):
+        run = list(group)
+        ops = _present(node.forward for node in run)
+        grads = _present(op for node in reversed(run) for op in (node.grad, node.weight_grad))
+        forward += _checkpointed(work, run) if redone else ops
+        backward[:0] = [op._replace(recomputed=True) for op in ops if redone] + grads
+    weight_grads = _present(node.weight_grad for node in reversed(nodes))
+    all_saved = sum(node.forward.saved_bytes for node in nodes if node.forward)
+    return Block(
+        ops={
+            "F": tuple(forward),
+            "B": tuple(_hiding_collectives(backward) if hides_collectives else backward),
+            "I": tuple(op for op in backward if op not in weight_grads),
+            "W": tuple(weight_grads),
+        },
+        kept_bytes=sum(node.kept_bytes for node in nodes),
+        recomputed_bytes=all_saved - sum(op.saved_bytes for op in forward),
+        widest_bytes=max(node.output_bytes for node in nodes),
+    )
+
+
+def _present(ops: Iterable[Op | None]) -> list[Op]:
+    return [op for op in ops if op is not None]
+
+
+def _checkpointed(work: Workload, nodes: Sequence[Node]) -> list[Op]:
+    """Return the forward ops of nodes that will be redone, and so save only their inputs."""
+    if work.recompute == "full":
+        saved = [prod(work.residual_shape) * work.residual_bytes] + [0] * (len(nodes) - 1)
+    else:
+        saved = [node.checkpoint_bytes or 0 for node in nodes]
+    return [
+        node.forward._replace(saved_bytes=size) for node, size in zip(nodes, saved) if node.forward
+    ]
+
+
+def _hiding_collectives(backward: Sequence[Op]) -> list[Op]:
+    """Issue each sum of input gradients before the weight gradient that precedes it."""
+    ops: list[Op] = []
+    for op in backward:
+        if op.name in ("all_reduce", "reduce_scatter") and not op.recomputed:
+            ops[-1:] = [op, ops[-1]._replace(under_collective=True)]
+        else:
+            ops.append(op)
+    return ops

@@ -1,0 +1,56 @@
+"""The settings that decide a micro-batch's ops, so that setups which share them share the work."""
+
+from typing import NamedTuple
+
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.scenario import DType, Recompute
+from pipeloom.simulator.setup import Setup
+
+FP32_BYTES = 4
+
+
+class Workload(NamedTuple):
+    model: Model
+    tp: int
+    batch: int
+    seq_len: int
+    dtype: DType
+    recompute: Recompute
+    sequence_parallel: bool
+    fp32_residual: bool
+    flash_attention: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.seq_len
+
+    @property
+    def value_bytes(self) -> int:
+        return FP32_BYTES if self.dtype == "fp32" else 2
+
+    @property
+    def residual_bytes(self) -> int:
+        return FP32_BYTES if self.fp32_residual else self.value_bytes
+
+    @property
+    def residual_shape(self) -> tuple[int, int, int]:
+        """The residual stream as one peer holds it."""
+        shards = self.tp if self.sequence_parallel else 1
+        return (self.batch, self.seq_len // shards, self.model.hidden)
+
+
+def workload_of(setup: Setup) -> Workload:
+    if setup.model is None:
+        raise InputError("ops come from a model. Give one, such as 'model: llama3-8b'.", "model")
+    return Workload(
+        setup.model,
+        setup.tp,
+        setup.micro_batch_size,
+        setup.seq_len,
+        setup.dtype,
+        setup.recompute,
+        setup.sequence_parallel and setup.tp > 1,
+        setup.fp32_residual,
+        setup.flash_attention,
+    )
