@@ -76,6 +76,8 @@ def _megatron_obstacles(setup: Setup) -> Iterator[str]:
 
 
 def _megatron_model_obstacles(model: Model) -> Iterator[str]:
+    if model.priced_only:
+        yield f"the Megatron flags would leave out the model's {', '.join(model.priced_only)}."
     if model.out_bias != model.mlp_bias or (model.mlp_bias and not model.qkv_bias):
         yield "Megatron puts a bias on every linear layer, on none, or on the qkv projection alone."
     for key, fixed in MEGATRON_ROPE_SCALING.items():

@@ -23,7 +23,7 @@ _UNPRICED = {
     "|window-attn-skip-freq|decoder-(num-layers|seq-length)",
     "gated MLPs other than SwiGLU": "(quick-)?geglu",
     "offloading": "(optimizer-)?cpu-offload.*|fine-grained-activation-offloading",
-    "16-bit gradients or optimizer state": "grad-reduce-in-bf16|(main-(grads|params)|exp-avg.*)-dtype",
+    "16-bit gradients or Adam state": "grad-reduce-in-bf16|(main-(grads|params)|exp-avg.*)-dtype",
     "optimizers other than Adam": "optimizer",
     "partial recomputation": "recompute-modules|distribute-saved-activations",
     "deferred weight gradients": "defer-embedding-wgrad-compute|delay-wgrad-compute",

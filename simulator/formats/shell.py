@@ -1,7 +1,7 @@
 """Reads the words of a shell script's commands, without running any of it.
 
 Variables, arrays, `${NAME:-default}` and `$((arithmetic))` are expanded. Whatever only a run would
-tell, such as `$(a command)`, an unset variable or one set inside an `if`, leaves a mark in the word.
+tell, such as `$(a command)`, an unset variable or one set in an `if`, leaves a mark in the word.
 """
 
 import ast
