@@ -1,1 +1,1 @@
-"""The REST service."""
+"""The service behind `pipeloom serve`. Its routes are public; its modules are not."""

@@ -1,0 +1,56 @@
+"""The request bodies that the OpenAPI document shows. A test sends each of them."""
+
+from typing import Any
+
+Examples = dict[str, tuple[str, dict[str, Any]]]  # By name: a summary, and the body.
+
+MODELLED: Examples = {
+    "model": (
+        "A preset on eight GPUs",
+        {"model": "llama3-8b", "device": "h100", "pp": 4, "tp": 2, "micro_batches": 16},
+    ),
+}
+SCENARIOS: Examples = {
+    **MODELLED,
+    "costs": (
+        "Job times given directly",
+        {
+            "pp": 4,
+            "micro_batches": 8,
+            "schedule": "Eager1F1B",
+            "costs": {"forward_ms": 10, "backward_ms": 20, "p2p_ms": 2},
+        },
+    ),
+    "inline": (
+        "A small inline model that two CPU ranks can train",
+        {
+            "model": {"layers": 4, "hidden": 64, "heads": 4, "vocab": 256},
+            "device": "cpu",
+            "pp": 2,
+            "seq_len": 32,
+        },
+    ),
+}
+SEARCHES: Examples = {
+    "model": (
+        "Everything open but the batch",
+        {"model": "llama3-8b", "device": "h100", "global_batch_size": 16},
+    ),
+}
+CONFIGS: Examples = {
+    "gpt2": (
+        "GPT-2 small",
+        {
+            "model_type": "gpt2",
+            "n_layer": 12,
+            "n_embd": 768,
+            "n_head": 12,
+            "n_positions": 1024,
+            "vocab_size": 50257,
+        },
+    ),
+}
+RUNS: Examples = {
+    "training": ("Train", {"plan_id": "5f0c9e1b7a3d2c44", "steps": 20, "lr": 0.001}),
+    "rehearsal": ("Rehearse", {"plan_id": "5f0c9e1b7a3d2c44", "steps": 5, "rehearse": True}),
+}

@@ -1,0 +1,53 @@
+"""What this machine has to offer to runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from pipeloom.simulator.limits import GIB
+
+# Ranks share cores well, since most of them wait at any moment.
+_RANKS_PER_CORE = 4
+_FEWEST_CPU_RANKS = 8
+
+# Only torch knows which GPUs it can use, and the service itself never imports it.
+_ASK_TORCH = (
+    "from torch import cuda;"
+    "print([cuda.get_device_properties(i).total_memory for i in range(cuda.device_count())])"
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory_gib: float
+    gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
+    gpu_memory_gib: float = 0.0  # Of the smallest.
+
+    @property
+    def max_cpu_ranks(self) -> int:
+        return max(_FEWEST_CPU_RANKS, _RANKS_PER_CORE * self.cores)
+
+
+def this_machine() -> Machine:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    sizes = _gpu_bytes()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(len(sizes))]
+    gpus = tuple(name.strip() for name in names[: len(sizes)])
+    return Machine(cores, memory_bytes() / GIB, gpus, min(sizes, default=0) / GIB)
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _gpu_bytes() -> list[int]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], stdout=subprocess.PIPE)
+    return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else []

@@ -1,0 +1,40 @@
+"""What the service says about itself and about the names that it knows."""
+
+from typing import Literal
+
+from pipeloom.api.replies import Reply
+from pipeloom.simulator.models.spec import InlineModel, Model
+from pipeloom.simulator.scenario import DType
+
+
+class Health(Reply):
+    status: Literal["ok"]
+
+
+class DevicePreset(Reply):
+    memory_gib: float
+    gpus_per_node: int
+    inter_node_gbit_s: float
+    default_dtype: DType
+
+
+class MachineReply(Reply):
+    """What runs can use here."""
+
+    gpus: int
+    cores: int
+    memory_gib: float
+    max_cpu_ranks: int
+
+
+class Presets(Reply):
+    models: dict[str, Model]
+    devices: dict[str, DevicePreset]
+    schedules: list[str]
+    exports: list[str]
+    machine: MachineReply
+
+
+class ConvertedConfig(Reply):
+    model: InlineModel
+    parameters: int

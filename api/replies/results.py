@@ -1,0 +1,135 @@
+"""What the planning commands print with `--json`."""
+
+from typing import Any, Literal
+
+from pipeloom.api.replies import Reply
+from pipeloom.simulator.scenario import Scenario
+
+
+class Remedy(Reply):
+    """The change that makes a plan fit at the least cost in time."""
+
+    changes: dict[str, Any]
+    step_ms: float
+    gpus: int
+
+
+class Prediction(Reply):
+    schedule: str
+    scenario: Scenario
+    """Resolved, and valid as input."""
+    step_ms: float
+    """From the first start to the last end over all ranks."""
+    rank_span_ms: float
+    """The longest time from a rank's first job to its last, without the optimizer."""
+    bubble: float
+    """The share of the step that the mean rank is idle, from 0 to 1."""
+    peak_memory_gib: list[float]
+    """Per rank."""
+    fits: bool
+    headroom_gib: float
+    """What the fullest rank has left after the reserve. Negative when it does not fit."""
+    reserve_gib: float
+    layer_split: list[int] | None
+    breakdown_ms: dict[str, float]
+    """Parts that sum to `step_ms`."""
+    notes: list[str]
+    parameters: int | None = None
+    """With a model, as are the next four."""
+    mfu: float | None = None
+    tokens_per_s: float | None = None
+    resident_gib: list[dict[str, float]] | None = None
+    """Per rank: what stays in memory through the step."""
+    cost_sources: dict[str, float] | None = None
+    """Where the op times came from."""
+    lower_bound_ms: float | None = None
+    """For Auto, as are the next two."""
+    bound_holds_for: str | None = None
+    gap: float | None = None
+    remedy: Remedy | None = None
+    """For a plan that does not fit."""
+
+
+class ResultReply(Prediction):
+    jobs: list[list[str]] | None = None
+    """Per rank, such as `0F0`."""
+
+
+class Skipped(Reply):
+    schedule: str
+    reason: str
+
+
+class ComparisonReply(Reply):
+    verdict: str
+    results: list[ResultReply]
+    """Those that fit first, then the fastest first."""
+    skipped: list[Skipped]
+
+
+class FoundPlan(Prediction):
+    label: str
+    tie: bool
+    """Whether it is within the cost model's error of the best."""
+    why_lost: str | None
+
+
+class NearMiss(Reply):
+    label: str
+    changes: dict[str, Any]
+    step_ms: float
+    peak_memory_gib: float
+    fits: bool
+    reason: str
+
+
+class SearchReply(Reply):
+    verdict: str
+    notes: list[str]
+    gpus: int
+    framework: str | None
+    tie_margin: float
+    results: list[FoundPlan]
+    """The best first."""
+    frontier: list[FoundPlan]
+    """The fastest first; each needs less memory than the one before."""
+    near_misses: list[NearMiss]
+    candidates: int
+    scored: int
+
+
+class OverlappedOp(Reply):
+    name: str
+    half: Literal["backward", "forward"]
+    stream: Literal["compute", "communication"]
+    start_us: float
+    end_us: float
+
+
+class OverlapReply(Reply):
+    policy: Literal["none", "paddle", "best"]
+    stage: int
+    forward_cuts: list[int]
+    backward_cuts: list[int]
+    sequential_us: float
+    overlapped_us: float
+    hidden_fraction: float
+    """The time saved, over the time of all collectives."""
+    step_ms: dict[str, float]
+    """The whole step under each `tp_overlap`."""
+    verdict: str
+    ops: list[OverlappedOp]
+
+
+class Slowest(Reply):
+    pp_rank: int
+    dp_rank: int
+
+
+class AnalysisReply(Reply):
+    measured_step_ms: float
+    replayed_step_ms: float
+    bubble: float
+    slowest: Slowest
+    scenario: Scenario
+    """The measured costs, for asking what another schedule would do."""

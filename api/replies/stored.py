@@ -1,0 +1,82 @@
+"""Stored plans and runs."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pipeloom.api.replies import Reply
+from pipeloom.api.replies.results import Prediction
+from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.store.runs import Status
+from pipeloom.simulator.scenario import Scenario
+
+
+class StoredPlan(Prediction):
+    """A plan's id, with what `pipeloom simulate` says of it."""
+
+    id: str
+    created_at: datetime
+
+
+class PlanWithFile(StoredPlan):
+    plan: dict[str, Any]
+    """What `pipeloom plan` writes, with its `format_version`."""
+
+
+class RunResult(Reply):
+    """What `pipeloom run --json` prints."""
+
+    kind: Literal["training", "evaluation", "rehearsal"]
+    trained: bool
+    schedule: str
+    scenario: Scenario
+    backend: str
+    ranks: int
+    first_step: int
+    steps: int
+    losses: list[float | None] | None = None
+    """One a step; null where not finite. Lists of runs leave this and the next two out."""
+    grad_norms: list[float | None] | None = None
+    step_ms: list[float] | None = None
+    measured_step_ms: float
+    """The median after warm-up."""
+    predicted_step_ms: float
+    measured_bubble: float | None
+    predicted_bubble: float
+    peak_memory_gib: list[float]
+    predicted_peak_memory_gib: list[float]
+    differences: list[str]
+    """Where the measured step differs most from the predicted one."""
+    notes: list[str]
+    out: str | None
+    max_grad_error: float | None = None
+    """With `verify`."""
+    loss: float | None = None
+    """With `eval`."""
+    perplexity: float | None = None
+
+
+class RunReply(Reply):
+    id: str
+    plan_id: str
+    status: Status
+    request: RunRequest
+    ranks: int
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str | None
+    """Why it failed or was interrupted."""
+    result: RunResult | None
+
+
+class _Page(Reply):
+    next_cursor: int | None
+    """The `cursor` of the next page; null on the last."""
+
+
+class PlanPage(_Page):
+    items: list[StoredPlan]
+
+
+class RunPage(_Page):
+    items: list[RunReply]

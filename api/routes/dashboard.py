@@ -1,0 +1,65 @@
+"""The dashboard's files, and its views. Views change with the page, so OpenAPI leaves them out."""
+
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from pydantic import Field
+
+from pipeloom.api.routes.inputs import Document, TheService, WindowQuery, confined
+from pipeloom.api.routes.runs import check_measured
+from pipeloom.api.routes.work import Work
+from pipeloom.api.workers import tasks
+from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.web.assets import STATIC_DIR, plotly_path
+
+_router = APIRouter(include_in_schema=False)
+
+_SLOW_VIEWS = ("search", "sweep")
+_ASK_AGAIN = {"Cache-Control": "no-cache"}  # Or a browser would mix old files with an upgrade's.
+
+
+class _ViewRequest(Schema):
+    scenario: dict[str, Any] = Field(default_factory=dict)
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Files(StaticFiles):
+    def file_response(self, *args: Any, **kwargs: Any) -> Response:
+        response = super().file_response(*args, **kwargs)
+        response.headers.update(_ASK_AGAIN)
+        return response
+
+
+def add_to(app: FastAPI) -> None:
+    app.include_router(_router)
+    app.mount("/static", _Files(directory=STATIC_DIR))
+
+
+@_router.get("/")
+async def page() -> Response:
+    return FileResponse(STATIC_DIR / "index.html", headers=_ASK_AGAIN)
+
+
+@_router.get("/static/plotly.min.js")
+async def plotly() -> Response:
+    headers = {"Cache-Control": "max-age=3600"}
+    return FileResponse(plotly_path(), headers=headers, media_type="text/javascript")
+
+
+@_router.post("/v1/views/{name}")
+async def view(name: str, document: Document, service: TheService, work: Work) -> Response:
+    asked = _ViewRequest.parse(document)
+    scenario = await confined(asked.scenario, service)
+    runner = work.slow if name in _SLOW_VIEWS else work.on(scenario, len(SCHEDULES))
+    return await runner.reply(tasks.dashboard_view, name, scenario, asked.options)
+
+
+@_router.get("/v1/runs/{run_id}/view")
+async def run_view(run_id: str, window: WindowQuery, service: TheService, work: Work) -> Response:
+    run = await service.runs.get(run_id)
+    check_measured(run)
+    folder, file = service.folder.run_dir(run.id), await service.plans.file(run.plan_id)
+    return await work.on_plan(file).reply(tasks.dashboard_run_view, folder, file, window.given())

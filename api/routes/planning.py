@@ -1,0 +1,140 @@
+"""Routes that answer as the commands of the same names do, and store nothing."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from pipeloom.api import examples
+from pipeloom.api.limits import MAX_UPLOAD_BYTES
+from pipeloom.api.openapi import FILE_REPLY, TRACE_BODY, json_body
+from pipeloom.api.replies.catalogue import ConvertedConfig, Presets
+from pipeloom.api.replies.results import (
+    AnalysisReply,
+    ComparisonReply,
+    OverlapReply,
+    ResultReply,
+    SearchReply,
+)
+from pipeloom.api.routes.inputs import Document, ScenarioBody, TheService, WindowQuery, read_body
+from pipeloom.api.routes.work import Work, file_reply
+from pipeloom.api.workers import tasks
+from pipeloom.simulator.formats.frameworks import FRAMEWORKS
+from pipeloom.simulator.formats.targets import TARGETS
+from pipeloom.simulator.limits import MAX_GPUS
+from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.timeline_file import TimelineDocument
+
+router = APIRouter(prefix="/v1", tags=["planning"])
+
+SCENARIO_BODY = json_body(Scenario, examples.SCENARIOS)
+
+_Jobs = Annotated[bool, Query(description="Whether results list each rank's jobs.")]
+Target = Annotated[
+    str, Query(description="The format.", json_schema_extra={"enum": ["plan", *TARGETS]})
+]
+
+
+@router.post("/simulate", response_model=ResultReply, openapi_extra=SCENARIO_BODY)
+async def simulate(scenario: ScenarioBody, work: Work, jobs: _Jobs = True) -> Response:
+    """Predict one step: its time, its bubble and its memory."""
+    return await work.on(scenario).reply(tasks.simulation, scenario, jobs)
+
+
+@router.post("/compare", response_model=ComparisonReply, openapi_extra=SCENARIO_BODY)
+async def compare(
+    scenario: ScenarioBody,
+    work: Work,
+    service: TheService,
+    schedules: Annotated[
+        str | None,
+        Query(
+            max_length=4096,
+            description="Names, with commas between them. Default: all but Auto.",
+            examples=["1F1B,ZBH1"],
+        ),
+    ] = None,
+    jobs: _Jobs = True,
+) -> Response:
+    """Rank schedules: those that fit first, then the fastest."""
+    names = None if schedules is None else [*filter(None, map(str.strip, schedules.split(",")))]
+    for name in names or ():
+        service.folder.locate(name, "schedules")
+    with_auto = AUTO.lower() in map(str.lower, names or ())
+    runner = work.on(scenario, len(names or SCHEDULES), with_auto)
+    return await runner.reply(tasks.comparison, scenario, names, jobs)
+
+
+@router.post("/timeline", response_model=TimelineDocument, openapi_extra=SCENARIO_BODY)
+async def timeline(scenario: ScenarioBody, window: WindowQuery, work: Work) -> Response:
+    """Predict every job, transfer, idle span and memory change of one step."""
+    return await work.on(scenario).reply(tasks.timeline, scenario, window)
+
+
+@router.post(
+    "/overlap", response_model=OverlapReply, openapi_extra=json_body(Scenario, examples.MODELLED)
+)
+async def overlap(
+    scenario: ScenarioBody, work: Work, policy: Literal["none", "paddle", "best"] = "best"
+) -> Response:
+    """Cut a backward and the next forward so that collectives run under compute."""
+    return await work.on(scenario, plans=4).reply(tasks.overlap, scenario, policy)
+
+
+@router.post(
+    "/search", response_model=SearchReply, openapi_extra=json_body(Scenario, examples.SEARCHES)
+)
+async def search(
+    scenario: ScenarioBody,
+    work: Work,
+    gpus: Annotated[
+        int | None, Query(ge=1, le=MAX_GPUS, description="Default: pp × tp × dp.", examples=[8])
+    ] = None,
+    framework: Annotated[
+        str | None,
+        Query(
+            description="Keep to plans that this framework can run.",
+            json_schema_extra={"enum": [*FRAMEWORKS]},
+        ),
+    ] = None,
+    top: Annotated[int, Query(ge=1, le=100, description="How many results to list.")] = 10,
+) -> Response:
+    """Find the best layouts and schedules. Keys that the scenario sets stay fixed."""
+    return await work.slow.reply(tasks.layout_search, scenario, gpus, framework, top)
+
+
+@router.post("/export", response_class=Response, responses=FILE_REPLY, openapi_extra=SCENARIO_BODY)
+async def export(scenario: ScenarioBody, to: Target, work: Work) -> Response:
+    """Download a scenario's plan, as a plan file or in another tool's format."""
+    return file_reply(await work.on(scenario).run(tasks.exported, scenario, to))
+
+
+@router.post("/analyze", response_model=AnalysisReply, openapi_extra=TRACE_BODY)
+async def analyze(
+    request: Request,
+    window: WindowQuery,
+    work: Work,
+    view: Annotated[bool, Query(include_in_schema=False)] = False,
+) -> Response:
+    """Explain a measured step from its Chrome or Kineto traces, which may be gzipped."""
+    body = await read_body(request, MAX_UPLOAD_BYTES)
+    content_type = request.headers.get("content-type", "")
+    return await work.slow.reply(
+        tasks.analysis, content_type, body, window.given() if view else None
+    )
+
+
+@router.get("/presets", response_model=Presets)
+async def presets(service: TheService, work: Work) -> Response:
+    """List the names that a scenario can use, and what this machine can run."""
+    return await work.quick.reply(tasks.presets, service.machine)
+
+
+@router.post(
+    "/models/from-config",
+    response_model=ConvertedConfig,
+    openapi_extra=json_body(None, examples.CONFIGS),
+)
+async def model_from_config(config: Document, work: Work) -> Response:
+    """Turn a Hugging Face config.json into a scenario's inline `model`."""
+    return await work.quick.reply(tasks.inline_model, config)

@@ -1,0 +1,58 @@
+"""Routes that store plans, and read them back."""
+
+from fastapi import APIRouter, Response
+
+from pipeloom.api.openapi import FILE_REPLY, links_to
+from pipeloom.api.replies.stored import PlanPage, PlanWithFile, StoredPlan
+from pipeloom.api.routes.inputs import PagingQuery, ScenarioBody, TheService, WindowQuery
+from pipeloom.api.routes.planning import SCENARIO_BODY, Target
+from pipeloom.api.routes.work import Work, file_reply, json_reply
+from pipeloom.api.workers import tasks
+from pipeloom.simulator.timeline_file import TimelineDocument
+
+router = APIRouter(prefix="/v1/plans", tags=["plans"])
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=StoredPlan,
+    responses={201: links_to("plan_id", "get_plan", "get_plan_timeline", "export_plan")},
+    openapi_extra=SCENARIO_BODY,
+)
+async def create_plan(scenario: ScenarioBody, service: TheService, work: Work) -> Response:
+    """Make a scenario's plan, and store it for runs."""
+    made = await work.on(scenario).run(tasks.new_plan, scenario)
+    plan = await service.plans.add(made.file, made.summary)
+    return json_reply(plan, 201, f"/v1/plans/{plan['id']}")
+
+
+@router.get("", response_model=PlanPage)
+async def list_plans(paging: PagingQuery, service: TheService) -> Response:
+    """List stored plans, newest first."""
+    return json_reply((await service.plans.page(paging))._asdict())
+
+
+@router.get("/{plan_id}", response_model=PlanWithFile)
+async def get_plan(plan_id: str, service: TheService) -> Response:
+    """Return a stored plan and its prediction."""
+    summary, file = await service.plans.summary(plan_id), await service.plans.file(plan_id)
+    # The file may be many megabytes, so it is spliced in unparsed.
+    body = b"".join([tasks.encode(summary).removesuffix(b"}"), b',"plan":', file, b"}"])
+    return Response(body, media_type="application/json")
+
+
+@router.get("/{plan_id}/timeline", response_model=TimelineDocument)
+async def get_plan_timeline(
+    plan_id: str, window: WindowQuery, service: TheService, work: Work
+) -> Response:
+    """Predict a stored plan's step."""
+    file = await service.plans.file(plan_id)
+    return await work.on_plan(file).reply(tasks.timeline, file, window)
+
+
+@router.get("/{plan_id}/export", response_class=Response, responses=FILE_REPLY)
+async def export_plan(plan_id: str, to: Target, service: TheService, work: Work) -> Response:
+    """Download a stored plan, as a plan file or in another tool's format."""
+    file = await service.plans.file(plan_id)
+    return file_reply(await work.on_plan(file).run(tasks.exported, file, to))

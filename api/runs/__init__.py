@@ -1,0 +1,1 @@
+"""The run queue, and the `pipeloom run` processes that it starts."""

@@ -1,0 +1,131 @@
+"""Starts runs in the order of their arrival, as devices come free.
+
+The database is the queue. Each change is written there before it is acted on or acknowledged, so
+a new server carries on from the database alone.
+"""
+
+import asyncio
+import logging
+from typing import NamedTuple
+
+from pipeloom.api.data_folder import DataFolder
+from pipeloom.api.machine import Machine
+from pipeloom.api.problems import ProblemError, internal_problem
+from pipeloom.api.runs.admission import admit, free_devices
+from pipeloom.api.runs.execution import Execution, input_paths, wait_until_gone
+from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.store.plans import Plans
+from pipeloom.api.store.runs import Ending, Run, Runs
+from pipeloom.simulator.errors import InputError
+
+_CANCELLED = Ending("cancelled")
+_INTERRUPTED = Ending("interrupted", "the service stopped while this run was in flight.")
+
+_log = logging.getLogger(__name__)
+
+
+class _InFlight(NamedTuple):
+    execution: Execution
+    task: asyncio.Task[None]
+
+
+class RunQueue:
+    def __init__(
+        self, folder: DataFolder, machine: Machine, plans: Plans, runs: Runs, limit: int
+    ) -> None:
+        self._folder, self._machine, self._limit = folder, machine, limit
+        self._plans, self._runs = plans, runs
+        self._in_flight: dict[str, _InFlight] = {}
+        self._changing = asyncio.Lock()  # Held from reading a status to acting on it.
+        self._closed = False
+
+    async def open(self) -> None:
+        """Take over from an earlier server, however it ended."""
+        async with self._changing:
+            for run in await self._runs.with_status("running"):
+                await wait_until_gone(self._folder.run_dir(run.id))
+                await self._runs.end(run.id, _INTERRUPTED)
+            await self._start_due_runs()
+
+    async def close(self) -> None:
+        """Interrupt the runs in flight. Those that wait will start under the next server."""
+        async with self._changing:
+            self._closed = True
+            in_flight = list(self._in_flight.values())
+        for execution, _ in in_flight:
+            execution.stop(_INTERRUPTED)
+        await asyncio.gather(*(task for _, task in in_flight))
+
+    async def submit(self, request: RunRequest, idempotency_key: str | None) -> Run:
+        async with self._changing:
+            if idempotency_key and (earlier := await self._runs.with_key(idempotency_key)):
+                if earlier.request != request.changed():
+                    raise ProblemError(
+                        "key-reused",
+                        f"this Idempotency-Key started run {earlier.id} from another body. "
+                        "Use a new key for a new run.",
+                    )
+                return earlier
+            need = admit(self._machine, await self._plans.summary(request.plan_id), request)
+            await self._check_inputs(request)
+            if (waiting := len(await self._runs.with_status("queued"))) >= self._limit:
+                raise ProblemError("busy", f"{waiting} runs are waiting. Cancel one, or try later.")
+            run = await self._runs.add(request.changed(), need.ranks, idempotency_key)
+            await self._start_due_runs()
+            return run
+
+    async def cancel(self, run_id: str) -> Run:
+        """Return the run once it has ended, and none of its processes is left."""
+        async with self._changing:
+            in_flight = self._in_flight.get(run_id)
+            if (await self._runs.get(run_id)).status == "queued":
+                await self._runs.end(run_id, _CANCELLED)
+                await self._start_due_runs()
+        if in_flight is not None:
+            in_flight.execution.stop(_CANCELLED)
+            await asyncio.shield(in_flight.task)
+        run = await self._runs.get(run_id)
+        if run.status != "cancelled":
+            raise ProblemError("conflict", f"run {run_id} has already ended as {run.status}.")
+        return run
+
+    async def _check_inputs(self, request: RunRequest) -> None:
+        if request.resume is not None:
+            await self._runs.get(request.resume)
+        if not request.rehearse:
+            plan = await self._plans.summary(request.plan_id)
+            self._folder.check_model(plan["scenario"]["model"])
+        input_paths(self._folder, request)
+
+    async def _start_due_runs(self) -> None:
+        for run in [] if self._closed else await self._runs.with_status("queued"):
+            try:  # Again, since the machine and its files may have changed during the wait.
+                request = RunRequest.parse(run.request)
+                need = admit(self._machine, await self._plans.summary(run.plan_id), request)
+                await self._check_inputs(request)
+            except (InputError, ProblemError) as refusal:
+                await self._runs.end(run.id, Ending("failed", str(refusal)))
+                continue
+            taken = {
+                device for each in self._in_flight.values() for device in each.execution.devices
+            }
+            devices = free_devices(self._machine, need, taken)
+            if devices is None:
+                return  # Later runs wait too, or a large one might never get its turn.
+            await self._runs.start(run.id)
+            execution = Execution(self._folder, run.id, devices)
+            task = asyncio.create_task(self._see_through(run.id, request, execution))
+            self._in_flight[run.id] = _InFlight(execution, task)
+
+    async def _see_through(self, run_id: str, request: RunRequest, execution: Execution) -> None:
+        try:
+            ending = await execution.run(await self._plans.file(request.plan_id), request)
+        except (InputError, OSError) as error:
+            ending = Ending("failed", str(error))
+        except Exception as error:
+            _log.exception("Run %s failed unexpectedly.", run_id)
+            ending = Ending("failed", str(internal_problem(error)))
+        async with self._changing:
+            del self._in_flight[run_id]
+            await self._runs.end(run_id, ending)
+            await self._start_due_runs()

@@ -1,0 +1,44 @@
+"""Stored plans. They never change."""
+
+import json
+import sqlite3
+from dataclasses import dataclass
+from typing import Any
+
+from pipeloom.api.problems import ProblemError
+from pipeloom.api.store.database import Database, Page, Paging, new_id, now
+
+PlanSummary = dict[str, Any]  # A `replies.plans.StoredPlan`, as JSON.
+
+_SELECT = "SELECT position, id, created_at, summary FROM plans"
+
+
+@dataclass(frozen=True)
+class Plans:
+    database: Database
+
+    async def add(self, file: bytes, summary: bytes) -> PlanSummary:
+        [row] = await self.database.query(
+            "INSERT INTO plans (id, created_at, summary, file) VALUES (?, ?, ?, ?) "
+            "RETURNING id, created_at, summary",
+            *(new_id(), now(), summary, file),
+        )
+        return _summary(row)
+
+    async def summary(self, plan_id: str) -> PlanSummary:
+        return _summary(await self._row(_SELECT, plan_id))
+
+    async def file(self, plan_id: str) -> bytes:
+        return bytes((await self._row("SELECT file FROM plans", plan_id))["file"])
+
+    async def page(self, paging: Paging) -> Page[PlanSummary]:
+        return await self.database.page(_SELECT, {}, paging, _summary)
+
+    async def _row(self, select: str, plan_id: str) -> sqlite3.Row:
+        for row in await self.database.query(f"{select} WHERE id = ?", plan_id):
+            return row
+        raise ProblemError("not-found", f"there is no plan '{plan_id[:80]}'. See GET /v1/plans.")
+
+
+def _summary(row: sqlite3.Row) -> PlanSummary:
+    return {"id": row["id"], "created_at": row["created_at"], **json.loads(row["summary"])}

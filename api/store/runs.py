@@ -1,0 +1,97 @@
+"""Stored runs. One goes from queued to running to a final status, or straight to a final one."""
+
+import json
+import sqlite3
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pipeloom.api.problems import ProblemError
+from pipeloom.api.store.database import Database, Page, Paging, new_id, now
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "interrupted"]
+
+_COLUMNS = (
+    "position, id, plan_id, status, request, ranks, created_at, started_at, finished_at, error"
+)
+_SELECT = f"SELECT {_COLUMNS}, result FROM runs"
+_WITHOUT_STEPS = "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms') AS result"
+
+
+class Run(NamedTuple):
+    id: str
+    plan_id: str
+    status: Status
+    request: dict[str, Any]
+    ranks: int
+    created_at: str
+    started_at: str | None
+    finished_at: str | None
+    error: str | None
+    result: dict[str, Any] | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("queued", "running")
+
+
+class Ending(NamedTuple):
+    status: Status
+    error: str | None = None
+    result: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Runs:
+    database: Database
+
+    async def add(self, request: dict[str, Any], ranks: int, idempotency_key: str | None) -> Run:
+        [row] = await self.database.query(
+            "INSERT INTO runs (id, plan_id, idempotency_key, status, request, ranks, created_at) "
+            "VALUES (?, ?, ?, 'queued', ?, ?, ?) RETURNING *",
+            *(new_id(), request["plan_id"], idempotency_key, json.dumps(request), ranks, now()),
+        )
+        return _run(row)
+
+    async def start(self, run_id: str) -> None:
+        sql = "UPDATE runs SET status = 'running', started_at = ? WHERE id = ?"
+        await self.database.query(sql, now(), run_id)
+
+    async def end(self, run_id: str, ending: Ending) -> None:
+        await self.database.query(
+            "UPDATE runs SET status = ?, error = ?, result = ?, finished_at = ? WHERE id = ?",
+            *(ending.status, ending.error, ending.result and json.dumps(ending.result)),
+            *(now(), run_id),
+        )
+
+    async def get(self, run_id: str) -> Run:
+        for run in await self._where("id", run_id):
+            return run
+        raise ProblemError("not-found", f"there is no run '{run_id[:80]}'. See GET /v1/runs.")
+
+    async def with_key(self, idempotency_key: str) -> Run | None:
+        return next(iter(await self._where("idempotency_key", idempotency_key)), None)
+
+    async def with_status(self, status: Status) -> list[Run]:
+        """Return them oldest first."""
+        return await self._where("status", status)
+
+    async def counts(self) -> dict[Status, int]:
+        rows = await self.database.query("SELECT status, count(*) FROM runs GROUP BY status")
+        return {row[0]: row[1] for row in rows}
+
+    async def page(self, paging: Paging, status: Status | None, plan_id: str | None) -> Page[Run]:
+        """Return a page of runs, without the lists in their results that grow with the steps."""
+        select = f"SELECT {_COLUMNS}, {_WITHOUT_STEPS} FROM runs"
+        return await self.database.page(
+            select, {"status": status, "plan_id": plan_id}, paging, _run
+        )
+
+    async def _where(self, column: str, value: str) -> list[Run]:
+        rows = await self.database.query(f"{_SELECT} WHERE {column} = ? ORDER BY position", value)
+        return [_run(row) for row in rows]
+
+
+def _run(row: sqlite3.Row) -> Run:
+    run = Run(*(row[name] for name in Run._fields))
+    result = row["result"] and json.loads(row["result"])
+    return run._replace(request=json.loads(row["request"]), result=result)

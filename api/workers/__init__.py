@@ -1,0 +1,1 @@
+"""Worker processes, which do all the work that grows with a request."""

@@ -1,0 +1,187 @@
+"""What workers do. Tasks return finished bytes, so the server only passes them on.
+
+The larger parts of the product are imported on first use, which keeps a worker's start short.
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from math import isfinite
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pipeloom.api.limits import MAX_TIMELINE_JOBS
+from pipeloom.api.machine import Machine
+from pipeloom.api.workers.uploads import files_in
+from pipeloom.simulator import Plan, Scenario, Timeline, compare, make_plan, simulate
+from pipeloom.simulator.costs.device import device_names, load_device
+from pipeloom.simulator.errors import InputError, LimitError, suggest
+from pipeloom.simulator.formats.targets import TARGETS, export, find_target
+from pipeloom.simulator.models.hf_config import model_from_config
+from pipeloom.simulator.models.parameters import parameter_count
+from pipeloom.simulator.models.presets import preset_model, preset_names
+from pipeloom.simulator.plan_file import plan_from_dict, plan_to_dict
+from pipeloom.simulator.planner import make_draft
+from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.result import simulate_draft
+from pipeloom.simulator.run_folder import RunFolder, is_run_folder
+from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.timeline_file import timeline_to_dict
+
+Source = Scenario | bytes  # The bytes are a stored plan's file.
+Side = Literal["measured", "predicted"]
+
+
+class Window(NamedTuple):
+    start_ms: float
+    end_ms: float
+
+    def given(self) -> dict[str, float]:
+        return {edge: ms for edge, ms in self._asdict().items() if isfinite(ms)}
+
+
+class Download(NamedTuple):
+    content: bytes
+    file_name: str
+    media_type: str
+    notes: list[str]
+
+
+class MadePlan(NamedTuple):
+    file: bytes
+    summary: bytes  # Its simulated result, without the jobs.
+
+
+def encode(document: object) -> bytes:
+    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+
+
+def simulation(scenario: Scenario, jobs: bool) -> bytes:
+    return encode(simulate(scenario).to_dict(jobs))
+
+
+def comparison(scenario: Scenario, schedules: list[str] | None, jobs: bool) -> bytes:
+    return encode(compare(scenario, schedules).to_dict(jobs))
+
+
+def overlap(scenario: Scenario, policy: Literal["none", "paddle", "best"]) -> bytes:
+    from pipeloom.simulator.overlap.report import overlap_report
+
+    return encode(overlap_report(scenario, policy).to_dict())
+
+
+def layout_search(scenario: Scenario, gpus: int | None, framework: str | None, top: int) -> bytes:
+    from pipeloom.simulator.searching import search
+
+    return encode(search(scenario, gpus, framework=framework, top=top).to_dict())
+
+
+def new_plan(scenario: Scenario) -> MadePlan:
+    result = simulate(scenario)
+    return MadePlan(encode(plan_to_dict(result.plan)), encode(result.to_dict(jobs=False)))
+
+
+def exported(source: Source, target: str) -> Download:
+    plan = make_plan(source) if isinstance(source, Scenario) else _opened(source)
+    if target == "plan":
+        return Download(encode(plan_to_dict(plan)), "plan.json", "application/json", [])
+    text, notes = export(plan, target)
+    found = find_target(target)
+    return Download(text.encode(), found.file_name, found.media_type, notes)
+
+
+def timeline(source: Source, window: Window) -> bytes:
+    return _windowed(
+        _predicted(resolve(source) if isinstance(source, Scenario) else source), window
+    )
+
+
+def run_timeline(folder: Path, plan_file: bytes, side: Side, window: Window) -> bytes:
+    shown = _measured(folder) if side == "measured" else _predicted_by_run(folder, plan_file)
+    return _windowed(shown, window)
+
+
+def analysis(content_type: str, body: bytes, view: Mapping[str, Any] | None) -> bytes:
+    from pipeloom.simulator.analysis import analyze_uploads
+
+    found = analyze_uploads(files_in(content_type, body))
+    if view is None:
+        return encode(found.to_dict())
+    from pipeloom.web.views import trace_view
+
+    return encode(trace_view(found, view))
+
+
+def inline_model(config: object) -> bytes:
+    model = model_from_config(config)
+    table = model.model_dump(mode="json", exclude_defaults=True)
+    return encode({"model": table, "parameters": parameter_count(model)})
+
+
+def presets(machine: Machine) -> bytes:
+    models = {name: preset_model(name).model_dump(mode="json") for name in preset_names()}
+    shown = {"memory_gib", "gpus_per_node", "inter_node_gbit_s", "default_dtype"}
+    devices = {name: load_device(name).model_dump(include=shown) for name in device_names()}
+    offer = {
+        "gpus": len(machine.gpus),
+        "cores": machine.cores,
+        "memory_gib": round(machine.memory_gib, 1),
+        "max_cpu_ranks": machine.max_cpu_ranks,
+    }
+    names = {"schedules": [*SCHEDULES, AUTO], "exports": ["plan", *TARGETS]}
+    return encode({"models": models, "devices": devices, **names, "machine": offer})
+
+
+def dashboard_view(name: str, scenario: Scenario, options: Mapping[str, Any]) -> bytes:
+    from pipeloom.web.views import VIEWS
+
+    if name not in VIEWS:
+        raise InputError(f"there is no view '{name[:80]}'. {suggest(name, VIEWS)}")
+    return encode(VIEWS[name](scenario, options))
+
+
+def dashboard_run_view(folder: Path, plan_file: bytes, options: Mapping[str, Any]) -> bytes:
+    from pipeloom.web.views import run_view
+
+    return encode(run_view(_predicted_by_run(folder, plan_file), _measured(folder), options))
+
+
+def _opened(plan_file: bytes) -> Plan:
+    return plan_from_dict(json.loads(plan_file))
+
+
+@functools.lru_cache(maxsize=1)  # A large timeline is asked for window after window.
+def _predicted(source: Setup | bytes) -> Timeline:
+    if isinstance(source, bytes):
+        return simulate(_opened(source)).timeline
+    return simulate_draft(make_draft(source)).timeline
+
+
+def _predicted_by_run(folder: Path, plan_file: bytes) -> Timeline:
+    """A run prices its plan anew for the device that it finds."""
+    if is_run_folder(folder):
+        return simulate(RunFolder(folder).plan()).timeline
+    return _predicted(plan_file)
+
+
+def _measured(folder: Path) -> Timeline:
+    measured = RunFolder(folder).median_timeline()
+    if measured is None:
+        raise InputError("this run recorded no timeline.")
+    return measured
+
+
+def _windowed(shown: Timeline, window: Window) -> bytes:
+    count = sum(
+        span.end_ms >= window.start_ms and span.start_ms <= window.end_ms
+        for spans in shown.jobs
+        for span in spans
+    )
+    if count > MAX_TIMELINE_JOBS:
+        raise LimitError(
+            f"{count:,} jobs are above the limit of {MAX_TIMELINE_JOBS:,} in one reply. Ask for a "
+            f"part of the step's {shown.step_ms:g} ms with start_ms and end_ms.",
+            "end_ms",
+        )
+    return encode(timeline_to_dict(shown, *window))
