@@ -1,0 +1,37 @@
+"""The ops of one backward/forward pair, on the compute stream and the communication stream."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeloom.web.figures.lanes import Bar, Lane, lanes_chart
+from pipeloom.web.figures.style import Json
+
+_LANE_PX = 26
+_ROW_PX = 30
+_STREAMS = {"compute": "compute", "communication": "comm."}
+
+
+def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
+    """Draw the `ops` of an overlap report."""
+    lanes = [
+        Lane(
+            f"{stream} stream",
+            index * _ROW_PX,
+            _LANE_PX,
+            sorted(_bar(op) for op in ops if op["stream"] == stream),
+        )
+        for index, stream in enumerate(_STREAMS)
+    ]
+    ticks = {lane.top_px + _LANE_PX / 2: name for lane, name in zip(lanes, _STREAMS.values())}
+    extent_ms = max(op["end_us"] for op in ops) / 1000
+    chart = lanes_chart(lanes, len(lanes) * _ROW_PX, ticks)
+    return chart | {"extent_ms": extent_ms, "window": (0, extent_ms), "detailed": True}
+
+
+def _bar(op: Mapping[str, Any]) -> Bar:
+    name, style = op["name"], op["half"]
+    if op["stream"] == "communication":
+        style = "tensor_parallel"
+    elif name.endswith("_weight_grad"):
+        style = "weight_grad"
+    return Bar(op["start_us"] / 1000, op["end_us"] / 1000, style, name, f"{name}, {op['half']}")

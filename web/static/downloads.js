@@ -1,0 +1,38 @@
+// A menu that saves the chosen plan, or exports it for another framework.
+
+import { button, el, fill } from "./dom.js";
+import { request } from "./service.js";
+
+const PLAN = { name: "plan", file_name: "plan.json", summary: "The plan, for pipeloom run" };
+const KEEP_BLOB_MS = 60_000;
+
+export function downloadMenu(app) {
+  const notes = el("div.notes", { role: "status" });
+  const menu = el("div.menu.card", { popover: true, onbeforetoggle: ({ newState }) => newState === "open" && open() });
+  const toggle = el("button", { type: "button" }, "Download ▾");
+  toggle.popoverTargetElement = menu;
+
+  function open() {
+    const { scenario, refusals } = app.plans.chosen(app.state);
+    const item = (target) => {
+      const refusal = refusals[target.name];
+      const lines = [el("strong", {}, target.name), el("span.muted", {}, refusal ?? target.summary)];
+      return button("", lines, () => app.attempt(download(target, scenario)), { disabled: Boolean(refusal) });
+    };
+    fill(menu, [PLAN, ...app.choices.exports].map(item), fill(notes));
+    const { bottom, right } = toggle.getBoundingClientRect();
+    Object.assign(menu.style, { top: `${bottom + 4}px`, right: `${innerWidth - right}px` });
+  }
+
+  async function download({ name, file_name }, scenario) {
+    const response = await request(`v1/export?to=${name}`, { json: scenario });
+    const href = URL.createObjectURL(await response.blob());
+    el("a", { href, download: file_name }).click();
+    setTimeout(() => URL.revokeObjectURL(href), KEEP_BLOB_MS);
+    const sentences = JSON.parse(response.headers.get("Pipeloom-Notes") ?? "[]");
+    fill(notes, sentences.map((sentence) => el("p", {}, sentence)));
+    if (!sentences.length) menu.hidePopover();
+  }
+
+  return el("div", {}, toggle, menu);
+}

@@ -1,0 +1,38 @@
+// Which schedule to pick, and how each one's step looks.
+
+import { addressOf, listed } from "../address.js";
+import { Comparison } from "../comparison.js";
+import { button } from "../dom.js";
+import { downloadMenu } from "../downloads.js";
+import { planPicker } from "../plans.js";
+import { withValues } from "../scenario.js";
+import { requestView } from "../service.js";
+
+export function compareView(app) {
+  const { plans } = app;
+  const fetchChart = async (schedule, window, signal) =>
+    (await requestView("timelines", plans.row(schedule).scenario, window, signal)).charts[0];
+  const picker = planPicker(app);
+  const applyRemedy = () => app.open(withValues(app.state.scenario, plans.summary.remedy.changes));
+  const remedy = button("", "Make it fit", applyRemedy);
+  const run = button(".primary", "Run", () => location.assign(addressOf({ ...app.state, view: "runs" })));
+  const comparison = new Comparison({
+    actions: [remedy, picker.element, downloadMenu(app), run],
+    onToggle: (schedules) => app.update({ show: schedules.join(",") }),
+    fetchWindow: (...question) => app.attempt(fetchChart(...question)),
+  });
+
+  async function refresh(state, signal) {
+    await plans.load(state, signal);
+    const { summary } = plans;
+    const shown = (listed(state.show) ?? summary.shownAtFirst).filter((schedule) => plans.row(schedule));
+    const missing = shown.filter((schedule) => !summary.charts.some(({ title }) => title === schedule));
+    await Promise.all(missing.map(async (schedule) => summary.charts.push(await fetchChart(schedule, {}, signal))));
+    picker.show();
+    remedy.hidden = !summary.remedy;
+    remedy.title = summary.remedy?.text ?? "";
+    await comparison.show(summary, summary.charts, shown);
+  }
+
+  return { title: "Compare", element: comparison.element, refresh };
+}

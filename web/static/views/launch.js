@@ -1,0 +1,61 @@
+// Starts the chosen plan on the service's machine.
+
+import { button, el, fill } from "../dom.js";
+import { planPicker } from "../plans.js";
+import { requestJson } from "../service.js";
+
+const TRAINS_ANYWHERE = { model: "tiny", device: "cpu", pp: 2, micro_batches: 8 };
+
+export function launcher(app) {
+  const picker = planPicker(app);
+  const facts = el("span.muted");
+  const steps = el("input.narrow", { type: "number", min: 1, value: 10, name: "steps" });
+  const verify = el("input", { type: "checkbox" });
+  const refusal = el("section.card.padded.column.refusal", { role: "alert", hidden: true });
+  const rehearse = button(".primary", "Rehearse", () => start({ rehearse: true }), {
+    title: "Real ranks and real messages, with a sleep in place of each job",
+    disabled: true,
+  });
+  const train = button("", "Train", () => start({ verify: verify.checked }), { disabled: true });
+
+  async function start(settings) {
+    rehearse.disabled = train.disabled = true;
+    try {
+      const plan = await requestJson("v1/plans", { json: app.plans.chosen(app.state).scenario });
+      const run = await requestJson("v1/runs", { json: { plan_id: plan.id, steps: steps.value, ...settings } });
+      app.update({ run: run.id });
+    } catch ({ message, commands = {} }) {
+      show();
+      const elsewhere = Object.entries(commands).flatMap(([name, text]) => [el("h3", {}, name), el("pre", {}, text)]);
+      fill(refusal, el("p.bad", {}, message), elsewhere).hidden = false;
+    }
+  }
+
+  function show() {
+    picker.show();
+    facts.textContent = app.plans.summary.facts.join(" · ");
+    refusal.hidden = true;
+    rehearse.disabled = false;
+    train.disabled = !app.plans.chosen(app.state).scenario.model;
+    train.title = train.disabled ? "Training needs a model" : "Train the model on seeded tokens";
+  }
+
+  const tiny = button(".link", "Try a tiny model", () => app.open(TRAINS_ANYWHERE, { view: "runs" }));
+  const checks = { title: "When training, check the gradients against one process" };
+  const element = el(
+    "section.card.padded.column",
+    {},
+    el("div.toolbar", {}, el("h3", {}, "Run here"), facts),
+    el(
+      "div.toolbar",
+      {},
+      picker.element,
+      el("label.inline", {}, "Steps", steps),
+      rehearse,
+      train,
+      el("label.inline.grow", checks, verify, "Verify"),
+      tiny,
+    ),
+  );
+  return { element, refusal, show };
+}

@@ -1,0 +1,57 @@
+// Steps that really ran: launch a plan, watch it, or drop a trace from elsewhere.
+
+import { button, el, fill } from "../dom.js";
+import { requestJson } from "../service.js";
+import { table } from "../table.js";
+import { launcher } from "./launch.js";
+import { RunDetail } from "./run.js";
+import { describe, hasEnded, statusBadge } from "./run-facts.js";
+import { traceAnalysis } from "./trace.js";
+
+const LISTED = 20;
+const POLL_MS = 1500;
+
+export function runsView(app) {
+  const launch = launcher(app);
+  const trace = traceAnalysis(app);
+  const detail = new RunDetail(app);
+  const list = el("section.card.run-list", { hidden: true });
+  let listedAs = null;
+
+  function showList(runs, selected) {
+    const key = JSON.stringify([runs.map(({ id, status }) => [id, status]), selected]);
+    if (key === listedAs) return; // Drawing it again would take the keyboard's focus away.
+    listedAs = key;
+    const columns = [
+      { title: "Run", cell: (run) => button(".link", run.id) },
+      { title: "Status", cell: statusBadge },
+      ...["Kind", "Schedule", "Created"].map((title) => ({ title, cell: (run) => describe(run)[title] })),
+      ...["Ranks", "Measured", "Predicted", "Difference"].map((title) => ({
+        title,
+        kind: "number",
+        cell: (run) => describe(run)[title],
+      })),
+    ];
+    const clickable = ({ id }) => ({ class: `opens ${id === selected ? "best" : ""}`, onclick: () => app.update({ run: id }) });
+    fill(list, table(columns, runs, clickable)).hidden = !runs.length;
+  }
+
+  /** Lists the runs, and goes on doing so while any is under way and this view is open. */
+  async function keepListing(selected, signal) {
+    const { items } = await requestJson(`v1/runs?limit=${LISTED}`, { signal });
+    showList(items, selected ?? items[0]?.id);
+    if (!items.every(hasEnded)) setTimeout(() => app.attempt(keepListing(selected, signal)), POLL_MS);
+    return items;
+  }
+
+  async function refresh(state, signal) {
+    const [newest] = await keepListing(state.run, signal);
+    detail.watch(state.run ?? newest?.id);
+    await app.plans.load(state, signal);
+    launch.show();
+  }
+
+  const top = el("div.run-top", {}, launch.element, trace.dropZone);
+  const element = el("div.column.always", {}, top, launch.refusal, trace.element, list, detail.element);
+  return { title: "Runs", element, refresh };
+}

@@ -1,0 +1,69 @@
+// The best layouts for a number of GPUs. A click on one opens it.
+
+import { listed } from "../address.js";
+import { button, el, fill, option } from "../dom.js";
+import { Plot } from "../plot.js";
+import { remembering } from "../service.js";
+import { resultColumns, table, tableFoot } from "../table.js";
+import { Verdict } from "../verdict.js";
+
+const KEEPABLE = {
+  pp: "pp",
+  tp: "tp",
+  dp: "dp",
+  schedule: "schedule",
+  micro_batch_size: "micro-batch size",
+  recompute: "recompute",
+  switches: "ZeRO, seq. parallel",
+};
+
+export function searchView(app) {
+  const fetchSearch = remembering("search");
+  let shown = null;
+  const open = ({ scenario, schedule }) => app.open(scenario, { plan: schedule });
+  const plot = new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].customdata]) } });
+  const [verdict, results] = [new Verdict(), el("section.card")];
+
+  const onchange = () =>
+    app.update({
+      gpus: gpus.value || undefined,
+      framework: framework.value || undefined,
+      keep: keep.filter((box) => box.checked).map((box) => box.value).join(",") || undefined,
+    });
+  const gpus = el("input.narrow", { type: "number", min: 1, name: "gpus", onchange });
+  const frameworks = app.choices.frameworks.map((name) => option(name));
+  const framework = el("select", { onchange }, option("", "Pipeloom"), frameworks);
+  const keep = Object.keys(KEEPABLE).map((value) => el("input", { type: "checkbox", value, onchange }));
+  const controls = el(
+    "div.toolbar.controls",
+    {},
+    el("label.inline", {}, "GPUs", gpus),
+    el("label.inline", {}, "Runs on", framework),
+    el("span.muted", {}, "Keep the panel's"),
+    keep.map((box) => el("label.inline", {}, box, KEEPABLE[box.value])),
+  );
+
+  async function refresh(state, signal) {
+    const options = { gpus: state.gpus, framework: state.framework, keep: listed(state.keep) };
+    const { pp = 1, tp = 1, dp = 1 } = state.scenario;
+    Object.assign(gpus, { value: options.gpus ?? "", placeholder: pp * tp * dp || "" });
+    framework.value = options.framework ?? "";
+    for (const box of keep) box.checked = options.keep?.includes(box.value);
+    const reply = await fetchSearch(state.scenario, options, signal);
+    if (reply === shown) return;
+    const { rows, legend, figure } = (shown = reply);
+    const columns = [
+      { title: "#", kind: "number", cell: (row) => `${rows.indexOf(row) + 1}` },
+      { title: "Plan", cell: (row) => button(".link", row.label, null, { title: row.why_lost }) },
+      ...resultColumns(rows, legend),
+    ];
+    const clickable = (row) => ({ class: `opens ${row === rows[0] && row.fits ? "best" : ""}`, onclick: () => open(row) });
+    verdict.show(reply);
+    fill(results, table(columns, rows, clickable), tableFoot(legend));
+    await plot.draw(figure);
+  }
+
+  const caption = el("p.hint", {}, "The line joins the plans that no other beats on both time and memory. Click one to open it.");
+  const frontier = el("section.card.padded", {}, plot.element, caption);
+  return { title: "Search", element: el("div.column", {}, controls, verdict.element, frontier, results), refresh };
+}

@@ -1,0 +1,41 @@
+// Where the winner changes, over the number of micro-batches or the speed of the links.
+
+import { button, el, fill } from "../dom.js";
+import { Plot } from "../plot.js";
+import { withValue } from "../scenario.js";
+import { remembering } from "../service.js";
+import { figureColumn, table } from "../table.js";
+import { Verdict } from "../verdict.js";
+
+const AXES = { micro_batches: "Micro-batches", link: "Link speed" };
+
+export function sweepView(app) {
+  const fetchSweep = remembering("sweep");
+  let shown = null;
+  const open = ({ value }) => app.open(withValue(app.state.scenario, shown.key, value));
+  const plot = new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].x]) } });
+  const [verdict, winners] = [new Verdict(), el("section.card")];
+  const axes = Object.entries(AXES).map(([over, title]) => button("", title, () => app.update({ over }), { value: over }));
+
+  async function refresh({ scenario, over = "micro_batches" }, signal) {
+    for (const axis of axes) axis.setAttribute("aria-pressed", axis.value === over);
+    const reply = await fetchSweep(scenario, { over }, signal);
+    if (reply === shown) return;
+    const { title, baseline, rows, figure } = (shown = reply);
+    const columns = [
+      { title, kind: "number", cell: (row) => button(".link", row.figures.value) },
+      { title: "Winner", cell: (row) => row.figures.winner },
+      figureColumn("Step", "step"),
+      figureColumn(`Saved over ${baseline}`, "gain"),
+      { title: "Runner-up", kind: "wide", cell: (row) => row.figures.runner_up },
+    ];
+    verdict.show(reply);
+    fill(winners, table(columns, rows, (row) => ({ class: "opens", onclick: () => open(row) })));
+    await plot.draw(figure);
+  }
+
+  const controls = el("div.toolbar.controls", {}, "Sweep over", el("div.joined", {}, axes));
+  const caption = el("p.hint", {}, "A hollow marker does not fit in memory. Click a point to compare the schedules there.");
+  const curves = el("section.card.padded", {}, plot.element, caption);
+  return { title: "Sweep", element: el("div.column", {}, controls, verdict.element, curves, winners), refresh };
+}

@@ -1,0 +1,27 @@
+"""A view answers one of the page's questions with JSON that is ready to show.
+
+The service runs views in its workers. They are the dashboard's own, not part of the REST interface.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeloom.simulator.scenario import Scenario
+from pipeloom.web.figures.style import Json
+from pipeloom.web.views.compare import compare_view, timeline_view
+from pipeloom.web.views.form import choices_view
+from pipeloom.web.views.measured import run_view, trace_view
+from pipeloom.web.views.overlap import overlap_view
+from pipeloom.web.views.search import search_view
+from pipeloom.web.views.sweep import sweep_view
+
+VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
+    "choices": choices_view,
+    "compare": compare_view,
+    "timelines": timeline_view,
+    "overlap": overlap_view,
+    "search": search_view,
+    "sweep": sweep_view,
+}
+
+__all__ = ["VIEWS", "run_view", "trace_view"]

@@ -1,0 +1,112 @@
+"""The main view: the verdict, every schedule's figures, and the timelines of a chosen few."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from pipeloom.simulator.comparison import Comparison, compare
+from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.formats.targets import TARGETS, refusal
+from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.result import Result, simulate
+from pipeloom.simulator.scenario import Name, Scenario
+from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.wording import duration, percent
+from pipeloom.web.figures.style import Json
+from pipeloom.web.figures.timeline import MAX_JOBS_DRAWN, WHOLE_STEP, Window, timeline_chart
+from pipeloom.web.views.inputs import WindowOptions, from_panel
+from pipeloom.web.views.table import breakdown_legend, result_row
+
+_CLASSICS = ("1F1B", "Eager1F1B", "FThenB")
+_DESCRIPTIONS = {name: known.description for name, known in SCHEDULES.items()} | {
+    AUTO: AUTO_DESCRIPTION
+}
+
+
+class _CompareOptions(Schema):
+    show: tuple[Name, ...] | None = None
+    """The schedules whose timelines to draw."""
+
+
+def compare_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
+    show = _CompareOptions.parse(options).show
+    comparison = compare(from_panel(scenario))
+    if show is None:
+        show = shown_by_default(comparison, scenario.schedule)
+    summary = comparison_summary(comparison)
+    for row, result in zip(summary["rows"], comparison.results):
+        row["scenario"] = result.scenario.to_dict()
+        row["refusals"] = {target: refusal(result.plan, target) for target in TARGETS}
+    shown = [result for result in comparison.results if result.schedule in show]
+    return summary | {"charts": [result_chart(result) for result in shown]}
+
+
+def timeline_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
+    """One more timeline for the stack, or a window of a large one."""
+    window = WindowOptions.parse(options).window
+    result = _simulated(from_panel(scenario).model_dump_json(exclude_unset=True))
+    return {"charts": [result_chart(result, window)]}
+
+
+def shown_by_default(comparison: Comparison, *also: str) -> tuple[str, ...]:
+    """Return the best schedule and, for reference, the classic ones."""
+    wanted = {comparison.results[0].schedule.lower(), *map(str.lower, _CLASSICS + also)}
+    return tuple(one.schedule for one in comparison.results if one.schedule.lower() in wanted)
+
+
+def comparison_summary(comparison: Comparison) -> Json:
+    """Return all that the dashboard and the report say about a comparison, but for its charts."""
+    best = comparison.results[0]
+    rows = [
+        result_row(result, best)
+        | {
+            "description": _DESCRIPTIONS.get(result.schedule, "Your own job order."),
+            "virtual_stages": result.plan.setup.virtual_stages,
+        }
+        for result in comparison.results
+    ]
+    return {
+        "verdict": comparison.verdict,
+        "fits": best.fits,
+        "facts": _facts(best.plan.setup),
+        "notes": best.notes,
+        "remedy": best.remedy and {"text": str(best.remedy), "changes": best.remedy.changes},
+        "rows": rows,
+        "legend": breakdown_legend(rows),
+        "skipped": [skipped._asdict() for skipped in comparison.skipped],
+    }
+
+
+def result_chart(
+    result: Result, window: Window = WHOLE_STEP, max_jobs: int = MAX_JOBS_DRAWN
+) -> Json:
+    caption = [duration(result.step_ms), f"bubble {percent(result.bubble)}"]
+    if result.lower_bound_ms is not None:
+        caption.append(f"lower bound {duration(result.lower_bound_ms)}")
+    if result.layer_split and len(result.layer_split) <= 16:
+        caption.append(f"layers {' '.join(map(str, result.layer_split))}")
+    return timeline_chart(result.timeline, window, usable_gib(result.draft), max_jobs) | {
+        "title": result.schedule,
+        "caption": " · ".join(caption),
+        "warning": None if result.fits else "does not fit",
+    }
+
+
+def _facts(setup: Setup) -> list[str]:
+    layout = [f"pp {setup.pp} × tp {setup.tp} × dp {setup.dp}"]
+    batch = f"{setup.micro_batches:,} micro-batches"
+    if setup.costs is not None or setup.model is None:
+        return ["Direct costs", *layout, batch]
+    return [
+        setup.model_name or f"{setup.model.layers} layers of width {setup.model.hidden:,}",
+        f"{setup.gpus:,} × {setup.device_name or 'custom device'}",
+        *layout,
+        f"{batch} of {setup.micro_batch_size} × {setup.seq_len:,} tokens",
+    ]
+
+
+@lru_cache(maxsize=4)
+def _simulated(scenario_json: str) -> Result:
+    """Zooming asks for one window after another of the same few timelines."""
+    return simulate(Scenario.model_validate_json(scenario_json))

@@ -1,0 +1,38 @@
+"""Views of steps that really ran: a run against its prediction, and a trace against its replay."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.wording import duration, percent
+from pipeloom.web.figures.style import Json
+from pipeloom.web.figures.timeline import timeline_chart
+from pipeloom.web.views.inputs import WindowOptions
+
+if TYPE_CHECKING:
+    from pipeloom.simulator.analysis import Analysis
+
+
+def run_view(predicted: Timeline, measured: Timeline, options: Mapping[str, Any]) -> Json:
+    return {"charts": _charts({"Measured": measured, "Predicted": predicted}, options)}
+
+
+def trace_view(analysis: "Analysis", options: Mapping[str, Any]) -> Json:
+    found = analysis.to_dict()
+    return {
+        "summary": found["summary"],
+        "scenario": found["scenario"],
+        "charts": _charts({"Measured": analysis.measured, "Replayed": analysis.replayed}, options),
+    }
+
+
+def _charts(timelines: Mapping[str, Timeline], options: Mapping[str, Any]) -> list[Json]:
+    window = WindowOptions.parse(options).window
+    return [
+        timeline_chart(timeline, window)
+        | {
+            "title": title,
+            "caption": f"{duration(timeline.step_ms)} · bubble {percent(timeline.bubble)}",
+        }
+        for title, timeline in timelines.items()
+    ]

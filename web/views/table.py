@@ -1,0 +1,42 @@
+"""A simulated plan as a row of a table, in the words that the command line uses too."""
+
+from collections.abc import Iterable
+
+from pipeloom.simulator.result import Result
+from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.web.figures.style import STYLES, Json, legend
+
+
+def result_row(result: Result, best: Result) -> Json:
+    """Figures that a scenario does not have, such as MFU without a model, are left out."""
+    figures = {"step": duration(result.step_ms), "bubble": percent(result.bubble)}
+    if result is not best and best.step_ms:
+        figures["against_best"] = f"{result.step_ms / best.step_ms - 1:+.1%}".replace("-", "−")
+    if result.mfu is not None and result.tokens_per_s is not None:
+        figures |= {"mfu": percent(result.mfu), "tokens_per_s": f"{result.tokens_per_s:,.0f}"}
+    if peak_gib := max(result.peak_memory_gib):
+        figures["peak"] = memory(peak_gib)
+        figures["headroom"] = memory(result.headroom_gib).replace("-", "−")
+    return {
+        "schedule": result.schedule,
+        "step_ms": result.step_ms,
+        "fits": result.fits,
+        "figures": figures,
+        "breakdown": _breakdown(result),
+    }
+
+
+def breakdown_legend(rows: Iterable[Json]) -> dict[str, Json]:
+    return legend({part["style"] for row in rows for part in row["breakdown"]})
+
+
+def _breakdown(result: Result) -> list[Json]:
+    """Parts without a style of their own are the collectives that close the step."""
+    by_style = dict.fromkeys(STYLES, 0.0)
+    for name, ms in result.breakdown_ms.items():
+        by_style[name if name in STYLES else "communication"] += ms
+    return [
+        {"style": style, "ms": ms, "text": f"{duration(ms)}, {percent(ms / result.step_ms)}"}
+        for style, ms in by_style.items()
+        if ms > 0
+    ]
