@@ -1,0 +1,127 @@
+"""Spends Auto's budget: on the named schedules, then on the heuristic, then on the solver.
+
+Each has its own rule for stopping, and the clock only cuts it short. So a search that ends before
+its budget does gives the same order every time.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from time import monotonic
+
+from pipeloom.simulator.auto.contest import Contest
+from pipeloom.simulator.auto.heuristic import climb
+from pipeloom.simulator.auto.placements import (
+    describe,
+    find_placements,
+    least_peak_gib,
+    named_orders,
+    smallest_order,
+)
+from pipeloom.simulator.draft import Draft
+from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.plan import Bound
+from pipeloom.simulator.setup import Setup
+
+_ROUNDING = 1e-9
+_CLOSE_ENOUGH = 1e-4  # A gap that is not worth anyone's wait.
+_ALWAYS_TRIED_JOBS = 10_000  # Up to here, the heuristic has one try whatever the budget.
+_SOLVER_JOBS = 2_000  # Past this, the heuristic makes better use of the time.
+_SOLVER_START_S = 0.5  # Importing the solver and building its model.
+_SEARCH_SHARE = 0.85  # Of the budget. The rest is for the process to start and to print.
+# In passes, a pass being the time that it took to write down and score one named schedule:
+_TRY_PASSES = 8
+_SIMULATION_PASSES = 16
+
+
+def draft_auto(setup: Setup, *, use_solver: bool = True) -> Draft:
+    """Return the fastest order found that fits, or else the fastest with the least memory."""
+    start_s = monotonic()
+    contests = _open_contests(setup)
+    pass_s = max(_enter_named(contest) for contest in contests)
+    deadline_s = start_s + _SEARCH_SHARE * setup.auto_budget_s - _SIMULATION_PASSES * pass_s
+    solvable = [each for each in contests if use_solver and each.problem.job_count <= _SOLVER_JOBS]
+    half_way_s = (monotonic() + deadline_s) / 2
+    _run_heuristic(contests, (half_way_s if solvable else deadline_s) - _TRY_PASSES * pass_s)
+    if _best_ms(contests) == inf:
+        for contest in contests:
+            contest.enter(smallest_order(contest.placement, setup.micro_batches))
+    _run_solver(solvable, contests, deadline_s)
+    winner = min(contests, key=lambda contest: contest.standing)
+    holds_for = describe(winner.placement)
+    if max(winner.peaks_gib) > usable_gib(winner.best):
+        holds_for += ", at the least memory of any order"
+    return replace(winner.best, bound=Bound(min(winner.lower_bound_ms, winner.step_ms), holds_for))
+
+
+def _open_contests(setup: Setup) -> list[Contest]:
+    """Where nothing fits, the limit rises to the least peak that any placement allows."""
+    placements = find_placements(setup)
+    least_gib = [least_peak_gib(placement) for placement in placements]
+    limits_gib = [usable_gib(placement) for placement in placements]
+    if all(least > limit for least, limit in zip(least_gib, limits_gib)):
+        limits_gib = [min(least_gib) * (1 + _ROUNDING) + _ROUNDING] * len(placements)
+    return [
+        Contest(placement, limit)
+        for placement, least, limit in zip(placements, least_gib, limits_gib)
+        if least <= limit
+    ]
+
+
+def _enter_named(contest: Contest) -> float:
+    """Return how long one took, by which we judge this problem's size on this machine."""
+    start_s, count = monotonic(), 0
+    for jobs in named_orders(contest.placement):
+        contest.enter(jobs)
+        count += 1
+    return (monotonic() - start_s) / max(count, 1)
+
+
+def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
+    """Give the placements one try each in turn, for as long as each could still win."""
+    climbs = deque(
+        (contest, climb(contest.problem), contest.problem.job_count <= _ALWAYS_TRIED_JOBS)
+        for contest in contests
+    )
+    while climbs:
+        contest, tries, owed = climbs.popleft()
+        if not owed and monotonic() > last_start_s:
+            continue
+        if not _beats(contest.lower_bound_ms, _best_ms(contests)):
+            continue
+        try:
+            order = next(tries)
+        except StopIteration:
+            continue
+        if order is not None:
+            contest.enter(order.jobs)
+        if order is None or _beats(contest.unpaired_bound_ms, order.step_ms):
+            climbs.append((contest, tries, False))
+
+
+def _run_solver(
+    solvable: Sequence[Contest], contests: Sequence[Contest], deadline_s: float
+) -> None:
+    """Take the most promising placement first, and leave a third of the time for the others."""
+    waiting = sorted(solvable, key=lambda contest: contest.standing)
+    while waiting := [c for c in waiting if _beats(c.unpaired_bound_ms, _best_ms(contests))]:
+        left_s = deadline_s - monotonic()
+        if left_s < _SOLVER_START_S:
+            return
+        contest = waiting.pop(0)
+        until_s = deadline_s - (left_s / 3 if waiting else 0.0)
+        from pipeloom.simulator.auto.solver import solve  # OR-Tools is slow to import.
+
+        solved = solve(contest.problem, contest.unpaired_bound_ms, _best_ms(contests), until_s)
+        contest.raise_bound(solved.lower_bound_ms)
+        if solved.jobs is not None:
+            contest.enter(solved.jobs)
+
+
+def _best_ms(contests: Sequence[Contest]) -> float:
+    return min(contest.step_ms for contest in contests)
+
+
+def _beats(bound_ms: float, step_ms: float) -> bool:
+    return bound_ms < step_ms * (1 - _CLOSE_ENOUGH) - _ROUNDING

@@ -1,0 +1,236 @@
+"""The problem as a CP-SAT model, which finds orders that the heuristic misses and proves the best.
+
+The solver counts in whole numbers. Times and sizes are rounded down, so every real order is one of
+its solutions and its bound holds. The caller checks its orders under the real costs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from math import floor, gcd, log10
+from time import monotonic
+from typing import NamedTuple
+
+from ortools.sat.python import cp_model
+from ortools.sat.python.cp_model import IntervalVar, IntVar, LinearExprT
+
+from pipeloom.simulator.auto.bounds import greatest_depths
+from pipeloom.simulator.auto.problem import Problem, StageWork
+from pipeloom.simulator.jobs import Job
+
+_DIGITS = 7  # Of the step's time, and of a rank's room.
+
+
+class Solved(NamedTuple):
+    jobs: list[list[Job]] | None  # None unless the solver found a faster order.
+    lower_bound_ms: float
+
+
+def solve(problem: Problem, lower_ms: float, upper_ms: float, deadline_s: float) -> Solved:
+    """Look for an order faster than `upper_ms`, until `monotonic()` reaches `deadline_s`."""
+    model = _Model(problem, lower_ms, upper_ms)
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    parameters.max_time_in_seconds = max(deadline_s - monotonic(), 0.0)
+    parameters.num_workers = 1  # Several would race, and give another order each time.
+    # On these models, each of the following costs more than it finds.
+    parameters.linearization_level = 0
+    parameters.cp_model_probing_level = 0
+    parameters.symmetry_level = 0
+    parameters.use_precedences_in_disjunctive_constraint = False
+    # The solver's own handler would replace the process's. In a thread, Ctrl-C still gets through.
+    parameters.catch_sigint_signal = False
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            status = thread.submit(solver.solve, model.model).result()
+        finally:
+            solver.stop_search()
+    if status == cp_model.INFEASIBLE:
+        return Solved(None, (model.horizon + 1) * model.time.size)
+    found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+    bound = min(solver.best_objective_bound, model.horizon)
+    return Solved(model.order(solver) if found else None, bound * model.time.size)
+
+
+class _Unit(NamedTuple):
+    size: float
+
+    @classmethod
+    def dividing(cls, amounts: Iterable[float], total: float) -> "_Unit":
+        """Return the largest unit that loses nothing within the digits that we keep of `total`."""
+        finest = cls(10.0 ** (floor(log10(total)) + 1 - _DIGITS))
+        return cls(finest.size * (gcd(*map(finest.count, amounts)) or 1))
+
+    def count(self, amount: float) -> int:
+        return floor(amount / self.size + 1e-7)
+
+
+class _Passes(NamedTuple):
+    """One micro-batch at one stage."""
+
+    forward: IntervalVar
+    backward: IntervalVar  # B, or else I.
+    weight: IntervalVar  # Absent after B.
+    whole: IntVar | bool
+    end: LinearExprT
+
+
+class _Model:
+    def __init__(self, problem: Problem, lower_ms: float, upper_ms: float) -> None:
+        self._problem = problem
+        times = [ms for s in problem.stages for ms in (*s.ms.values(), s.forward_delay_ms)]
+        self.time = _Unit.dividing([*times, *problem.closing_ms], upper_ms)
+        self.horizon = self.time.count(upper_ms) - 1
+        self.model = model = cp_model.CpModel()
+        self._passes = [
+            [self._new_passes(stage) for _ in range(problem.micro_batches)]
+            for stage in problem.stages
+        ]
+        self._keep_micro_batch_order()
+        self._pass_messages()
+        step = model.new_int_var(min(self.time.count(lower_ms), self.horizon), self.horizon, "")
+        for rank, own in enumerate(problem.stages_on):
+            passes = [each for stage in own for each in self._passes[stage]]
+            model.add_no_overlap(
+                job for each in passes for job in (each.forward, each.backward, each.weight)
+            )
+            for each in passes:
+                model.add(step >= each.end + self.time.count(problem.closing_ms[rank]))
+            self._limit_memory(rank)
+        model.minimize(step)
+
+    def order(self, solver: cp_model.CpSolver) -> list[list[Job]]:
+        def moment(job: Job, span: IntervalVar) -> tuple[int, ...]:
+            # Jobs that take no time come in the order of their dependencies.
+            turn = job.stage if job.kind == "F" else 2 * len(self._passes) - job.stage
+            start, end = solver.value(span.start_expr()), solver.value(span.end_expr())
+            return start, end, job.micro_batch, turn
+
+        spans: list[dict[Job, IntervalVar]] = [{} for _ in self._problem.room_gib]
+        for stage, work in enumerate(self._problem.stages):
+            for k, each in enumerate(self._passes[stage]):
+                own = spans[work.rank]
+                own[Job(stage, "F", k)] = each.forward
+                if solver.boolean_value(each.whole):
+                    own[Job(stage, "B", k)] = each.backward
+                else:
+                    own[Job(stage, "I", k)], own[Job(stage, "W", k)] = each.backward, each.weight
+        return [[job for job, _ in sorted(own.items(), key=lambda i: moment(*i))] for own in spans]
+
+    def _new_passes(self, stage: StageWork) -> _Passes:
+        model, forward = self.model, self._new_span(stage.ms["F"])
+        if stage.splits_for_free:
+            backward, weight = self._new_span(stage.ms["I"]), self._new_span(stage.ms["W"])
+            self._follow(forward, backward)
+            self._follow(backward, weight)
+            return _Passes(forward, backward, weight, False, weight.end_expr())
+        time = {kind: self.time.count(ms) for kind, ms in stage.ms.items()}
+        whole, end = model.new_bool_var(""), self._new_moment()
+        size = time["I"] + (time["B"] - time["I"]) * whole
+        backward = model.new_interval_var(self._new_moment(), size, self._new_moment(), "")
+        weight = model.new_optional_fixed_size_interval_var(end - time["W"], time["W"], ~whole, "")
+        self._follow(forward, backward)
+        model.add(end == backward.end_expr()).only_enforce_if(whole)
+        model.add(weight.start_expr() >= backward.end_expr()).only_enforce_if(~whole)
+        return _Passes(forward, backward, weight, whole, end)
+
+    def _keep_micro_batch_order(self) -> None:
+        problem = self._problem
+        for stage, passes, depth in zip(problem.stages, self._passes, greatest_depths(problem)):
+            for earlier, later in pairwise(passes):
+                self._follow(earlier.forward, later.forward)
+                self._follow(earlier.backward, later.backward)
+            for earlier, later in zip(passes, passes[depth.before_input :]):
+                self._follow(earlier.backward, later.forward)
+            if stage.splits_for_free:  # Otherwise a whole backward may overtake a held W.
+                for earlier, later in pairwise(passes):
+                    self._follow(earlier.weight, later.weight)
+                for earlier, later in zip(passes, passes[depth.before_weight :]):
+                    self._follow(earlier.weight, later.forward)
+
+    def _pass_messages(self) -> None:
+        links: dict[tuple[int, int], list[IntervalVar]] = defaultdict(list)
+        boundaries = zip(pairwise(self._problem.stages), pairwise(self._passes))
+        for (here, there), (near, far) in boundaries:
+            ms = here.forward_delay_ms
+            routes = [
+                ((here.rank, there.rank), [(a.forward, b.forward) for a, b in zip(near, far)]),
+                ((there.rank, here.rank), [(b.backward, a.backward) for a, b in zip(near, far)]),
+            ]
+            for link, messages in routes:
+                queues = self._may_queue(link[0])
+                for source, target in messages:
+                    if queues:
+                        links[link].append(transfer := self._new_span(ms))
+                        self._follow(source, transfer)
+                        self._follow(transfer, target)
+                    else:
+                        self._follow(source, target, ms)
+        for transfers in links.values():
+            self.model.add_no_overlap(transfers)
+
+    def _may_queue(self, rank: int) -> bool:
+        """Whether the rank can make a message in less time than it takes to send one."""
+        stages = [self._problem.stages[stage] for stage in self._problem.stages_on[rank]]
+        longest_ms = max(max(each.forward_delay_ms, each.backward_delay_ms) for each in stages)
+        shortest_ms = min(min(each.least_ms[:2]) for each in stages)
+        return self._problem.links_queue and longest_ms > shortest_ms
+
+    def _limit_memory(self, rank: int) -> None:
+        problem = self._problem
+        stages = {index: problem.stages[index] for index in problem.stages_on[rank]}
+        most_gib = sum(max(each.activation_gib, each.weight_grad_gib) for each in stages.values())
+        if problem.micro_batches * most_gib <= problem.safe_room_gib(rank):
+            return
+        if len(stages) == 1 and all(map(_depth_says_it_all, stages.values())):
+            return
+        sizes = [
+            gib
+            for stage in stages.values()
+            for gib in (stage.activation_gib, stage.weight_grad_gib, *stage.workspace_gib.values())
+        ]
+        unit = _Unit.dividing(sizes, max(problem.room_gib[rank], *sizes))
+        held = [
+            holding
+            for index, stage in stages.items()
+            for passes in self._passes[index]
+            for holding in self._holdings(stage, passes, unit)
+        ]
+        spans, demands = zip(*held)
+        self.model.add_cumulative(spans, demands, unit.count(problem.room_gib[rank]))
+
+    def _holdings(
+        self, stage: StageWork, passes: _Passes, unit: _Unit
+    ) -> Iterator[tuple[IntervalVar, LinearExprT]]:
+        """Yield each span in which a micro-batch holds memory, and how much."""
+        forward, backward, weight, whole, end = passes
+        activation, kept = unit.count(stage.activation_gib), unit.count(stage.weight_grad_gib)
+        if activation == kept:
+            yield self._between(forward.start_expr(), end), activation
+        else:
+            yield self._between(forward.start_expr(), backward.end_expr()), activation
+            yield self._between(backward.end_expr(), end), kept
+        workspace = {kind: unit.count(gib) for kind, gib in stage.workspace_gib.items()}
+        if any(workspace.values()):
+            yield forward, workspace["F"]
+            yield backward, workspace["I"] + (workspace["B"] - workspace["I"]) * whole
+            yield weight, workspace["W"]
+
+    def _new_moment(self) -> IntVar:
+        return self.model.new_int_var(0, self.horizon, "")
+
+    def _new_span(self, ms: float) -> IntervalVar:
+        return self.model.new_fixed_size_interval_var(self._new_moment(), self.time.count(ms), "")
+
+    def _between(self, start: LinearExprT, end: LinearExprT) -> IntervalVar:
+        return self.model.new_interval_var(start, self._new_moment(), end, "")
+
+    def _follow(self, earlier: IntervalVar, later: IntervalVar, delay_ms: float = 0.0) -> None:
+        self.model.add(later.start_expr() >= earlier.end_expr() + self.time.count(delay_ms))
+
+
+def _depth_says_it_all(stage: StageWork) -> bool:
+    """Whether a stage that has a rank to itself fits if each forward follows an earlier W."""
+    same_size = stage.activation_gib == stage.weight_grad_gib
+    return stage.splits_for_free and same_size and not any(stage.workspace_gib.values())
