@@ -1,0 +1,82 @@
+"""The parts that the embedding, the layers and the head share: norms, and steps around collectives.
+
+These steps work on the last tensor of the state, and pass along any before it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeloom.executor.models.steps import Context, State, Step
+from pipeloom.executor.parallel.boundaries import start_sum
+from pipeloom.executor.parallel.linear import ShardedLayer, column_product
+from pipeloom.executor.parallel.peers import Peers
+from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.setup import Setup
+
+
+class Build(NamedTuple):
+    """What every part of a stage is built for."""
+
+    setup: Setup
+    model: Model
+    peers: Peers
+
+    def as_residual(self, hidden: Tensor) -> Tensor:
+        return hidden.float() if self.setup.fp32_residual else hidden
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, computed in the input's dtype and returned in the gain's."""
+
+    def __init__(self, width: int, eps: float, centres: bool) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width)) if centres else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gain = self.weight.to(hidden.dtype)
+        if self.bias is None:
+            normed = functional.rms_norm(hidden, gain.shape, gain, self.eps)
+        else:
+            bias = self.bias.to(hidden.dtype)
+            normed = functional.layer_norm(hidden, gain.shape, gain, bias, self.eps)
+        return normed.to(self.weight.dtype)
+
+
+def hidden_norm(model: Model) -> Norm:
+    return Norm(model.hidden, model.norm_eps, centres=not model.gated_mlp)
+
+
+def column_steps(
+    name: str, layer: ShardedLayer, shape_output: Callable[[Tensor], State] = lambda out: (out,)
+) -> list[Step]:
+    def project(context: Context, *state: Tensor) -> State:
+        return *state[:-1], *shape_output(column_product(layer, state[-1], None))
+
+    def project_gathered(context: Context, *state: Tensor) -> State:
+        return *state[:-2], *shape_output(column_product(layer, *state[-2:]))
+
+    if layer.peers.sequence_parallel:
+        return [Step("all_gather", _gather), Step(name, project_gathered)]
+    return [Step(name, project)]
+
+
+def sum_steps(peers: Peers) -> list[Step]:
+    if peers.size == 1:
+        return []
+    return [Step("reduce_scatter" if peers.sequence_parallel else "all_reduce", _sum)]
+
+
+def _gather(context: Context, *state: Tensor) -> State:
+    context.in_flight = context.peers.start_gather(state[-1])
+    return *state, context.in_flight.result
+
+
+def _sum(context: Context, *state: Tensor) -> State:
+    context.in_flight = start_sum(state[-1], context.peers)
+    return *state[:-1], context.in_flight.result

@@ -1,0 +1,55 @@
+"""The keys and values that one micro-batch's earlier tokens left in a stage's layers."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from pipeloom.simulator.errors import InputError
+
+
+class Cache:
+    """Allocated once, for `max_length` tokens of each sequence, padding included."""
+
+    def __init__(
+        self, layers: Iterable[int], shape: tuple[int, int, int, int], like: Tensor
+    ) -> None:
+        """`shape` is [batch, this peer's key/value heads, max_length, head_dim]."""
+        self.batch, _, self.max_length, _ = shape
+        self.length = 0
+        self._keys_and_values = {layer: like.new_empty(2, *shape) for layer in layers}
+        self._mask = like.new_ones(self.batch, self.max_length, dtype=torch.bool)
+        self._masked = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(both.nbytes for both in self._keys_and_values.values())
+
+    def clear(self) -> None:
+        """Make room for other sequences."""
+        self.length = 0
+        self._mask.fill_(True)
+        self._masked = False
+
+    def add_tokens(self, batch: int, tokens: int, mask: Tensor | None) -> Tensor | None:
+        """Claim the next places. Return the mask of all tokens so far, if any call gave one."""
+        if batch != self.batch:
+            raise InputError(f"this cache is for {self.batch} sequences, not {batch}.")
+        if self.length + tokens > self.max_length:
+            raise InputError(
+                f"{tokens} more tokens after {self.length} are past the cache's maximum length, "
+                f"{self.max_length}. Allocate a longer one."
+            )
+        self.length += tokens
+        if mask is not None:
+            self._mask[:, self.length - mask.size(1) : self.length] = mask
+            self._masked = True
+        return self._mask[:, : self.length] if self._masked else None
+
+    def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill the places last claimed, and return the layer's keys and values so far."""
+        keys, values = self._keys_and_values[layer][:, :, :, : self.length]
+        start = self.length - key.size(2)
+        keys[:, :, start:] = key
+        values[:, :, start:] = value
+        return keys, values

@@ -1,0 +1,178 @@
+"""Writes whole weights as a Hugging Face folder, which `transformers` and Pipeloom both load."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pipeloom.executor.models.names import stored_parameters
+from pipeloom.executor.models.source import runnable_model, source_of
+from pipeloom.executor.models.tokenizer import TOKENIZER_FILE
+from pipeloom.executor.models.weights import INDEX_FILE, WEIGHTS_FILE
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.storing import write_json
+from pipeloom.simulator.files.text import StrPath
+from pipeloom.simulator.models.hf_config import model_from_config
+from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.setup import Setup
+
+Config = dict[str, Any]
+
+FILE_BYTES = 5 * 10**9  # One file's tensors are in memory at a time.
+_COPIED = (
+    TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def check_exportable(setup: Setup) -> None:
+    """Refuse an inline architecture that no `transformers` class has."""
+    _config(runnable_model(setup))
+
+
+def export_model(setup: Setup, weights: Callable[[str], Tensor], folder: StrPath) -> None:
+    """Write the model, with its tokenizer. `weights` returns a whole parameter, given its name."""
+    model = runnable_model(setup)
+    source = source_of(setup)
+    original = source.settings("config.json") if source else {}
+    config = _config(model) | {key: original.get(key) for key in _TOKEN_KEYS}
+    target = Path(folder).expanduser()
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        # A failure while writing leaves an earlier export whole.
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=target) as temporary:
+            draft = Path(temporary)
+            for name in _COPIED:
+                if source and (path := source.find_optional(name)):
+                    shutil.copyfile(path, draft / name)
+            dtype = _write_weights(_stored_tensors(model, weights), draft)
+            _replace_files(draft, target)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{folder}: cannot be written: {reason}.") from None
+    write_json(target / "config.json", config | {"dtype": dtype})
+
+
+def _stored_tensors(model: Model, weights: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name, stored in stored_parameters(model).items():
+        parts = weights(name).detach().split([shape[0] for shape in stored.shapes.values()])
+        for key, part in zip(stored.shapes, parts):
+            # A copy, since safetensors refuses tensors that share their memory.
+            yield key, (part.t() if stored.transposed else part).contiguous().to("cpu", copy=True)
+
+
+def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> str:
+    """Return the name of the weights' dtype."""
+    filenames: dict[str, str] = {}
+    total_bytes = 0
+    for number, batch in enumerate(_by_file(tensors), 1):
+        filename = f"model-{number:05}.safetensors"
+        save_file(batch, folder / filename, metadata={"format": "pt"})
+        filenames |= dict.fromkeys(batch, filename)
+        total_bytes += sum(tensor.nbytes for tensor in batch.values())
+        dtype = next(iter(batch.values())).dtype
+        batch.clear()
+    if number == 1:
+        (folder / filename).rename(folder / WEIGHTS_FILE)
+    else:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": filenames}
+        write_json(folder / INDEX_FILE, index)
+    return str(dtype).removeprefix("torch.")
+
+
+def _by_file(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    batch: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors:
+        if batch and size + tensor.nbytes > FILE_BYTES:
+            yield batch
+            batch, size = {}, 0
+        batch[key] = tensor
+        size += tensor.nbytes
+    yield batch
+
+
+def _replace_files(draft: Path, target: Path) -> None:
+    """An earlier model's weights or tokenizer must not be taken for this one's."""
+    for pattern in ("config.json", WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors", *_COPIED):
+        for stale in target.glob(pattern):
+            stale.unlink()
+    for path in list(draft.iterdir()):
+        path.replace(target / path.name)
+
+
+def _config(model: Model) -> Config:
+    """Return the first family's config that reads back as the same architecture."""
+    unread = {"dropout"} if model.gated_mlp else {"dropout", "rope_theta", "rope_scaling"}
+    wanted = model.model_dump(exclude=unread)
+    nearest: list[str] | None = None
+    for config in _llama_configs(model) if model.gated_mlp else [_gpt2_config(model)]:
+        read = model_from_config(config).model_dump()
+        differing = [key for key, value in wanted.items() if read[key] != value]
+        if not differing:
+            return config
+        nearest = min(nearest or differing, differing, key=len)
+    raise InputError(
+        "this model cannot be exported: no transformers architecture has its "
+        f"{', '.join(nearest or ())} together with its other settings.",
+        "model",
+    )
+
+
+def _gpt2_config(model: Model) -> Config:
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_layer": model.layers,
+        "n_embd": model.hidden,
+        "n_head": model.heads,
+        "n_inner": model.ffn_hidden,
+        "n_positions": model.context,
+        "vocab_size": model.vocab,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": model.norm_eps,
+        "tie_word_embeddings": model.tied_embeddings,
+        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), model.dropout),
+    }
+
+
+def _llama_configs(model: Model) -> Iterator[Config]:
+    scaling = model.rope_scaling and {
+        "rope_type": "llama3",
+        "original_max_position_embeddings": model.rope_scaling.original_context,
+        **model.rope_scaling.model_dump(exclude={"original_context"}),
+    }
+    shared = {
+        "num_hidden_layers": model.layers,
+        "hidden_size": model.hidden,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "intermediate_size": model.ffn_hidden,
+        "max_position_embeddings": model.context,
+        "vocab_size": model.vocab,
+        "hidden_act": "silu",
+        "rms_norm_eps": model.norm_eps,
+        "rope_theta": model.rope_theta,
+        "rope_scaling": scaling,
+        "tie_word_embeddings": model.tied_embeddings,
+    }
+    families: dict[str, Config] = {
+        "Llama": {"attention_bias": model.qkv_bias, "mlp_bias": model.mlp_bias},
+        "Mistral": {"sliding_window": model.sliding_window},
+        "Qwen2": {},
+        "Qwen3": {"attention_bias": model.qkv_bias},
+    }
+    for family, own in families.items():
+        yield (
+            {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"]} | shared | own
+        )

@@ -1,0 +1,66 @@
+"""Where each token stands: its position, its rotation, and the keys that it may attend to."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from pipeloom.simulator.models.spec import Model
+
+
+def places(mask: Tensor | None, keys: int, device: torch.device) -> Tensor:
+    """Number the tokens so far, [batch or 1, keys]. Padding takes up no place."""
+    if mask is None:
+        return torch.arange(keys, device=device).unsqueeze(0)
+    return (mask.cumsum(1) - 1).clamp_(min=0)
+
+
+def causal(tokens: int, keys: int, device: torch.device) -> Tensor:
+    """Say which keys the last `tokens` may see when nothing but time hides any."""
+    return torch.ones(tokens, keys, dtype=torch.bool, device=device).tril_(keys - tokens)
+
+
+def visible_keys(
+    place: Tensor, tokens: int, mask: Tensor | None, window: int | None
+) -> Tensor | None:
+    """Return [batch or 1, 1, tokens, keys], or None where the attention kernels need no mask."""
+    keys = place.size(1)
+    slides = window is not None and keys > window
+    if mask is None and not slides and tokens in (1, keys):
+        return None
+    earlier = causal(tokens, keys, place.device)
+    visible = earlier.unsqueeze(0)
+    if window is not None and slides:
+        visible = visible & (place[:, -tokens:, None] < place[:, None, :] + window)
+    if mask is not None:
+        # Padding sees itself, since a softmax over nothing is NaN.
+        visible = (visible & mask[:, None, :]) | earlier.triu(keys - tokens)
+    return visible.unsqueeze(1)
+
+
+def rotation(model: Model, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the cosines and signed sines for `rotate`, each [batch or 1, 1, tokens, head_dim]."""
+    angles = positions[:, None, :, None].float() * _frequencies(model, positions.device)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of features i and i + head_dim / 2, the pairing of Hugging Face's weights."""
+    return torch.addcmul(heads * cos, heads.roll(heads.size(-1) // 2, -1), sin)
+
+
+@lru_cache(maxsize=8)
+def _frequencies(model: Model, device: torch.device) -> Tensor:
+    """Radians per position. Not a buffer, which casting the model would round to 16 bits."""
+    exponents = torch.arange(0, model.head_dim, 2, dtype=torch.float32) / model.head_dim
+    frequencies: Tensor = 1 / model.rope_theta**exponents
+    if scaling := model.rope_scaling:
+        # Features that turn often within the original context keep their speed, those that turn
+        # rarely are slowed by the factor, and the ones between are blended.
+        turns = scaling.original_context * frequencies / (2 * math.pi)
+        band = max(scaling.high_freq_factor - scaling.low_freq_factor, 1e-9)
+        kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    return frequencies.to(device)

@@ -1,0 +1,174 @@
+"""One stage of the built-in transformer: a run of layers, perhaps with the embedding or the head.
+
+Its parameters have the names that they have in the whole model, whatever the layout.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeloom.executor.models.blocks import Build, column_steps, hidden_norm, sum_steps
+from pipeloom.executor.models.cache import Cache
+from pipeloom.executor.models.layer import Layer
+from pipeloom.executor.models.pairs import PairedForward
+from pipeloom.executor.models.positions import places, rotation, visible_keys
+from pipeloom.executor.models.seeding import Dropout
+from pipeloom.executor.models.steps import Context, Segment, State, Step, walk
+from pipeloom.executor.parallel.vocab import VocabParallelEmbedding
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.jobs import Pair
+from pipeloom.simulator.stages import Stage
+
+
+class TransformerStage(nn.Module):
+    """Made by `build_stage`. It computes in its parameters' dtype."""
+
+    recomputes = True  # Tells the pipeline to leave recomputation and dtypes to this module.
+
+    def __init__(self, build: Build, stage: Stage, seed: int) -> None:
+        super().__init__()
+        self.setup, self.model, self.peers = self._build = build
+        self.stage = stage
+        self.seed = seed
+        # The run's count of sequences before this replica's next batch. It picks dropout's masks.
+        self.first_sequence = 0
+        model, peers = self.model, self.peers
+        if stage.has_embedding or (stage.has_head and model.tied_embeddings):
+            self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, peers)
+        if stage.has_embedding and not model.gated_mlp:
+            self.positions = VocabParallelEmbedding(model.context, model.hidden, None)
+        self._layers = [Layer(build, index) for index in stage.layers]
+        self.layers = nn.ModuleDict(dict(zip(map(str, stage.layers), self._layers)))
+        if stage.has_head:
+            self.final_norm = hidden_norm(model)
+            if not model.tied_embeddings:
+                self.lm_head = VocabParallelEmbedding(model.vocab, model.hidden, peers)
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        of_layers = (segment for layer in self._layers for segment in layer.segments())
+        return [*self._embedding_segments(), *of_layers, *self._head_segments()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own steps, since these are bound to this stage's weights."""
+        return {key: value for key, value in super().__getstate__().items() if key != "segments"}
+
+    @property
+    def steps(self) -> list[Step]:
+        """The forward's ops, as `stage_ops` lists them, but for the loss."""
+        return [step for segment in self.segments for step in segment.steps]
+
+    def forward(
+        self,
+        inputs: Tensor,
+        micro_batch: int = 0,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Map [batch, tokens] ids or hidden states to hidden states, or to this peer's logits.
+
+        `mask` is 0 at padding, and covers the new tokens or all so far. `positions` default to
+        counting the tokens that are not padding.
+        """
+        context = self.make_context(inputs, micro_batch, positions, mask, cache)
+        (state,) = deque(walk(self.segments, context, (inputs,)), maxlen=1)
+        return self.output(context, state)
+
+    def pair_with(
+        self, pair: Pair, fetch: Callable[[], Tensor], then: Callable[[Tensor], Any] | None = None
+    ) -> PairedForward:
+        """Return this stage's half of a pair. `fetch` gives its input; `then` is the loss, if any."""
+        return PairedForward(self, pair, fetch, then)
+
+    def make_cache(self, batch: int, max_length: int) -> Cache:
+        model = self.model
+        shape = (batch, model.kv_heads // self.peers.size, max_length, model.head_dim)
+        return Cache(self.stage.layers, shape, like=next(self.parameters()).detach())
+
+    def whole_logits(self, logits: Tensor) -> Tensor:
+        """Gather [..., vocab / tp] into fp32 [..., vocab] on every peer, outside autograd."""
+        return self.peers.gather_features(logits)[..., : self.model.vocab].float()
+
+    def make_context(
+        self,
+        inputs: Tensor,
+        micro_batch: int = 0,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Context:
+        """Return what the steps need to know about one pass over `inputs`."""
+        model = self.model
+        batch, tokens = self._batch_and_tokens(inputs)
+        keys = tokens + (cache.length if cache else 0)
+        _check_shape("positions", positions, [(batch, tokens), (1, tokens)])
+        _check_shape("mask", mask, [(batch, tokens), (batch, keys)])
+        mask = None if mask is None else mask.bool()
+        if cache is not None:
+            if torch.is_grad_enabled():
+                raise InputError("a key/value cache works only under torch.no_grad().")
+            mask = cache.add_tokens(batch, tokens, mask)
+        place = places(mask, keys, inputs.device)
+        if positions is None:
+            positions = place[:, -tokens:]
+        dtype = next(self.parameters()).dtype
+        first = self.first_sequence + micro_batch * self.setup.micro_batch_size
+        drops = self.training and model.dropout
+        return Context(
+            self.peers,
+            positions,
+            rotation(model, positions, dtype) if model.gated_mlp else None,
+            visible_keys(place, tokens, mask, model.sliding_window),
+            cache,
+            Dropout(model.dropout, self.seed, first, self.peers) if drops else None,
+        )
+
+    def output(self, context: Context, state: State) -> Tensor:
+        """Return what the stage hands on, given its last step's result."""
+        context.wait()
+        return state[0] if self.stage.has_head else self._build.as_residual(state[0])
+
+    def _batch_and_tokens(self, inputs: Tensor) -> tuple[int, int]:
+        expected = "batch, tokens" if self.stage.has_embedding else "batch, tokens, hidden"
+        if inputs.ndim != (2 if self.stage.has_embedding else 3) or inputs.numel() == 0:
+            raise InputError(f"this stage takes [{expected}], not shape {list(inputs.shape)}.")
+        batch, tokens = inputs.shape[:2]
+        if self.stage.has_embedding:
+            tokens = self.peers.shard_length(tokens)
+        return batch, self.peers.whole_length(tokens)
+
+    def _embedding_segments(self) -> list[Segment]:
+        if not self.stage.has_embedding:
+            return []
+        steps = [Step("embedding", self._embed), *sum_steps(self.peers)]
+        if not self.model.gated_mlp:
+            steps.append(Step("positions", self._add_positions))
+        return [Segment(steps)]
+
+    def _head_segments(self) -> list[Segment]:
+        if not self.stage.has_head:
+            return []
+        head = self.embedding if self.model.tied_embeddings else self.lm_head
+        return [Segment([Step("final_norm", self._final_norm), *column_steps("lm_head", head)])]
+
+    def _embed(self, context: Context, tokens: Tensor) -> State:
+        return (self.embedding.look_up(tokens),)
+
+    def _add_positions(self, context: Context, hidden: Tensor) -> State:
+        positions = self.peers.own_tokens(context.positions.unsqueeze(-1)).squeeze(-1)
+        hidden = hidden + self.positions.look_up(positions, "position")
+        return (context.dropout.on_hidden(hidden, "embedding") if context.dropout else hidden,)
+
+    def _final_norm(self, context: Context, hidden: Tensor) -> State:
+        return (self.final_norm(hidden),)
+
+
+def _check_shape(name: str, given: Tensor | None, allowed: list[tuple[int, int]]) -> None:
+    if given is not None and given.shape not in allowed:
+        shapes = " or ".join(str(list(shape)) for shape in dict.fromkeys(allowed))
+        raise InputError(f"{name} should have shape {shapes}, not {list(given.shape)}.")

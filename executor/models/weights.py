@@ -1,0 +1,148 @@
+"""Loads Hugging Face safetensors. A rank opens only the files, and reads only the rows, it holds."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from pipeloom.executor.models.names import STORED_HEAD, Stored, stored_parameters
+from pipeloom.executor.models.source import Source, runnable_model, source_of
+from pipeloom.executor.parallel.sharding import Block, sharding_of
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.documents import read_document
+from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.setup import Setup
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Weights:
+    """A pretrained model's tensors, in one file or in several with an index."""
+
+    def __init__(self, source: Source, model: Model, path: Path) -> None:
+        self._source = source
+        self._tied = model.tied_embeddings
+        self._parameters = stored_parameters(model)
+        self._opened: dict[str, Any] = {}
+        if path.name == INDEX_FILE:
+            self._filenames = _read_index(path)
+        else:
+            self._filenames = dict.fromkeys(self._open(WEIGHTS_FILE).keys(), WEIGHTS_FILE)
+
+    def check(self) -> None:
+        """Refuse files that lack a tensor or disagree with the config. Reads only their headers."""
+        for name in self._parameters:
+            self._slices(name)
+
+    @torch.no_grad()
+    def load_into(self, stage: nn.Module) -> None:
+        for name, parameter in stage.named_parameters():
+            sharding = sharding_of(parameter)
+            dim = sharding.dim if sharding else 0
+            for block in sharding.blocks if sharding else [Block(0, 0, len(parameter))]:
+                if block.length:
+                    target = parameter.narrow(dim, block.local_start, block.length)
+                    self._read(name, dim, block.start, target)
+
+    def _read(self, name: str, dim: int, start: int, target: Tensor) -> None:
+        """Fill `target` with the parameter's indices along `dim`, from `start` on."""
+        stored = self._parameters[name]
+        # Several tensors are always joined along the dimension that is sharded.
+        lengths = [shape[dim] for shape in stored.shapes.values()]
+        stop = start + target.size(dim)
+        for tensor, offset, length in zip(
+            self._slices(name), accumulate(lengths, initial=0), lengths
+        ):
+            first, last = max(start, offset), min(stop, offset + length)
+            if first < last:
+                run = slice(first - offset, last - offset)
+                part = tensor[run] if dim == stored.transposed else tensor[:, run]
+                part = part.t() if stored.transposed else part
+                target.narrow(dim, first - start, last - first).copy_(part)
+
+    def _slices(self, name: str) -> list[Any]:
+        stored = self._parameters[name]
+        spare = STORED_HEAD if self._tied and name == "embedding.weight" else None
+        return [self._slice(self._spelling(key, spare), key, stored) for key in stored.shapes]
+
+    def _spelling(self, key: str, spare: str | None) -> str:
+        """Base models are saved without the first prefix, multimodal ones with one more."""
+        bare = key.partition(".")[2]
+        for spelling in (key, bare, f"language_model.{key}", f"model.language_model.{bare}", spare):
+            if spelling in self._filenames:
+                return str(spelling)
+        raise self._error(f"has no tensor '{key}', which its config.json calls for")
+
+    def _slice(self, spelling: str, key: str, stored: Stored) -> Any:
+        filename = self._filenames[spelling]
+        try:
+            tensor = self._open(filename).get_slice(spelling)
+        except SafetensorError:
+            raise self._error(f"lists '{spelling}' in {filename}, which lacks it") from None
+        expected = list(stored.shapes[key])[:: -1 if stored.transposed else 1]
+        if tensor.get_shape() != expected:
+            raise self._error(
+                f"has '{spelling}' of shape {tensor.get_shape()}, "
+                f"but its config.json calls for {expected}"
+            )
+        if tensor.get_dtype() not in _FLOATS:
+            raise self._error(f"has '{spelling}' quantized to {tensor.get_dtype()}")
+        return tensor
+
+    def _open(self, filename: str) -> Any:
+        if filename not in self._opened:
+            path = self._source.find(filename)
+            if path is None:
+                raise self._error(f"lacks {filename}, which {INDEX_FILE} lists")
+            try:
+                self._opened[filename] = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise self._error(f"has a {filename} that cannot be read ({error})") from None
+        return self._opened[filename]
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"model: '{self._source.name}' {problem}.", "model")
+
+
+def find_weights(setup: Setup) -> Weights | None:
+    """Return None for a model that has no weights of its own, such as a config.json's folder."""
+    source = source_of(setup)
+    if source is None:
+        return None
+    if path := source.find(WEIGHTS_FILE, INDEX_FILE):
+        return Weights(source, runnable_model(setup), path)
+    if source.folder and not any(
+        file.suffix in _WEIGHT_ENDINGS for file in source.folder.iterdir()
+    ):
+        return None
+    raise InputError(
+        f"model: '{source.name}' has neither {WEIGHTS_FILE} nor {INDEX_FILE}. Convert its weights "
+        "with save_pretrained, or give its config.json to start from seeded ones.",
+        "model",
+    )
+
+
+def check_weights(setup: Setup) -> bool:
+    """Refuse a model that cannot be built, and download it. Return whether it is pretrained."""
+    runnable_model(setup)
+    weights = find_weights(setup)
+    if weights is not None:
+        weights.check()
+    return weights is not None
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    index = read_document(path)
+    filenames = index.get("weight_map") if isinstance(index, Mapping) else None
+    if not isinstance(filenames, Mapping) or not all(
+        isinstance(name, str) and Path(name).name == name for name in filenames.values()
+    ):
+        raise InputError(f"{path}: 'weight_map' should name a file beside it for each tensor.")
+    return dict(filenames)

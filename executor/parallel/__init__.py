@@ -1,0 +1,27 @@
+"""Tensor and sequence parallelism: sharded layers, their loss, and norms of sharded tensors."""
+
+from pipeloom.executor.parallel.converting import parallelize
+from pipeloom.executor.parallel.linear import ColumnParallelLinear, RowParallelLinear
+from pipeloom.executor.parallel.norm import p_norm
+from pipeloom.executor.parallel.sharding import (
+    Block,
+    Sharding,
+    has_partial_grad,
+    sharding_of,
+    whole_of,
+)
+from pipeloom.executor.parallel.vocab import VocabParallelEmbedding, vocab_parallel_cross_entropy
+
+__all__ = [
+    "Block",
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "Sharding",
+    "VocabParallelEmbedding",
+    "has_partial_grad",
+    "p_norm",
+    "parallelize",
+    "sharding_of",
+    "vocab_parallel_cross_entropy",
+    "whole_of",
+]
