@@ -8,7 +8,7 @@ from rich.console import Group
 
 from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag, takes_scenario
-from pipeloom.cli.output import console, print_json, say
+from pipeloom.cli.output import console, log, print_json, say
 from pipeloom.cli.results import heading, results_table, say_notes
 from pipeloom.cli.source import Source
 from pipeloom.simulator import Comparison, compare
@@ -36,7 +36,7 @@ def command(
         from pipeloom.web.report import comparison_report
 
         write_atomically(html, comparison_report(comparison))
-        console("stderr").print(f"Wrote {html}", soft_wrap=True)
+        log(f"Wrote {html}")
     if as_json:
         print_json(comparison.to_dict())
     else:

@@ -23,7 +23,7 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def takes_scenario(
-    file_help: str = "A scenario file: YAML, JSON or TOML. Flags override it.",
+    file_help: str = "A scenario: YAML, JSON, TOML or a Megatron script. Flags override it.",
     keys: tuple[str, ...] = tuple(Scenario.model_fields),
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorate a command whose first parameter is a `Source`. `keys` become flags."""

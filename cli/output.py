@@ -28,6 +28,10 @@ def say(sentence: str, style: str | None = None) -> None:
     console().print(sentence, style=style, soft_wrap=True)
 
 
+def log(sentence: str) -> None:
+    console("stderr").print(sentence, soft_wrap=True)
+
+
 def table(label: str, *figures: str) -> Table:
     """Return an empty table with a column of labels, then right-aligned figures."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeloom.cli.output import log
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.planner import make_plan
@@ -20,7 +21,7 @@ class Source:
     @cached_property
     def content(self) -> Scenario | Plan:
         """The file as it is, without the flags."""
-        return Scenario() if self.file is None else load_scenario_or_plan(self.file)
+        return Scenario() if self.file is None else load_scenario_or_plan(self.file, log)
 
     def scenario(self) -> Scenario:
         """Return the file's scenario, or its plan's, with the flags applied."""

@@ -60,7 +60,9 @@ def _rounds(setup: Setup) -> Iterator[list[Changes]]:
     everything: Changes = {key: value for switch in switches for key, value in switch.items()}
     yield [everything]
     for factor in (2, 4, 8, 16, 32, 64):
-        larger = [{key: factor * getattr(setup, key)} for key in ("tp", "pp")]
+        # `micro_batches` is named because its default would grow with `pp`.
+        deeper = {"pp": factor * setup.pp, "micro_batches": setup.micro_batches}
+        larger = [{"tp": factor * setup.tp}, deeper]
         yield [size | also for size in larger for also in ({}, *switches, everything)]
 
 

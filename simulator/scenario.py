@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.files.schema import (
@@ -157,6 +165,14 @@ class Scenario(Schema):
     """Inference: tokens per prompt."""
     new_tokens: Count | None = None
     """Inference: tokens generated per prompt."""
+
+    @field_validator("slow_ranks", "slow_links", mode="wrap")
+    @classmethod
+    def _check_ranks_differ(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        factors = validate(given)
+        if len(factors) < len(given):
+            raise InputError("a rank is given twice, in two spellings. Keep one.")
+        return factors
 
     def __init__(self, /, **keys: Any) -> None:
         with input_errors():

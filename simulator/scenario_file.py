@@ -1,15 +1,23 @@
 """Reads a scenario from its file, and tells a scenario's file from a plan's."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import format_yaml, read_document
+from pipeloom.simulator.files.documents import (
+    format_of,
+    format_yaml,
+    parse_document,
+    read_document_text,
+)
 from pipeloom.simulator.files.schema import input_errors
 from pipeloom.simulator.files.storing import write_atomically, write_json
 from pipeloom.simulator.files.text import StrPath
+from pipeloom.simulator.formats.megatron_import import read_megatron
+from pipeloom.simulator.formats.megatron_script import is_megatron_script
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import plan_from_dict
 from pipeloom.simulator.scenario import Scenario
@@ -18,25 +26,31 @@ _PATH_KEYS = ("model", "device", "schedule")
 
 
 def load_scenario(path: StrPath) -> Scenario:
-    """Read a YAML, JSON or TOML scenario. A saved plan gives the scenario that it holds."""
+    """Read a scenario from YAML, JSON or TOML, from a saved plan, or from Megatron's flags."""
     found = load_scenario_or_plan(path)
     return found.scenario if isinstance(found, Plan) else found
 
 
 def save_scenario(scenario: Scenario, path: StrPath) -> None:
     """Write the keys that are set, as JSON if the name ends so, and otherwise as YAML."""
-    suffix = Path(path).suffix.lower()
-    if suffix == ".toml":
+    if format_of(path) == "toml":
         raise InputError(f"{path}: scenarios are written as YAML or JSON. Change the ending.")
-    if suffix == ".json":
+    if format_of(path) == "json":
         write_json(path, scenario.to_dict())
     else:
         write_atomically(path, format_yaml(scenario.to_dict()))
 
 
-def load_scenario_or_plan(path: StrPath) -> Scenario | Plan:
+def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -> Scenario | Plan:
+    """`tell` hears of the flags in a Megatron script that have no bearing on the scenario."""
     with input_errors(str(path)):
-        document = read_document(path)
+        text = read_document_text(path)
+        if format_of(path) is None and is_megatron_script(text):
+            imported = read_megatron(text)
+            for note in imported.notes:
+                tell(note)
+            return imported.scenario
+        document = parse_document(text, str(path))
         if document is None:
             raise InputError("the file is empty. Give it a key, such as 'pp: 4'.")
         if not isinstance(document, Mapping):

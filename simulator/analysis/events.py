@@ -36,9 +36,7 @@ def parse_trace(document: object, source: str) -> Trace:
     header: Mapping[str, Any] = document if isinstance(document, Mapping) else {}
     entries = header.get("traceEvents", document)
     if not isinstance(entries, list):
-        raise InputError(
-            f"{source}: not a trace, which is a list of events or has 'traceEvents'. {HOW_TO_RECORD}"
-        )
+        raise InputError(f"{source}: not a trace: it has no list of events. {HOW_TO_RECORD}")
     info = header.get("distributedInfo")
     rank = info.get("rank") if isinstance(info, Mapping) else None
     trace = Trace(source, [], {}, {}, rank if type(rank) is int else None)

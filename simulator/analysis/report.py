@@ -166,8 +166,8 @@ class Analysis:
         if not others or longest <= _NOTABLY_SLOWER * median(others):
             return "No rank computes notably longer than the others."
         return (
-            f"The slowest is pp rank {self.slowest['pp_rank']} of dp rank {self.slowest['dp_rank']}: "
-            f"it computes for {duration(longest)} a step, against {duration(median(others))}."
+            "The slowest is pp rank {pp_rank} of dp rank {dp_rank}: ".format(**self.slowest)
+            + f"it computes for {duration(longest)} a step, against {duration(median(others))}."
         )
 
     @cached_property

@@ -16,18 +16,30 @@ from pipeloom.simulator.limits import (
     MAX_YAML_VALUES,
 )
 
+_FORMATS = {".json": "json", ".toml": "toml", ".yaml": "yaml", ".yml": "yaml"}
+
 
 def read_document(path: StrPath) -> Any:
+    return parse_document(read_document_text(path), str(path))
+
+
+def read_document_text(path: StrPath) -> str:
+    handwritten = format_of(path) in ("yaml", "toml")
+    return read_text(path, MAX_HANDWRITTEN_BYTES if handwritten else MAX_FILE_BYTES)
+
+
+def parse_document(text: str, name: str) -> Any:
     """Return a file's content. The name's ending picks the format; YAML is the fallback."""
-    suffix = Path(str(path).lower().removesuffix(".gz")).suffix
-    if suffix == ".toml":
-        return parse_toml(read_text(path, MAX_HANDWRITTEN_BYTES), str(path))
-    if suffix in (".yaml", ".yml"):
-        return parse_yaml(read_text(path, MAX_HANDWRITTEN_BYTES), str(path))
-    text = read_text(path, MAX_FILE_BYTES)
-    if suffix == ".json" or (len(text) > MAX_HANDWRITTEN_BYTES and text[0] in "{["):
-        return parse_json(text, str(path))
-    return parse_yaml(text, str(path))
+    named = format_of(name)
+    if named == "toml":
+        return parse_toml(text, name)
+    if named == "json" or (len(text) > MAX_HANDWRITTEN_BYTES and text[0] in "{["):
+        return parse_json(text, name)
+    return parse_yaml(text, name)
+
+
+def format_of(path: StrPath) -> str | None:
+    return _FORMATS.get(Path(str(path).lower().removesuffix(".gz")).suffix)
 
 
 def parse_json(text: str, source: str, machine_written: bool = False) -> Any:

@@ -1,0 +1,69 @@
+"""`pipeloom overlap`."""
+
+from math import isfinite
+from typing import Annotated
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import console, print_json, say, table
+from pipeloom.cli.source import Source
+from pipeloom.simulator import InputError
+from pipeloom.simulator.overlap.lists import OpsFile, read_ops_file
+from pipeloom.simulator.overlap.paddle import WINDOW_US
+from pipeloom.simulator.overlap.report import OverlapReport, cut_lists, overlap_report, policy_named
+from pipeloom.simulator.wording import duration, percent
+
+
+@takes_scenario("A scenario with a model, or an ops file.")
+def command(
+    source: Source,
+    policy: Annotated[str, typer.Option(help="paddle, best or none.")] = "best",
+    window_us: Annotated[
+        float | None,
+        typer.Option(help="The forward work that Paddle's rule puts under a collective: 400."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Cut a backward and the next forward so that each one's collectives hide under the other."""
+    if window_us is not None and not (isfinite(window_us) and window_us >= 0):
+        raise InputError(f"--window-us should be 0 or more; it is {window_us}.")
+    ops = source.file and read_ops_file(source.file)
+    if ops:
+        for key in source.flags:
+            raise InputError(f"{source.file} is an ops file, which has no {key}.", key)
+        ops = ops if window_us is None else ops.model_copy(update={"window_us": window_us})
+        report = cut_lists(ops.lists(), policy_named(policy), ops.window_us)
+    else:
+        if window_us is not None and policy_named(policy) != "paddle":
+            raise InputError("--window-us belongs to --policy paddle; best uses the real times.")
+        report = overlap_report(
+            source.scenario(), policy, WINDOW_US if window_us is None else window_us
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        _print_report(report, ops or None)
+
+
+def _print_report(report: OverlapReport, ops: OpsFile | None) -> None:
+    pair = table("Policy", "Cuts", "In sequence", "Overlapped", "Hidden")
+    pair.add_row(
+        report.policy,
+        str(len(report.cuts.backward)),
+        duration(report.lists.sequential_us / 1e3),
+        duration(report.timing.end_us / 1e3),
+        percent(report.hidden_fraction),
+    )
+    console().print(pair)
+    say(f"\nBackward cuts: {list(report.cuts.backward)}")
+    say(f"Forward cuts:  {list(report.cuts.forward)}\n")
+    if ops and ops.backward_cuts is not None and ops.forward_cuts is not None:
+        same = (tuple(ops.backward_cuts), tuple(ops.forward_cuts)) == report.cuts
+        say(f"They {'equal' if same else 'differ from'} the cuts recorded in the file.")
+    if report.step_ms:
+        steps = table("tp_overlap", "Whole step")
+        for mode, step_ms in report.step_ms.items():
+            steps.add_row(mode, duration(step_ms))
+        console().print(steps)
+    say(report.verdict, "bold")

@@ -1,0 +1,164 @@
+"""The fastest interleaving of a pair, by dynamic programming over its two op lists.
+
+A state is how much of each list has been issued, and when the compute stream and each list are
+free. Later times never help, so only states that no other beats in all three are kept. A lower
+bound drops those that cannot beat simple alternation, which leaves a narrow band.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from pipeloom.simulator.jobs import Cuts
+from pipeloom.simulator.overlap.streams import OpLists, StreamOp, issue, pauses, time_pair
+
+_TOLERANCE_US = 1e-6
+# Each backward segment keeps at most this many states over all segments, the most promising first.
+# Lists of a few hundred ops never reach it; it holds the longest ones to about a second.
+_STATE_BUDGET = 30_000
+_FEWEST_STATES = 32
+
+
+class _State(NamedTuple):
+    compute_us: float
+    backward_us: float
+    forward_us: float
+    cut: tuple[int, int] | None  # The last cuts on the way here, backward then forward.
+    before: "_State | None"
+
+
+Row = dict[int, list[_State]]  # By the number of forward ops issued.
+
+
+@lru_cache(maxsize=256)
+def best_cuts(lists: OpLists) -> Cuts:
+    stops = pauses(lists.backward)
+    fallback = _alternating(lists)
+    if not stops or not lists.forward:
+        return fallback
+    search = _Search(lists, ceiling_us=time_pair(lists, fallback).end_us - _TOLERANCE_US)
+    row: Row = {0: [_State(0.0, 0.0, 0.0, None, None)]}
+    for start, stop in pairwise((0, *stops, len(lists.backward))):
+        row = search.issue_backward(row, start, stop)
+        row = search.issue_forward(row, stop)
+    finished = row.get(len(lists.forward))
+    if not finished:
+        return fallback
+    return _cuts_of(min(finished, key=lambda state: max(state[:3])))
+
+
+def _alternating(lists: OpLists) -> Cuts:
+    """Switch lists at every collective."""
+    both = list(zip(pauses(lists.backward), [*pauses(lists.forward), len(lists.forward)]))
+    return Cuts(tuple(cut for cut, _ in both), tuple(cut for _, cut in both))
+
+
+def _cuts_of(last: _State) -> Cuts:
+    found: list[tuple[int, int]] = []
+    state: _State | None = last
+    while state is not None:
+        if state.cut is not None:
+            found.append(state.cut)
+        state = state.before
+    found.reverse()
+    # A cut where the forward did not advance changes nothing.
+    kept = [cut for before, cut in pairwise([(0, 0), *found]) if cut[1] > before[1]]
+    return Cuts(tuple(cut for cut, _ in kept), tuple(cut for _, cut in kept))
+
+
+class _Remaining(NamedTuple):
+    """What is left of a list, by the number of its ops issued."""
+
+    compute_us: list[float]
+    collective_us: list[float]
+    collectives: list[int]
+
+    @classmethod
+    def of(cls, ops: Sequence[StreamOp]) -> "_Remaining":
+        back = ops[::-1]
+        return cls(
+            [*accumulate((0.0 if op.collective else op.us for op in back), initial=0.0)][::-1],
+            [*accumulate((op.us if op.collective else 0.0 for op in back), initial=0.0)][::-1],
+            [*accumulate((int(op.collective) for op in back), initial=0)][::-1],
+        )
+
+
+class _Search:
+    def __init__(self, lists: OpLists, ceiling_us: float) -> None:
+        self._lists = lists
+        self._ceiling_us = ceiling_us
+        self._backward = _Remaining.of(lists.backward)
+        self._forward = _Remaining.of(lists.forward)
+        self._width = max(_FEWEST_STATES, _STATE_BUDGET // (self._backward.collectives[0] + 1))
+        # Even a hidden collective costs the share of its time by which it slows compute.
+        self._hidden_share = lists.slowdown / (1 + lists.slowdown)
+
+    def issue_backward(self, row: Row, start: int, stop: int) -> Row:
+        """Issue one more backward segment from the most promising states."""
+        slowdown = self._lists.slowdown
+        candidates = []
+        for issued, states in row.items():
+            for state in states:
+                compute_us, backward_us, forward_us, _, _ = state
+                for op in self._lists.backward[start:stop]:
+                    compute_us, backward_us = issue(
+                        op, compute_us, backward_us, forward_us, slowdown
+                    )
+                cut = (start, issued) if start else None
+                after = _State(compute_us, backward_us, max(forward_us, compute_us), cut, state)
+                candidates.append((self._floor_us(after, stop, issued), issued, after))
+        candidates.sort(key=lambda candidate: candidate[0])
+        following: Row = {}
+        for _, issued, state in candidates[: self._width]:
+            following.setdefault(issued, []).append(state)
+        return following
+
+    def issue_forward(self, row: Row, backward_issued: int) -> Row:
+        """Add every state that more forward ops lead to."""
+        forward, slowdown = self._lists.forward, self._lists.slowdown
+        extended: Row = {}
+        carried: list[_State] = []
+        for issued in range(min(row, default=0), len(forward) + 1):
+            if not carried and issued not in row:
+                continue
+            states = [
+                state
+                for state in _unbeaten(row.get(issued, []) + carried)
+                if self._floor_us(state, backward_issued, issued) <= self._ceiling_us
+            ]
+            extended[issued], carried = states, []
+            for op in forward[issued : issued + 1]:
+                for compute_us, backward_us, forward_us, cut, before in states:
+                    free_us, end_us = issue(op, compute_us, forward_us, backward_us, slowdown)
+                    carried.append(_State(free_us, max(backward_us, free_us), end_us, cut, before))
+        return extended
+
+    def _floor_us(self, state: _State, backward_issued: int, forward_issued: int) -> float:
+        """Return a time before which no continuation of `state` ends."""
+        compute_us, backward_us, forward_us, _, _ = state
+        own_compute = self._backward.compute_us[backward_issued]
+        own_collective = self._backward.collective_us[backward_issued]
+        other_compute = self._forward.compute_us[forward_issued]
+        other_collective = self._forward.collective_us[forward_issued]
+        communication_us = max(backward_us, forward_us) + own_collective + other_collective
+        hidden_us = self._hidden_share * (communication_us - compute_us)
+        return max(
+            compute_us + own_compute + other_compute + hidden_us,
+            communication_us,
+            backward_us + own_compute + own_collective,
+            forward_us + other_compute + other_collective,
+        )
+
+
+def _unbeaten(states: list[_State]) -> list[_State]:
+    kept: list[_State] = []
+    for state in sorted(states, key=lambda state: state[:3]):
+        _, backward_us, forward_us, _, _ = state
+        if not any(
+            other.backward_us <= backward_us + _TOLERANCE_US
+            and other.forward_us <= forward_us + _TOLERANCE_US
+            for other in kept
+        ):
+            kept.append(state)
+    return kept

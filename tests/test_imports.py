@@ -1,0 +1,68 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "simulator": set(),
+    "executor": {"simulator"},
+    "web": {"simulator"},
+    "api": {"simulator", "web"},
+    "cli": {"simulator", "executor", "web", "api"},
+}
+HEAVY = {"torch", "plotly", "fastapi", "ortools", "numpy", "huggingface_hub"}
+
+
+def imported_by(part):
+    for path in (ROOT / part).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_run_one_way(part):
+    modules = list(imported_by(part))
+    assert {name[1] for name in modules if name[0] == "pipeloom"} <= MAY_IMPORT[part] | {part}
+    libraries = {name[0] for name in modules}
+    assert ("torch" in libraries) == (part == "executor")
+    assert ("fastapi" in libraries) == (part == "api")
+
+
+@pytest.mark.parametrize("arguments", [["simulate", "--model", "tiny", "--pp", "2"], ["--help"]])
+def test_light_commands_load_no_heavy_library(arguments):
+    loaded = python(
+        "import atexit, sys; from pipeloom.cli.main import main\n"
+        f"atexit.register(lambda: print(*sys.modules)); main({arguments})"
+    )
+    assert not HEAVY & set(loaded.split())
+
+
+def test_importing_the_package_changes_no_global_state():
+    unchanged = python(
+        "import gc, importlib, logging, os, pkgutil, random, signal, sys, threading\n"
+        "import fastapi, ortools.sat.python.cp_model, torch, torch._dynamo\n"
+        "def state(): return (dict(os.environ), random.getstate(), list(logging.root.handlers),\n"
+        "    logging.root.level, [signal.getsignal(s) for s in (2, 15)], threading.active_count(),\n"
+        "    torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist(),\n"
+        "    torch.nn.Linear.forward, sys.getrecursionlimit(), sys.excepthook, gc.isenabled())\n"
+        "before = state()\n"
+        f"for part in {list(MAY_IMPORT)}:\n"
+        "    package = importlib.import_module('pipeloom.' + part)\n"
+        "    for module in pkgutil.walk_packages(package.__path__, package.__name__ + '.'):\n"
+        "        if not module.name.endswith('__main__'): importlib.import_module(module.name)\n"
+        "print(state() == before)"
+    )
+    assert unchanged == "True"
