@@ -1,13 +1,14 @@
-"""Keeps the best order so far. Whoever proposes one, it counts only as the simulator scores it."""
+"""Judges the orders for one placement. Whoever proposes one, it counts as the simulator scores it."""
 
 from dataclasses import replace
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from pipeloom.simulator.auto.bounds import lower_bound_ms
 from pipeloom.simulator.auto.problem import make_problem
 from pipeloom.simulator.costs.pricing import price
-from pipeloom.simulator.costs.step import StageCost
+from pipeloom.simulator.costs.step import StageCost, StepCosts
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.jobs import JobLists
 from pipeloom.simulator.memory import peak_memory_gib
@@ -15,72 +16,77 @@ from pipeloom.simulator.overlap.pairing import add_pairs
 from pipeloom.simulator.scoring import score
 
 
+class Entry(NamedTuple):
+    contest: "Contest"
+    draft: Draft
+    step_ms: float
+    peaks_gib: list[float]
+
+    @property
+    def standing(self) -> tuple[float, float, float, int]:
+        """Lower is better. Times that differ only by rounding are a tie."""
+        peaks, stages = self.peaks_gib, len(self.draft.stages)
+        return float(f"{self.step_ms:.10g}"), max(peaks), round(sum(peaks), 6), stages
+
+
 class Contest:
-    """The orders for one placement, under one limit on every rank's peak."""
+    """Orders compete without overlapped pairs, which take long to choose. Finalists get theirs."""
 
     def __init__(self, placement: Draft, limit_gib: float) -> None:
         self.placement, self._limit_gib = placement, limit_gib
-        self._solver_bound_ms = 0.0
         self.problem = make_problem(placement, limit_gib)
-        self.best = placement
-        self.step_ms = inf
-        self.peaks_gib = [inf]
+        self.best = Entry(self, placement, inf, [inf])
+        self._solver_bound_ms = 0.0
+        setup = placement.setup
+        self._takes_pairs = setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
 
-    @property
-    def standing(self) -> tuple[float, float, float]:
-        return _standing(self.step_ms, self.peaks_gib)
+    def enter(self, jobs: JobLists) -> Entry | None:
+        """Return the order's entry, unless it is over the limit."""
+        entry = self._judge(replace(self.placement, jobs=jobs))
+        if entry and entry.standing < self.best.standing:
+            self.best = entry
+        return entry
 
-    def enter(self, jobs: JobLists) -> None:
-        alone = replace(self.placement, jobs=jobs)
-        peaks = peak_memory_gib(alone)
-        if max(peaks) > self._limit_gib:
-            return
-        draft = add_pairs(alone)
-        if draft.pairs:
-            paired_peaks = peak_memory_gib(draft)
-            if max(paired_peaks) <= self._limit_gib:
-                peaks = paired_peaks
-            else:
-                draft = alone
-        step_ms = score(draft)
-        if _standing(step_ms, peaks) < self.standing:
-            self.best, self.step_ms, self.peaks_gib = draft, step_ms, peaks
-
-    @property
-    def unpaired_bound_ms(self) -> float:
-        """What no order beats without overlapped pairs, and so where the search can stop."""
-        return max(self._counted_bound_ms, self._solver_bound_ms)
+    def final(self, entry: Entry, leader: Entry | None) -> Entry:
+        """Give an entry its pairs, and return it or the leader, whichever is better."""
+        if self._takes_pairs:
+            if leader and score(replace(entry.draft, costs=self._compute_costs)) > leader.step_ms:
+                return leader
+            entry = self._judge(add_pairs(entry.draft)) or entry
+        return leader if leader and leader.standing <= entry.standing else entry
 
     def raise_bound(self, solver_bound_ms: float) -> None:
         self._solver_bound_ms = max(self._solver_bound_ms, solver_bound_ms)
 
     @property
-    def lower_bound_ms(self) -> float:
-        """What no order beats, however it is paired."""
-        setup = self.placement.setup
-        if setup.tp == 1 or setup.tp_overlap not in ("paddle", "best"):
-            return self.unpaired_bound_ms
-        return self._compute_bound_ms
+    def bound_ms(self) -> float:
+        """What no order beats without pairs."""
+        return max(self._counted_bound_ms, self._solver_bound_ms)
+
+    def final_bound_ms(self) -> float:
+        """Return what no order beats, however it is paired."""
+        if not self._takes_pairs:
+            return self.bound_ms
+        hidden = replace(self.placement, costs=self._compute_costs)
+        return lower_bound_ms(make_problem(hidden, self._limit_gib))
+
+    def _judge(self, draft: Draft) -> Entry | None:
+        peaks = peak_memory_gib(draft)
+        return Entry(self, draft, score(draft), peaks) if max(peaks) <= self._limit_gib else None
 
     @cached_property
     def _counted_bound_ms(self) -> float:
         return lower_bound_ms(self.problem)
 
     @cached_property
-    def _compute_bound_ms(self) -> float:
-        """The bound if pairs hid every collective."""
-
-        def compute_only(cost: StageCost) -> StageCost:
-            jobs = {k: job._replace(ms=job.ms - job.collective_ms) for k, job in cost.jobs.items()}
-            return cost._replace(jobs=jobs)
-
+    def _compute_costs(self) -> StepCosts:
+        """The costs if pairs hid every collective."""
         draft = self.placement
         # Priced without overlap, since compute that runs beside a collective is slower.
         plain = price(replace(draft.setup, tp_overlap="none"), draft.stages)
-        costs = replace(draft.costs, stages=tuple(map(compute_only, plain.stages)))
-        return lower_bound_ms(make_problem(replace(draft, costs=costs), self._limit_gib))
+        return replace(draft.costs, stages=tuple(map(_without_collectives, plain.stages)))
 
 
-def _standing(step_ms: float, peaks_gib: list[float]) -> tuple[float, float, float]:
-    """Lower is better. Times that differ only by rounding are a tie, which less memory wins."""
-    return float(f"{step_ms:.10g}"), max(peaks_gib), round(sum(peaks_gib), 6)
+def _without_collectives(cost: StageCost) -> StageCost:
+    jobs = {kind: job._replace(ms=job.ms - job.collective_ms) for kind, job in cost.jobs.items()}
+    return cost._replace(jobs=jobs)

@@ -8,15 +8,18 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from statistics import fmean
 from time import monotonic
+from typing import NamedTuple
 
-from pipeloom.simulator.auto.contest import Contest
+from pipeloom.simulator.auto.contest import Contest, Entry
 from pipeloom.simulator.auto.heuristic import climb
 from pipeloom.simulator.auto.placements import (
     describe,
     find_placements,
     least_peak_gib,
-    named_orders,
+    named_schedules,
+    shape_of,
     smallest_order,
 )
 from pipeloom.simulator.draft import Draft
@@ -35,24 +38,34 @@ _TRY_PASSES = 8
 _SIMULATION_PASSES = 16
 
 
+class _Named(NamedTuple):
+    """The best named schedule, and timings that size this problem up on this machine."""
+
+    leader: Entry | None
+    pass_s: float
+    pairing_s: float
+
+
 def draft_auto(setup: Setup, *, use_solver: bool = True) -> Draft:
     """Return the fastest order found that fits, or else the fastest with the least memory."""
     start_s = monotonic()
     contests = _open_contests(setup)
-    pass_s = max(_enter_named(contest) for contest in contests)
-    deadline_s = start_s + _SEARCH_SHARE * setup.auto_budget_s - _SIMULATION_PASSES * pass_s
+    named = _try_named(contests)
+    finishing_s = _SIMULATION_PASSES * named.pass_s + len(contests) * named.pairing_s
+    deadline_s = start_s + _SEARCH_SHARE * setup.auto_budget_s - finishing_s
     solvable = [each for each in contests if use_solver and each.problem.job_count <= _SOLVER_JOBS]
-    half_way_s = (monotonic() + deadline_s) / 2
-    _run_heuristic(contests, (half_way_s if solvable else deadline_s) - _TRY_PASSES * pass_s)
+    heuristic_deadline_s = (monotonic() + deadline_s) / 2 if solvable else deadline_s
+    _run_heuristic(contests, last_start_s=heuristic_deadline_s - _TRY_PASSES * named.pass_s)
     if _best_ms(contests) == inf:
         for contest in contests:
             contest.enter(smallest_order(contest.placement, setup.micro_batches))
     _run_solver(solvable, contests, deadline_s)
-    winner = min(contests, key=lambda contest: contest.standing)
-    holds_for = describe(winner.placement)
-    if max(winner.peaks_gib) > usable_gib(winner.best):
-        holds_for += ", at the least memory of any order"
-    return replace(winner.best, bound=Bound(min(winner.lower_bound_ms, winner.step_ms), holds_for))
+    winner = named.leader
+    for entry in sorted((contest.best for contest in contests), key=lambda entry: entry.standing):
+        if entry.step_ms < inf:
+            winner = entry.contest.final(entry, winner)
+    assert winner is not None  # The smallest order is within every contest's limit.
+    return _with_bound(winner)
 
 
 def _open_contests(setup: Setup) -> list[Contest]:
@@ -69,13 +82,21 @@ def _open_contests(setup: Setup) -> list[Contest]:
     ]
 
 
-def _enter_named(contest: Contest) -> float:
-    """Return how long one took, by which we judge this problem's size on this machine."""
-    start_s, count = monotonic(), 0
-    for jobs in named_orders(contest.placement):
-        contest.enter(jobs)
-        count += 1
-    return (monotonic() - start_s) / max(count, 1)
+def _try_named(contests: Sequence[Contest]) -> _Named:
+    """The later ones tend to be faster, and a fast leader spares the others their pairing."""
+    leader, pass_s, pairing_s = None, 0.0, 0.0
+    for contest in reversed(contests):
+        passes_s = []
+        for schedule in reversed(named_schedules(contest.placement)):
+            start_s = monotonic()
+            entry = contest.enter(schedule.jobs(shape_of(contest.placement.setup)))
+            entered_s = monotonic()
+            if entry is not None:
+                leader = contest.final(entry, leader)
+            passes_s.append(entered_s - start_s)
+            pairing_s = max(pairing_s, monotonic() - entered_s)
+        pass_s = max(pass_s, fmean(passes_s or [0.0]))
+    return _Named(leader, pass_s, pairing_s)
 
 
 def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
@@ -86,9 +107,8 @@ def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
     )
     while climbs:
         contest, tries, owed = climbs.popleft()
-        if not owed and monotonic() > last_start_s:
-            continue
-        if not _beats(contest.lower_bound_ms, _best_ms(contests)):
+        in_time = owed or monotonic() < last_start_s
+        if not in_time or not _beats(contest.bound_ms, _best_ms(contests)):
             continue
         try:
             order = next(tries)
@@ -96,16 +116,15 @@ def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
             continue
         if order is not None:
             contest.enter(order.jobs)
-        if order is None or _beats(contest.unpaired_bound_ms, order.step_ms):
-            climbs.append((contest, tries, False))
+        climbs.append((contest, tries, False))
 
 
 def _run_solver(
     solvable: Sequence[Contest], contests: Sequence[Contest], deadline_s: float
 ) -> None:
     """Take the most promising placement first, and leave a third of the time for the others."""
-    waiting = sorted(solvable, key=lambda contest: contest.standing)
-    while waiting := [c for c in waiting if _beats(c.unpaired_bound_ms, _best_ms(contests))]:
+    waiting = sorted(solvable, key=lambda contest: contest.best.standing)
+    while waiting := [c for c in waiting if _beats(c.bound_ms, _best_ms(contests))]:
         left_s = deadline_s - monotonic()
         if left_s < _SOLVER_START_S:
             return
@@ -113,14 +132,23 @@ def _run_solver(
         until_s = deadline_s - (left_s / 3 if waiting else 0.0)
         from pipeloom.simulator.auto.solver import solve  # OR-Tools is slow to import.
 
-        solved = solve(contest.problem, contest.unpaired_bound_ms, _best_ms(contests), until_s)
+        solved = solve(contest.problem, contest.bound_ms, _best_ms(contests), until_s)
         contest.raise_bound(solved.lower_bound_ms)
         if solved.jobs is not None:
             contest.enter(solved.jobs)
 
 
+def _with_bound(winner: Entry) -> Draft:
+    holds_for = describe(winner.draft)
+    if max(winner.peaks_gib) > usable_gib(winner.draft):
+        holds_for += ", at the least memory of any order"
+    # The two are summed in different orders, so the bound can come out a rounding error higher.
+    bound_ms = min(winner.contest.final_bound_ms(), winner.step_ms)
+    return replace(winner.draft, bound=Bound(bound_ms, holds_for))
+
+
 def _best_ms(contests: Sequence[Contest]) -> float:
-    return min(contest.step_ms for contest in contests)
+    return min(contest.best.step_ms for contest in contests)
 
 
 def _beats(bound_ms: float, step_ms: float) -> bool:

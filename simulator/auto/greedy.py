@@ -19,6 +19,7 @@ class Policy(NamedTuple):
     """How one stage's jobs are chosen."""
 
     reserved: int  # For how many micro-batches the rank's earlier stages must leave it room.
+    in_flight: int  # How many forwards it may run ahead of its backwards.
     whole: range  # The micro-batches whose backward is not split.
     forward_bias_ms: float  # Added to its forwards' tails.
     weight_bias_ms: float  # Added to its weight gradients' tails.
@@ -101,7 +102,8 @@ class _Rank:
                 tail = tails[INPUT][backward]
                 options.append((max(arrival, now_ms), -tail, work.ms["I"], index, INPUT))
             arrival = stage.arrivals[FORWARD][forward]
-            if arrival < inf and work.activation_gib <= room_gib:
+            may_begin = forward - backward < policy.in_flight and work.activation_gib <= room_gib
+            if may_begin and arrival < inf:
                 tail = tails[FORWARD][forward] + policy.forward_bias_ms
                 options.append((max(arrival, now_ms), -tail, work.ms["F"], index, FORWARD))
             if stage.held:

@@ -1,6 +1,5 @@
 """The placements among which Auto chooses, and the orders that are known for each in advance."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from pipeloom.simulator.costs.step import StageCost
@@ -10,7 +9,7 @@ from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.jobs import Job, JobLists, Kind
 from pipeloom.simulator.memory import peak_memory_gib
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
-from pipeloom.simulator.schedules.shape import Shape, looped, v_shaped
+from pipeloom.simulator.schedules.shape import Schedule, Shape, looped, v_shaped
 from pipeloom.simulator.setup import Setup
 
 
@@ -23,18 +22,24 @@ def find_placements(setup: Setup) -> list[Draft]:
             variant = with_schedule(setup, AUTO, count)
         except InputError:  # Too few layers, say, or a layer split for another number of stages.
             continue
-        shape = Shape(setup.pp, count, setup.micro_batches)
+        shape = shape_of(variant)
         for ranks in dict.fromkeys((v_shaped(shape), looped(shape))):
             drafts.append(draft_jobs(variant, ranks, []))
     return drafts
 
 
-def named_orders(draft: Draft) -> Iterator[JobLists]:
-    setup, ranks = draft.setup, tuple(stage.rank for stage in draft.stages)
-    shape = Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
-    for schedule in SCHEDULES.values():
-        if shape.virtual_stages in schedule.virtual_stages and schedule.placement(shape) == ranks:
-            yield schedule.jobs(shape)
+def shape_of(setup: Setup) -> Shape:
+    return Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
+
+
+def named_schedules(draft: Draft) -> list[Schedule]:
+    """Return those that place their stages as the draft does."""
+    shape, ranks = shape_of(draft.setup), tuple(stage.rank for stage in draft.stages)
+    return [
+        schedule
+        for schedule in SCHEDULES.values()
+        if shape.virtual_stages in schedule.virtual_stages and schedule.placement(shape) == ranks
+    ]
 
 
 def smallest_order(draft: Draft, micro_batches: int) -> JobLists:
@@ -59,7 +64,7 @@ def describe(draft: Draft) -> str:
     setup, ranks = draft.setup, tuple(stage.rank for stage in draft.stages)
     if setup.virtual_stages == 1:
         return "one stage per rank"
-    loops = ranks == looped(Shape(setup.pp, setup.virtual_stages, setup.micro_batches))
+    loops = ranks == looped(shape_of(setup))
     return f"{setup.virtual_stages} stages per rank, {'looped' if loops else 'placed in a V'}"
 
 

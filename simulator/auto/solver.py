@@ -66,14 +66,19 @@ class _Unit(NamedTuple):
         return floor(amount / self.size + 1e-7)
 
 
+class _Span(NamedTuple):
+    start: LinearExprT
+    end: LinearExprT
+    interval: IntervalVar
+
+
 class _Passes(NamedTuple):
     """One micro-batch at one stage."""
 
-    forward: IntervalVar
-    backward: IntervalVar  # B, or else I.
-    weight: IntervalVar  # Absent after B.
+    forward: _Span
+    backward: _Span  # B, or else I.
+    weight: _Span  # Absent after B, when it ends together with that.
     whole: IntVar | bool
-    end: LinearExprT
 
 
 class _Model:
@@ -93,21 +98,23 @@ class _Model:
         for rank, own in enumerate(problem.stages_on):
             passes = [each for stage in own for each in self._passes[stage]]
             model.add_no_overlap(
-                job for each in passes for job in (each.forward, each.backward, each.weight)
+                job.interval
+                for each in passes
+                for job in (each.forward, each.backward, each.weight)
             )
             for each in passes:
-                model.add(step >= each.end + self.time.count(problem.closing_ms[rank]))
+                model.add(step >= each.weight.end + self.time.count(problem.closing_ms[rank]))
             self._limit_memory(rank)
         model.minimize(step)
 
     def order(self, solver: cp_model.CpSolver) -> list[list[Job]]:
-        def moment(job: Job, span: IntervalVar) -> tuple[int, ...]:
+        def moment(job: Job, span: _Span) -> tuple[int, ...]:
             # Jobs that take no time come in the order of their dependencies.
             turn = job.stage if job.kind == "F" else 2 * len(self._passes) - job.stage
-            start, end = solver.value(span.start_expr()), solver.value(span.end_expr())
+            start, end = solver.value(span.start), solver.value(span.end)
             return start, end, job.micro_batch, turn
 
-        spans: list[dict[Job, IntervalVar]] = [{} for _ in self._problem.room_gib]
+        spans: list[dict[Job, _Span]] = [{} for _ in self._problem.room_gib]
         for stage, work in enumerate(self._problem.stages):
             for k, each in enumerate(self._passes[stage]):
                 own = spans[work.rank]
@@ -124,16 +131,18 @@ class _Model:
             backward, weight = self._new_span(stage.ms["I"]), self._new_span(stage.ms["W"])
             self._follow(forward, backward)
             self._follow(backward, weight)
-            return _Passes(forward, backward, weight, False, weight.end_expr())
+            return _Passes(forward, backward, weight, False)
         time = {kind: self.time.count(ms) for kind, ms in stage.ms.items()}
         whole, end = model.new_bool_var(""), self._new_moment()
         size = time["I"] + (time["B"] - time["I"]) * whole
-        backward = model.new_interval_var(self._new_moment(), size, self._new_moment(), "")
-        weight = model.new_optional_fixed_size_interval_var(end - time["W"], time["W"], ~whole, "")
+        backward = self._between(self._new_moment(), self._new_moment(), size)
+        start = end - time["W"]
+        optional = model.new_optional_fixed_size_interval_var(start, time["W"], ~whole, "")
+        weight = _Span(start, end, optional)
         self._follow(forward, backward)
-        model.add(end == backward.end_expr()).only_enforce_if(whole)
-        model.add(weight.start_expr() >= backward.end_expr()).only_enforce_if(~whole)
-        return _Passes(forward, backward, weight, whole, end)
+        model.add(end == backward.end).only_enforce_if(whole)
+        model.add(weight.start >= backward.end).only_enforce_if(~whole)
+        return _Passes(forward, backward, weight, whole)
 
     def _keep_micro_batch_order(self) -> None:
         problem = self._problem
@@ -150,7 +159,7 @@ class _Model:
                     self._follow(earlier.weight, later.forward)
 
     def _pass_messages(self) -> None:
-        links: dict[tuple[int, int], list[IntervalVar]] = defaultdict(list)
+        links: dict[tuple[int, int], list[_Span]] = defaultdict(list)
         boundaries = zip(pairwise(self._problem.stages), pairwise(self._passes))
         for (here, there), (near, far) in boundaries:
             ms = here.forward_delay_ms
@@ -168,7 +177,7 @@ class _Model:
                     else:
                         self._follow(source, target, ms)
         for transfers in links.values():
-            self.model.add_no_overlap(transfers)
+            self.model.add_no_overlap(transfer.interval for transfer in transfers)
 
     def _may_queue(self, rank: int) -> bool:
         """Whether the rank can make a message in less time than it takes to send one."""
@@ -197,20 +206,20 @@ class _Model:
             for passes in self._passes[index]
             for holding in self._holdings(stage, passes, unit)
         ]
-        spans, demands = zip(*held)
-        self.model.add_cumulative(spans, demands, unit.count(problem.room_gib[rank]))
+        intervals, demands = [span.interval for span, _ in held], [demand for _, demand in held]
+        self.model.add_cumulative(intervals, demands, unit.count(problem.room_gib[rank]))
 
     def _holdings(
         self, stage: StageWork, passes: _Passes, unit: _Unit
-    ) -> Iterator[tuple[IntervalVar, LinearExprT]]:
+    ) -> Iterator[tuple[_Span, LinearExprT]]:
         """Yield each span in which a micro-batch holds memory, and how much."""
-        forward, backward, weight, whole, end = passes
+        forward, backward, weight, whole = passes
         activation, kept = unit.count(stage.activation_gib), unit.count(stage.weight_grad_gib)
         if activation == kept:
-            yield self._between(forward.start_expr(), end), activation
+            yield self._between(forward.start, weight.end), activation
         else:
-            yield self._between(forward.start_expr(), backward.end_expr()), activation
-            yield self._between(backward.end_expr(), end), kept
+            yield self._between(forward.start, backward.end), activation
+            yield self._between(backward.end, weight.end), kept
         workspace = {kind: unit.count(gib) for kind, gib in stage.workspace_gib.items()}
         if any(workspace.values()):
             yield forward, workspace["F"]
@@ -220,14 +229,18 @@ class _Model:
     def _new_moment(self) -> IntVar:
         return self.model.new_int_var(0, self.horizon, "")
 
-    def _new_span(self, ms: float) -> IntervalVar:
-        return self.model.new_fixed_size_interval_var(self._new_moment(), self.time.count(ms), "")
+    def _new_span(self, ms: float) -> _Span:
+        start, size = self._new_moment(), self.time.count(ms)
+        return _Span(start, start + size, self.model.new_fixed_size_interval_var(start, size, ""))
 
-    def _between(self, start: LinearExprT, end: LinearExprT) -> IntervalVar:
-        return self.model.new_interval_var(start, self._new_moment(), end, "")
+    def _between(
+        self, start: LinearExprT, end: LinearExprT, size: LinearExprT | None = None
+    ) -> _Span:
+        size = self._new_moment() if size is None else size
+        return _Span(start, end, self.model.new_interval_var(start, size, end, ""))
 
-    def _follow(self, earlier: IntervalVar, later: IntervalVar, delay_ms: float = 0.0) -> None:
-        self.model.add(later.start_expr() >= earlier.end_expr() + self.time.count(delay_ms))
+    def _follow(self, earlier: _Span, later: _Span, delay_ms: float = 0.0) -> None:
+        self.model.add(later.start >= earlier.end + self.time.count(delay_ms))
 
 
 def _depth_says_it_all(stage: StageWork) -> bool:

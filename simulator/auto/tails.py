@@ -37,25 +37,24 @@ def _follow_chains(
     problem: Problem, depths: Sequence[Depth], tails: Tails, micro_batches: Sequence[int]
 ) -> None:
     stages = [
-        (*lanes, *work.least_ms, *depth, work)
+        (lanes, work.least_ms, depth, work, problem.closing_ms[work.rank])
         for lanes, work, depth in zip(tails, problem.stages, depths)
     ]
     for k in micro_batches:
-        after = 0.0
-        for f, i, w, _, input_ms, weight_ms, before_input, before_weight, work in stages:
-            closing_ms = problem.closing_ms[work.rank]
-            w[k] = max(w[k], weight_ms + max(w[k + 1], f[k + before_weight], closing_ms))
-            after += work.backward_delay_ms
-            after = i[k] = max(i[k], input_ms + max(after, w[k], i[k + 1], f[k + before_input]))
-        for f, _, _, forward_ms, _, _, _, _, work in reversed(stages):
-            after += work.forward_delay_ms
-            after = f[k] = max(f[k], forward_ms + max(after, f[k + 1]))
+        after = 0.0  # The tail of the job that takes this one's output.
+        for (f, i, w), (_, input_ms, weight_ms), depth, work, closing_ms in stages:
+            w[k] = max(w[k], weight_ms + max(w[k + 1], f[k + depth.before_weight], closing_ms))
+            after = max(after + work.backward_delay_ms, w[k], i[k + 1], f[k + depth.before_input])
+            after = i[k] = max(i[k], input_ms + after)
+        for (f, _, _), (forward_ms, _, _), _, work, _ in reversed(stages):
+            after = f[k] = max(f[k], forward_ms + max(after + work.forward_delay_ms, f[k + 1]))
 
 
 def _count_work(problem: Problem, stage: int, depth: Depth, tails: list[list[float]]) -> None:
     """A rank does one job at a time, so all that must lie between two of its jobs adds up."""
     count, work = problem.micro_batches, problem.stages[stage]
-    forward_ms, input_ms, weight_ms = ms = work.least_ms
+    ms = work.least_ms
+    forward_ms, input_ms, weight_ms = ms
     # lead[a][b]: by how many micro-batches lane b's first dependent of a job in lane a is ahead.
     lead = ((0, 0, 0), (depth.before_input, 0, 0), (depth.before_weight, depth.before_weight, 0))
     siblings = [(other, problem.stages[other].least_ms) for other in problem.stages_on[work.rank]]
