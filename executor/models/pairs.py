@@ -1,7 +1,7 @@
 """Runs a forward in the chunks that a plan's cuts give, under another micro-batch's backward.
 
 Autograd cannot be stepped from outside. So the backward runs as usual, and each time it has started
-a collective it calls back; at a cut, the forward then runs its next chunk before the backward waits.
+a collective it calls back. At a cut, the forward runs its next chunk before the backward waits.
 """
 
 from collections.abc import Callable, Iterator

@@ -82,7 +82,7 @@ class TransformerStage(nn.Module):
     def pair_with(
         self, pair: Pair, fetch: Callable[[], Tensor], then: Callable[[Tensor], Any] | None = None
     ) -> PairedForward:
-        """Return this stage's half of a pair. `fetch` gives its input; `then` is the loss, if any."""
+        """Return the forward of a pair. `fetch` gives its input; `then` is the loss, if any."""
         return PairedForward(self, pair, fetch, then)
 
     def make_cache(self, batch: int, max_length: int) -> Cache:

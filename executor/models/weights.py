@@ -1,4 +1,4 @@
-"""Loads Hugging Face safetensors. A rank opens only the files, and reads only the rows, it holds."""
+"""Loads Hugging Face safetensors. A rank reads only its own layers, and its share of each."""
 
 from collections.abc import Mapping
 from itertools import accumulate

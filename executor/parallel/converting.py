@@ -83,7 +83,7 @@ def parallelize(
         _change_input(layers[0], partial(split_sequence, peers=peers))
         _change_output(layers[-1], partial(gather_sequence, peers=peers))
     # These see only some of the tokens, or only some of the heads.
-    partly_seen = [sharded_region] if sharded_region else _head_norms(blocks)
+    partly_seen = _head_norms(blocks) if sharded_region is None else [sharded_region]
     for parameter in _replicated_parameters(partly_seen):
         _sum_gradients(parameter, peers)
     return model
