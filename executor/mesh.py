@@ -2,7 +2,8 @@
 
 import os
 from datetime import timedelta
-from typing import NamedTuple, cast
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.setup import Setup
 
 DEFAULT_TIMEOUT_S = 600.0
+
+_groups_by_world: WeakKeyDictionary[object, dict[object, ProcessGroup]] = WeakKeyDictionary()
 
 
 class Backend(NamedTuple):
@@ -40,8 +43,6 @@ def world_has_nccl() -> bool:
 
 
 def check_world_size(setup: Setup) -> None:
-    if not dist.is_initialized():
-        raise InputError("call torch.distributed.init_process_group on every rank first.")
     if dist.get_world_size() != setup.gpus:
         raise InputError(
             f"the plan needs {setup.gpus} ranks (pp {setup.pp} × dp {setup.dp} × tp {setup.tp}), "
@@ -56,7 +57,7 @@ def build_mesh(
     check_world_size(setup)
     names, sizes = zip(*setup.mesh)
     ranks = torch.arange(setup.gpus, dtype=torch.int).view(sizes)
-    groups = [new_group_among(lines_along(ranks, dim), timeout_s) for dim in range(len(names))]
+    groups = [new_group_along(ranks, dim, timeout_s, use=name) for dim, name in enumerate(names)]
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
 
 
@@ -77,14 +78,18 @@ def rank_grid(setup: Setup, mesh: DeviceMesh | None) -> torch.Tensor:
     return mesh.mesh.reshape(tuple(given.values())).permute(order).reshape(sizes).long()
 
 
-def lines_along(grid: torch.Tensor, dim: int) -> list[list[int]]:
-    """Return the sets of ranks that differ only in one coordinate."""
-    return grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
-
-
-def new_group_among(
-    lines: list[list[int]], timeout_s: float, backend: str | None = None
+def new_group_along(
+    grid: torch.Tensor, dim: int, timeout_s: float, backend: str | None = None, use: str = ""
 ) -> ProcessGroup:
-    """Make a group of each line, and return this rank's. Every rank of the world must call it."""
-    own, _ = dist.new_subgroups_by_enumeration(lines, timedelta(seconds=timeout_s), backend)
-    return cast(ProcessGroup, own)
+    """Group the ranks that differ in one coordinate only, and return this rank's group.
+
+    Every rank of the world must call it. Groups cost threads and sockets and last as long as the
+    world, so the same arguments give the same group again.
+    """
+    lines = grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
+    made = _groups_by_world.setdefault(dist.group.WORLD, {})
+    key = (str(lines), timeout_s, backend, use)
+    if key not in made:
+        timeout = timedelta(seconds=timeout_s)
+        made[key], _ = dist.new_subgroups_by_enumeration(lines, timeout, backend)
+    return made[key]

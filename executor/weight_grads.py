@@ -21,7 +21,7 @@ class Deferred(NamedTuple):
 
 class WeightGrads:
     def __init__(self) -> None:
-        self.in_step = False
+        self.in_step = False  # True while a pipeline runs a B, I or W job.
         self.kept: list[Deferred] | None = None  # A list while an I job runs.
         self.on_added: Callable[[Tensor], None] | None = None
 
@@ -39,18 +39,16 @@ class WeightGrads:
 
         In a pipeline's step that is nothing, since the gradients go straight to `.grad`.
         """
-        # Detached, so that what waits for W keeps no graph alive.
-        inputs, grad_output = _as_rows(inputs.detach()), _as_rows(grad_output.detach())
-        if bias is not None and not bias.requires_grad:
-            bias = None
-        if not self.in_step:
-            grad_weight = _weight_grad(inputs, grad_output) if weight.requires_grad else None
-            return grad_weight, None if bias is None else _bias_grad(bias, grad_output)
-        if weight.requires_grad:
-            self.submit(partial(_add_weight_grad, weight, inputs, grad_output), weight)
-        if bias is not None:
-            self.submit(partial(_add_bias_grad, bias, grad_output), bias)
-        return None, None
+        if self.in_step:
+            # Detached, so that what waits for W keeps no graph alive.
+            work = partial(add_linear_grads, weight, bias, inputs.detach(), grad_output.detach())
+            self.submit(work, *((weight,) if bias is None else (weight, bias)))
+            return None, None
+        inputs, grad_output = _as_rows(inputs), _as_rows(grad_output)
+        return (
+            _weight_grad(inputs, grad_output) if weight.requires_grad else None,
+            grad_output.sum(0) if bias is not None and bias.requires_grad else None,
+        )
 
     def run(self, deferred: Deferred) -> None:
         deferred.work()
@@ -71,25 +69,24 @@ def add_grad(parameter: Tensor, grad: Tensor) -> None:
         parameter.grad.add_(grad)
 
 
+def add_linear_grads(
+    weight: Tensor, bias: Tensor | None, inputs: Tensor, grad_output: Tensor
+) -> None:
+    """Add a linear layer's gradients to those of its parameters that are not frozen."""
+    inputs, grad_output = _as_rows(inputs), _as_rows(grad_output)
+    if weight.requires_grad:
+        total = weight.grad
+        if total is not None and total.dtype == grad_output.dtype == inputs.dtype:
+            total.addmm_(grad_output.t(), inputs)  # Saves a temporary and a pass over it.
+        else:
+            add_grad(weight, _weight_grad(inputs, grad_output))
+    if bias is not None and bias.requires_grad:
+        add_grad(bias, grad_output.sum(0, dtype=grad_dtype(bias)))
+
+
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.size(-1))
 
 
 def _weight_grad(inputs: Tensor, grad_output: Tensor) -> Tensor:
     return grad_output.t().mm(inputs.to(grad_output.dtype))
-
-
-def _bias_grad(bias: Tensor, grad_output: Tensor) -> Tensor:
-    return grad_output.sum(0, dtype=grad_dtype(bias))
-
-
-def _add_weight_grad(weight: Tensor, inputs: Tensor, grad_output: Tensor) -> None:
-    total = weight.grad
-    if total is not None and total.dtype == grad_output.dtype == inputs.dtype:
-        total.addmm_(grad_output.t(), inputs)  # Saves a temporary and a pass over it.
-    else:
-        add_grad(weight, _weight_grad(inputs, grad_output))
-
-
-def _add_bias_grad(bias: Tensor, grad_output: Tensor) -> None:
-    add_grad(bias, _bias_grad(bias, grad_output))

@@ -1,0 +1,174 @@
+"""The computing of one step: forwards, backwards and their halves, and overlapped pairs."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pipeloom.executor.batches import MicroBatch
+from pipeloom.executor.boundaries import Tape
+from pipeloom.executor.gradients import Gradients
+from pipeloom.executor.interpreter import Fetch, Instruction
+from pipeloom.executor.loss import LossFunction, StepLoss
+from pipeloom.executor.shapes import ShapeMemory
+from pipeloom.executor.stages import StageRunner
+from pipeloom.executor.transport import Wire
+from pipeloom.executor.trees import Layout, Tree, layout_of, leaves, map_leaves
+from pipeloom.executor.weight_grads import Deferred, WeightGrads
+from pipeloom.simulator.actions import Message
+from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.plan import Plan
+
+
+class PairedForward(Protocol):
+    """What the built-in model's `pair_with` returns."""
+
+    def under_backward(self, backward_stage: Any) -> AbstractContextManager[object]:
+        """Run all chunks but the last under the collectives of the backward inside this."""
+
+    def finish(self) -> Any:
+        """Run the last chunk, and return the output or the loss."""
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What a rank's passes use in every step."""
+
+    plan: Plan
+    runners: Mapping[int, StageRunner]
+    loss_fn: LossFunction
+    weight_grads: WeightGrads
+    gradients: Gradients
+    device: torch.device
+
+
+class Passes:
+    """The interpreter's worker. With `wire`, it checks that its outputs survive scattering."""
+
+    def __init__(
+        self,
+        shop: Workshop,
+        program: Sequence[Instruction],
+        micro_batches: Mapping[int, MicroBatch],
+        shapes: ShapeMemory,
+        loss: StepLoss,
+        wire: Wire | None,
+    ) -> None:
+        self._shop = shop
+        self._micro_batches = micro_batches
+        self._shapes = shapes
+        self._loss = loss
+        self._wire = wire
+        self._last_stage = len(shop.plan.stages) - 1
+        self._anchor = torch.empty(0, device=shop.device, requires_grad=True)
+        self._final_jobs = {job.stage: job for job in program if isinstance(job, Job)}
+        # All three are by stage and micro-batch.
+        self._tapes: dict[tuple[int, int], Tape] = {}
+        self._deferred: dict[tuple[int, int], list[Deferred]] = {}
+        self._paired: dict[tuple[int, int], PairedForward] = {}
+        self._unfetched: Tree = None  # A pair's input, if its backward ran no forward chunk.
+
+    def layout(self, message: Message) -> Layout:
+        if message.direction == "F":
+            return self._shapes.layout(message)
+        return self._tapes[message.target_stage, message.micro_batch].grad_layout
+
+    def run(self, job: Job, received: Tree, fetch: Fetch) -> Tree:
+        if job.kind == "F":
+            return self._forward(job, received)
+        stage, kind, micro_batch = job
+        gradients, weight_grads = self._shop.gradients, self._shop.weight_grads
+        deferred = self._deferred.pop((stage, micro_batch)) if kind == "W" else None
+        if kind == "I":
+            weight_grads.kept = self._deferred[stage, micro_batch] = []
+        weight_grads.in_step = True
+        is_final = job == self._final_jobs[stage]
+        try:
+            with gradients.final_job(stage, deferred) if is_final else nullcontext():
+                if deferred is None:
+                    return self._backward(job, received, fetch)
+                return self._run_deferred(deferred)
+        finally:
+            weight_grads.kept, weight_grads.in_step = None, False
+
+    def _forward(self, job: Job, received: Tree) -> Tree:
+        stage, _, micro_batch = job
+        runner = self._shop.runners[stage]
+        if paired := self._paired.pop((stage, micro_batch), None):
+            self._unfetched = received
+            output, self._unfetched = paired.finish(), None
+        else:
+            with runner.precision():
+                output = runner.forward(self._enter(job, received), micro_batch)
+                if stage == self._last_stage:
+                    output = self._apply_loss(micro_batch, output)
+        tape = self._tapes[stage, micro_batch]
+        if not torch.is_grad_enabled():
+            del self._tapes[stage, micro_batch]
+        if stage == self._last_stage:
+            tape.end_in_loss(*self._loss.add(output, self._micro_batches[micro_batch].weight))
+            return None
+        output = tape.leave(output)
+        if stage + 1 not in self._shop.runners:
+            self._shapes.note(Message(stage, "F", micro_batch), layout_of(output))
+            self._check_replicated(output)
+        return output
+
+    def _enter(self, forward: Job, received: Tree) -> Tree:
+        stage, _, micro_batch = forward
+        tape = self._tapes[stage, micro_batch] = Tape()
+        if stage == 0:
+            return self._on_device(self._micro_batches[micro_batch].inputs)
+        if self._shapes.strict and stage - 1 not in self._shop.runners:
+            self._shapes.note(Message(stage - 1, "F", micro_batch), layout_of(received))
+        return tape.enter(received, self._anchor)
+
+    def _apply_loss(self, micro_batch: int, output: Tree) -> object:
+        return self._shop.loss_fn(output, self._on_device(self._micro_batches[micro_batch].targets))
+
+    def _backward(self, job: Job, grads: Tree, fetch: Fetch) -> list[Tensor]:
+        tape = self._tapes.pop((job.stage, job.micro_batch))
+        with self._overlap(job, fetch) if tape.has_backward else nullcontext():
+            input_grads = tape.backward(grads)
+        self._shop.gradients.unshare_new_grads(job.stage)
+        if job.stage - 1 not in self._shop.runners:
+            self._check_replicated(input_grads)
+        return input_grads
+
+    def _run_deferred(self, deferred: list[Deferred]) -> None:
+        deferred.reverse()
+        with torch.no_grad():
+            while deferred:  # Each layer's tensors go as soon as it is done.
+                self._shop.weight_grads.run(deferred.pop())
+
+    def _overlap(self, backward: Job, fetch: Fetch) -> AbstractContextManager[object]:
+        pair = self._shop.plan.pairs.get(backward)
+        if pair is None or pair.forward.micro_batch not in self._micro_batches:
+            return nullcontext()
+        stage, _, micro_batch = pair.forward
+
+        def fetch_input() -> Tree:
+            in_backward = (stage, micro_batch) in self._paired
+            received = fetch(pair.forward) if in_backward else self._unfetched
+            with torch.enable_grad():
+                return self._enter(pair.forward, received)
+
+        then = partial(self._apply_loss, micro_batch) if stage == self._last_stage else None
+        module: Any = self._shop.runners[stage].module
+        paired: PairedForward = module.pair_with(pair, fetch_input, then=then)
+        self._paired[stage, micro_batch] = paired
+        return paired.under_backward(self._shop.runners[backward.stage].module)
+
+    def _on_device(self, tree: Tree) -> Tree:
+        device = self._shop.device
+        to_cuda = device.type == "cuda"
+        return map_leaves(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), tree)
+
+    def _check_replicated(self, outgoing: Tree) -> None:
+        if self._wire is not None:
+            for tensor in leaves(Tensor, outgoing):
+                self._wire.check_replicated(tensor)

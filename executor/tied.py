@@ -1,0 +1,98 @@
+"""Tied parameters are copies of one weight in several stages. They start equal, and get one sum."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pipeloom.executor.groups import Groups
+from pipeloom.executor.local_grads import local, zero_grad_of
+from pipeloom.executor.trees import TensorSpec
+from pipeloom.simulator.errors import InputError, suggest
+from pipeloom.simulator.plan import Plan
+
+Member = tuple[int, str]  # A stage, and the name of one of its parameters.
+
+
+class Tie(NamedTuple):
+    """This rank's part of one group of tied parameters."""
+
+    copies: list[Tensor]
+    group: dist.ProcessGroup | None  # None when no other rank has a copy.
+    source: int  # The world rank that has the group's first member.
+
+    def equalise(self) -> None:
+        first = local(self.copies[0])
+        if self.group is not None:
+            dist.broadcast(first, self.source, self.group)
+        for copy in self.copies[1:]:
+            local(copy).copy_(first)
+
+    def sum_grads(self, grads: dict[Tensor, Tensor], rows: slice) -> None:
+        if not self.copies[0].requires_grad:
+            return
+        own = [grads[copy].to_dense() for copy in self.copies if copy in grads]
+        total = sum(own[1:], own[0]).contiguous() if own else zero_grad_of(self.copies[0])
+        if self.group is not None:
+            dist.all_reduce(torch.atleast_1d(total)[rows], group=self.group)
+        grads[self.copies[0]] = total
+        grads.update((copy, total.clone()) for copy in self.copies[1:])
+
+
+def find_ties(
+    plan: Plan, groups: Groups, stages: Mapping[int, nn.Module], tied: Sequence[Sequence[Member]]
+) -> list[Tie]:
+    """Every rank calls this with the same `tied`. A mistake in it is refused on all of them."""
+    if not tied:
+        return []
+    parameters = {
+        (index, name): parameter
+        for index, stage in stages.items()
+        for name, parameter in stage.named_parameters(remove_duplicate=False)
+    }
+    _check_members(groups, parameters, tied, len(plan.stages))
+    ties = []
+    for members in tied:
+        ranks = list(dict.fromkeys(plan.stages[stage].rank for stage, _ in members))
+        group = groups.among(sorted(ranks), use="tied") if len(ranks) > 1 else None
+        if copies := dict.fromkeys(parameters[key] for key in members if key in parameters):
+            ties.append(Tie(list(copies), group, groups.pp.ranks[ranks[0]]))
+    return ties
+
+
+def as_members(tied: Any) -> list[list[Member]]:
+    try:
+        members = [[(int(stage), str(name)) for stage, name in group] for group in tied or ()]
+    except (TypeError, ValueError):
+        raise InputError(
+            'tied is a list of groups of (stage, parameter name), as in [[(0, "embed.weight"), '
+            '(3, "head.weight")]].'
+        ) from None
+    return [group for group in members if group]
+
+
+def _check_members(
+    groups: Groups,
+    parameters: Mapping[Member, Tensor],
+    tied: Sequence[Sequence[Member]],
+    stage_count: int,
+) -> None:
+    gathered: list[Any] = [None] * groups.pp.size
+    own = {key: TensorSpec.of(parameter) for key, parameter in parameters.items()}
+    dist.all_gather_object(gathered, own, groups.pp.host_group)
+    specs = {key: spec for own in gathered for key, spec in own.items()}
+    group_of: dict[Member, int] = {}
+    for number, members in enumerate(tied):
+        for stage, name in members:
+            if not 0 <= stage < stage_count:
+                raise InputError(f"tied: there is no stage {stage}; the plan has {stage_count}.")
+            if (stage, name) not in specs:
+                hint = suggest(name, (known for index, known in specs if index == stage))
+                raise InputError(f"tied: stage {stage} has no parameter '{name}'. {hint}")
+            if group_of.setdefault((stage, name), number) != number:
+                raise InputError(f"tied: stage {stage}'s {name} is in two groups. Join them.")
+        if len({specs[key] for key in members}) > 1:
+            found = ", ".join(f"stage {key[0]}'s {key[1]} is {specs[key]}" for key in members)
+            raise InputError(f"tied parameters must be alike, but {found}.")

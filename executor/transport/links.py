@@ -1,0 +1,56 @@
+"""A link carries contiguous tensors one way between two ranks, matched by their order alone."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from pipeloom.executor.groups import Groups
+
+Ends = tuple[int, int]  # The pipeline ranks of the sender and the receiver.
+_NO_TAG = 0
+
+
+class Link(NamedTuple):
+    """This rank's end of a link."""
+
+    group: ProcessGroup
+    peer: int  # Within the group.
+
+    def send(self, tensor: Tensor) -> Work:
+        return self.group.send([tensor], self.peer, _NO_TAG)
+
+    def receive(self, tensor: Tensor) -> Work:
+        return self.group.recv([tensor], self.peer, _NO_TAG)
+
+
+def shared_links(groups: Groups, links: Iterable[Ends]) -> dict[Ends, Link]:
+    """Return this rank's links over gloo, where no transfer waits behind another."""
+    return {
+        ends: _link(groups, ends, groups.pp.host_group)
+        for ends in links
+        if groups.pp.position in ends
+    }
+
+
+def separate_links(groups: Groups, links: Iterable[Ends]) -> dict[Ends, Link]:
+    """Return this rank's links with a group each, since NCCL runs a group's transfers in turn."""
+    own = {}
+    for ends in sorted(links):
+        group = groups.among(ends, use=f"link {ends}")
+        if groups.pp.position in ends:
+            own[ends] = _link(groups, ends, group)
+    # A link's first use blocks the host, so all ranks take theirs now, in one order.
+    for (source, _), link in own.items():
+        post = link.send if source == groups.pp.position else link.receive
+        post(torch.zeros(1, device=groups.device)).wait()
+    return own
+
+
+def _link(groups: Groups, ends: Ends, group: ProcessGroup) -> Link:
+    source, target = ends
+    peer = target if source == groups.pp.position else source
+    return Link(group, dist.get_group_rank(group, groups.pp.ranks[peer]))

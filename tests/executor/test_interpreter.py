@@ -1,0 +1,75 @@
+"""Any valid plan gives one process's gradients."""
+
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+
+from pipeloom.simulator.actions import Fused, Receive, Send
+from pipeloom.simulator.checker import check_plan
+from pipeloom.simulator.drafting import draft_jobs
+from pipeloom.simulator.errors import PlanError
+from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.lowering import lower
+from pipeloom.simulator.schedules import SCHEDULES
+from tests.random_plans import random_plan
+from tests.ranks import run_on_ranks
+from tests.toy_stages import assert_matches, batch, check_matches, plan_of
+
+
+def _all_match(plans):
+    for plan in plans:
+        for strict in (False, True):
+            assert_matches(plan, strict=strict)
+
+
+def _with_fused_transfers(plan):
+    """Fuse each run of transfers, on as many ranks as the checker allows."""
+    for rank, program in enumerate(plan.programs):
+        fused = []
+        for transfers, run in groupby(program, lambda action: isinstance(action, Send | Receive)):
+            run = tuple(run)
+            fused += [Fused(run)] if transfers and len(run) > 1 else run
+        programs = (*plan.programs[:rank], tuple(fused), *plan.programs[rank + 1 :])
+        try:
+            check_plan(replace(plan, programs=programs))
+        except PlanError:
+            continue
+        plan = replace(plan, programs=programs)
+    return plan
+
+
+@pytest.mark.parametrize("pp", [1, 2, 3, 4])
+def test_random_plans_match_in_normal_and_strict_mode(pp):
+    plans = [random_plan(100 * pp + seed, pp=pp) for seed in range(8)]
+    for plan in plans:
+        check_plan(plan)
+    run_on_ranks(pp, _all_match, plans)
+
+
+def test_random_plans_match_with_fused_transfers():
+    plans = [_with_fused_transfers(random_plan(seed, pp=4, micro_batches=4)) for seed in range(4)]
+    assert all(any(isinstance(a, Fused) for own in plan.programs for a in own) for plan in plans)
+    run_on_ranks(4, _all_match, plans)
+
+
+def test_random_plans_match_with_replicas():
+    run_on_ranks(4, _all_match, [random_plan(seed, pp=2, dp=2) for seed in range(6)])
+
+
+def test_every_named_schedule_matches():
+    plans = [plan_of(pp=3, micro_batches=6, schedule=name) for name in SCHEDULES]
+    run_on_ranks(3, _all_match, plans)
+
+
+def test_e1_activations_and_gradients_of_one_shape_share_a_link():
+    plan = plan_of(pp=2, micro_batches=4, schedule="Interleaved1F1B")
+    assert {a.message.direction for a in plan.programs[0] if isinstance(a, Send)} == {"F", "B"}
+    run_on_ranks(2, _all_match, [plan])
+
+
+def test_e14_the_last_stage_runs_its_forwards_out_of_order():
+    rows = ("0F0 0F1 0F2 0F3 0B0 0B1 0B2 0B3", "1F1 1F0 1F2 1F3 1B0 1B1 1B2 1B3")
+    jobs = [[Job.parse(text) for text in row.split()] for row in rows]
+    plan = lower(draft_jobs(plan_of(pp=2, micro_batches=4).setup, (0, 1), jobs))
+    run_on_ranks(2, check_matches, plan, data=batch(7, 3))
