@@ -71,21 +71,24 @@ class Device(Schema):
 
     matmul_efficiency: Efficiency = 0.7
     """The share of the peak that a very large matmul sustains."""
-    matmul_half_outputs: Amount = 1e6
+    matmul_half_outputs: Amount = 2e6
     """A matmul with this many results reaches half of that efficiency."""
     attention_efficiency: Efficiency = 0.5
     """The share of the peak that flash attention sustains."""
-    memory_efficiency: Efficiency = 0.6
+    memory_efficiency: Efficiency = 0.8
+    """The share of the memory's rate that element-wise ops sustain."""
+    softmax_efficiency: Efficiency = 0.5
+    """Likewise for plain attention's softmax and dropout, which do more per byte."""
     launch_us: Amount = 60
     """The host's time to issue a compute op. It shows only where the device would be faster."""
     collective_launch_us: Amount = 400
     """Likewise for a collective, which waits for the slowest peer's host."""
-    job_overhead_us: Amount = 500
+    job_overhead_us: Amount = 600
     """Added to every F, B and I: taking a message in, and the runtime's own work."""
-    intra_node_efficiency: Efficiency = 0.7
-    intra_node_latency_us: Amount = 8
-    inter_node_efficiency: Efficiency = 0.7
-    inter_node_latency_us: Amount = 20
+    intra_node_efficiency: Efficiency = 0.9
+    intra_node_latency_us: Amount = 30
+    inter_node_efficiency: Efficiency = 0.85
+    inter_node_latency_us: Amount = 30
     overlap_slowdown: Amount = 0.15
     """Compute takes 1 + this times as long while a collective runs beside it."""
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 from pipeloom.simulator.actions import CollectiveKind, Purpose
-from pipeloom.simulator.costs.blocks import Blocks, block_costs, stage_cost
+from pipeloom.simulator.costs.blocks import BlockCost, Blocks, block_costs, stage_cost
 from pipeloom.simulator.costs.op_times import memory_us, overlapped_us
 from pipeloom.simulator.costs.step import RankCost, StepCosts
-from pipeloom.simulator.costs.topology import dp_group, norm_group, pp_group, tp_group
+from pipeloom.simulator.costs.topology import Group, dp_group, norm_group, pp_group, tp_group
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
 from pipeloom.simulator.limits import GIB
 from pipeloom.simulator.models.parameters import layer_matrix_parameters, vocab_parameters
@@ -20,27 +21,29 @@ from pipeloom.simulator.stages import Stage
 _OPTIMIZER_PASSES = 1 + 2 + 7 + 1
 
 
+class _Share(NamedTuple):
+    """What a rank's own costs depend on. Most ranks of a pipeline have the same share."""
+
+    layers: int
+    has_embedding: bool
+    has_head: bool
+    sides: int  # On how many sides messages come and go.
+    replicas: Group
+
+
 def price_modelled(setup: Setup, stages: Sequence[Stage]) -> StepCosts:
     work, blocks = workload_of(setup), block_costs(setup)
-    by_rank: list[list[Stage]] = [[] for _ in range(setup.pp)]
-    boundaries = [0] * setup.pp
-    for stage in stages:
-        by_rank[stage.rank].append(stage)
-    links = [(before.rank, after.rank) for before, after in pairwise(stages)]
-    for sender, receiver in links:
-        boundaries[sender] += sender != receiver
-        boundaries[receiver] += sender != receiver
-    link_ms = {link: transfer_ms(setup, work, *link) for link in set(links)}
-    ends = (stages[0].rank, stages[-1].rank)
+    shares = _shares(setup, stages)
+    ends = pp_group(setup, stages[0].rank, stages[-1].rank)
+    rank_costs = {share: _rank_cost(setup, work, blocks, share, ends) for share in set(shares)}
+    links = [pp_group(setup, before.rank, after.rank) for before, after in pairwise(stages)]
+    link_ms = {link: _transfer_us(setup, work, link) / 1e3 for link in set(links)}
     return StepCosts(
         stages=tuple(
             stage_cost(blocks, len(stage.layers), stage.has_embedding, stage.has_head)
             for stage in stages
         ),
-        ranks=tuple(
-            _rank_cost(setup, work, blocks, own, count, ends)
-            for own, count in zip(by_rank, boundaries)
-        ),
+        ranks=tuple(rank_costs[share] for share in shares),
         transfer_ms=tuple(link_ms[link] for link in links),
         links_queue=True,
         reserve_gib=reserve_gib(setup),
@@ -63,13 +66,27 @@ def bytes_per_parameter(setup: Setup) -> dict[str, float]:
     }
 
 
-def transfer_ms(setup: Setup, work: Workload, sender: int, receiver: int) -> float:
+def _shares(setup: Setup, stages: Sequence[Stage]) -> list[_Share]:
+    layers, boundaries = [0] * setup.pp, [0] * setup.pp
+    for stage in stages:
+        layers[stage.rank] += len(stage.layers)
+    for before, after in pairwise(stages):
+        if before.rank != after.rank:
+            boundaries[before.rank] += 1
+            boundaries[after.rank] += 1
+    first, last = stages[0].rank, stages[-1].rank
+    return [
+        _Share(layers[rank], rank == first, rank == last, min(count, 2), dp_group(setup, rank))
+        for rank, count in enumerate(boundaries)
+    ]
+
+
+def _transfer_us(setup: Setup, work: Workload, link: Group) -> float:
     """Return the time of one activation or gradient between two ranks."""
-    link, size = pp_group(setup, sender, receiver), _message_bytes(work)
+    size = _message_bytes(work)
     if work.sequence_parallel or not setup.scatter_gather:
-        return link.message_us(size) / 1e3
-    gather_us = tp_group(setup).collective_us("all_gather", size)
-    return (link.message_us(size / setup.tp) + gather_us) / 1e3
+        return link.message_us(size)
+    return link.message_us(size / setup.tp) + tp_group(setup).collective_us("all_gather", size)
 
 
 def _message_bytes(work: Workload) -> int:
@@ -81,46 +98,33 @@ def _optimizer_shards(setup: Setup) -> int:
 
 
 def _rank_cost(
-    setup: Setup,
-    work: Workload,
-    blocks: Blocks,
-    stages: Sequence[Stage],
-    boundaries: int,
-    ends: tuple[int, int],
+    setup: Setup, work: Workload, blocks: Blocks, share: _Share, ends: Group
 ) -> RankCost:
-    """`stages` are the rank's own, which `boundaries` join to those of other ranks."""
-    rank, model = stages[0].rank, work.model
-    layers = sum(len(stage.layers) for stage in stages)
-    counted = (
-        (blocks.embedding, rank == ends[0]),
-        (blocks.layer, layers),
-        (blocks.head, rank == ends[1]),
-    )
-    parameters = sum(block.parameters * count for block, count in counted)
+    """`ends` joins the rank of the embedding to that of the head."""
+    model = work.model
+    counts = (share.has_embedding, share.layers, share.has_head)
+    held = [pair for pair in zip((blocks.embedding, blocks.layer, blocks.head), counts) if pair[1]]
+    parameters = sum(block.parameters * count for block, count in held)
     collective_us: dict[Purpose, float] = {
         "grad_norm": norm_group(setup).collective_us("all_reduce", FP32_BYTES)
     }
-    if model.tied_embeddings and rank in ends:
-        shared = vocab_parameters(model, setup.tp)
-        if ends[0] == ends[1]:
-            parameters -= shared
-        else:
-            link = pp_group(setup, *ends)
-            collective_us["tied_embedding"] = link.collective_us("all_reduce", shared * FP32_BYTES)
+    tied = vocab_parameters(model, setup.tp) if model.tied_embeddings else 0
+    if share.has_embedding and share.has_head:
+        parameters -= tied
+    elif tied and (share.has_embedding or share.has_head):
+        collective_us["tied_embedding"] = ends.collective_us("all_reduce", tied * FP32_BYTES)
     if setup.dp > 1:
-        backward_us = 1e3 * sum(block.jobs["B"].ms * count for block, count in counted)
-        last_block = next(block for block, count in counted if count)
-        collective_us |= _data_parallel_us(
-            setup, work, rank, parameters, last_block.parameters, backward_us
-        )
+        collective_us["gradients"] = _reduction_us(setup, share.replicas, parameters, held)
+        if setup.zero:
+            weight_bytes = parameters * work.value_bytes
+            collective_us["parameters"] = share.replicas.collective_us("all_gather", weight_bytes)
 
     resident = {name: parameters * size for name, size in bytes_per_parameter(setup).items()}
-    # Each weight's 16-bit gradient passes through a buffer that all layers share.
-    has_scratch = layers and setup.dtype != "fp32"
-    scratch = layer_matrix_parameters(model) // setup.tp * work.value_bytes if has_scratch else 0
-    resident["gradient_scratch"] = scratch
-    # One message arriving and one leaving, on each side.
-    resident["transfer_buffers"] = 2 * min(boundaries, 2) * _message_bytes(work)
+    # A 16-bit weight gradient passes through a buffer that all layers share.
+    needs_scratch = share.layers > 0 and setup.dtype != "fp32"
+    scratch = layer_matrix_parameters(model) // setup.tp * work.value_bytes
+    resident["gradient_scratch"] = scratch if needs_scratch else 0
+    resident["transfer_buffers"] = 2 * share.sides * _message_bytes(work)  # One in, one out.
     return RankCost(
         optimizer_ms=_optimizer_us(setup, work, parameters / _optimizer_shards(setup)) / 1e3,
         collective_ms={purpose: us / 1e3 for purpose, us in collective_us.items()},
@@ -128,21 +132,18 @@ def _rank_cost(
     )
 
 
-def _data_parallel_us(
-    setup: Setup, work: Workload, rank: int, parameters: int, made_last: int, backward_us: float
-) -> dict[Purpose, float]:
-    """Of the rank's `parameters`, `made_last` get their gradients as its last backward ends."""
-    group = dp_group(setup, rank)
+def _reduction_us(
+    setup: Setup, replicas: Group, parameters: int, held: Sequence[tuple[BlockCost, int]]
+) -> float:
+    """Return the exposed part of the gradients' reduction. `held` is in the forward's order."""
     kind: CollectiveKind = "reduce_scatter" if setup.zero else "all_reduce"
-    exposed_us = group.collective_us(kind, parameters * FP32_BYTES)
-    if setup.dp_overlap:
-        tail_us = group.collective_us(kind, made_last * FP32_BYTES)
-        together_us = overlapped_us(backward_us, exposed_us - tail_us, setup.device)
-        exposed_us = together_us - backward_us + tail_us
-    if not setup.zero:
-        return {"gradients": exposed_us}
-    gather_us = group.collective_us("all_gather", parameters * work.value_bytes)
-    return {"gradients": exposed_us, "parameters": gather_us}
+    whole_us = replicas.collective_us(kind, parameters * FP32_BYTES)
+    if not setup.dp_overlap:
+        return whole_us
+    # The first block's gradients are made as the last backward ends, so nothing hides them.
+    tail_us = replicas.collective_us(kind, held[0][0].parameters * FP32_BYTES)
+    backward_us = 1e3 * sum(block.jobs["B"].ms * count for block, count in held)
+    return overlapped_us(backward_us, whole_us - tail_us, setup.device) - backward_us + tail_us
 
 
 def _optimizer_us(setup: Setup, work: Workload, parameters: float) -> float:

@@ -116,6 +116,8 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
     if op.collective:
         return group.collective_us(op.collective.kind, op.collective.bytes)
     inner_us = sum(group.collective_us(kind, size) for kind, _, size in op.inner)
+    if op.name.removesuffix("_grad") in ("softmax", "attention_dropout"):
+        return _at_peak_bandwidth_us(op.bytes, device, op.name) / device.softmax_efficiency
     if not op.flops:
         return memory_us(op.bytes, device, op.name) + inner_us
     tflops = device.peak_tflops(dtype)

@@ -5,7 +5,7 @@ stands for all of them, and is given the slowest link that any of its peers has.
 nodes in the mesh's order, so tensor-parallel peers are neighbours and pipeline ranks farthest.
 """
 
-from math import gcd
+from math import gcd, sqrt
 from typing import NamedTuple
 
 from pipeloom.simulator.actions import CollectiveKind
@@ -25,10 +25,16 @@ class Group(NamedTuple):
         return self.latency_us + size_bytes / self.bytes_per_us
 
     def collective_us(self, kind: CollectiveKind, size_bytes: float) -> float:
-        """A ring's traffic and a tree's latency, as NCCL picks whichever suits the size."""
-        hops = (self.size - 1).bit_length()
-        one_pass = hops * self.latency_us + size_bytes * (1 - 1 / self.size) / self.bytes_per_us
-        return 2 * one_pass if kind == "all_reduce" else one_pass
+        """A ring that passes its data on in chunks.
+
+        Small chunks each pay the latency, and large ones take long to fill the ring. At the best
+        size the time is (√latency + √traffic)², so only large tensors reach the link's rate.
+        """
+        if self.size == 1:
+            return 0.0
+        passes = 2 if kind == "all_reduce" else 1
+        traffic_us = passes * size_bytes * (1 - 1 / self.size) / self.bytes_per_us
+        return (sqrt(self.latency_us) + sqrt(traffic_us)) ** 2
 
 
 def tp_group(setup: Setup) -> Group:
@@ -57,7 +63,11 @@ def pp_group(setup: Setup, rank: int, other: int) -> Group:
 def norm_group(setup: Setup) -> Group:
     """Return the GPUs that each hold a different part of the gradient."""
     size = setup.gpus if setup.zero else setup.pp * setup.tp
-    return pp_group(setup, 0, setup.pp - 1)._replace(size=size)
+    if size == setup.tp:
+        return tp_group(setup)
+    if _share_node(setup, 0, setup.pp - 1):
+        return _inside_node(setup, size)
+    return _between_nodes(setup, size, min(setup.tp, setup.gpus_per_node))
 
 
 def _share_node(setup: Setup, first_rank: int, last_rank: int) -> bool:
@@ -68,8 +78,8 @@ def _share_node(setup: Setup, first_rank: int, last_rank: int) -> bool:
 
 def _inside_node(setup: Setup, size: int) -> Group:
     device = setup.device
-    gb_s = device.intra_node_gb_s * device.intra_node_efficiency
-    return Group(size, device.intra_node_latency_us, gb_s * _BYTES_PER_US_IN_GB_S)
+    bytes_per_us = device.intra_node_gb_s * device.intra_node_efficiency * _BYTES_PER_US_IN_GB_S
+    return Group(size, device.intra_node_latency_us, bytes_per_us)
 
 
 def _between_nodes(setup: Setup, size: int, members_per_node: int) -> Group:
@@ -79,4 +89,5 @@ def _between_nodes(setup: Setup, size: int, members_per_node: int) -> Group:
     bytes_per_us = gb_s * _BYTES_PER_US_IN_GB_S
     if members_per_node > 1:
         bytes_per_us = min(bytes_per_us, _inside_node(setup, size).bytes_per_us)
-    return Group(size, device.inter_node_latency_us, bytes_per_us)
+    tree_depth = max(1, ((size - 1) // members_per_node).bit_length())
+    return Group(size, tree_depth * device.inter_node_latency_us, bytes_per_us)

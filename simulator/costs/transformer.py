@@ -31,7 +31,7 @@ def embedding_nodes(work: Workload) -> list[Node]:
     model, size = work.model, work.value_bytes
     values = work.tokens * model.hidden
     rows = vocab_shard(model, work.tp)
-    shape = (work.batch, work.seq_len, rows, model.hidden)
+    shape: Shape = (work.batch, work.seq_len, rows, model.hidden)
     # The gradient is scattered into a dense matrix of zeros, which is then accumulated.
     scatter_bytes = values * size + rows * model.hidden * (2 * size + _ACCUMULATE_BYTES)
     lookup = Node(

@@ -1,8 +1,8 @@
+# NVIDIA A100 SXM, 40 GB: the same chip with slower memory. No measured run stands behind it.
 name: a100-40gb
+base: a100-80gb
+
 memory_gib: 40
-bf16_tflops: 312
-fp16_tflops: 312
-fp32_tflops: 19.5
 memory_gb_s: 1555
-intra_node_gb_s: 300
-inter_node_gbit_s: 200
+reserve_share: 0.08           # The runtime's part does not shrink with the memory.
+typical_error: 0.04

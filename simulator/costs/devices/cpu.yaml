@@ -16,6 +16,7 @@ matmul_efficiency: 0.8
 matmul_half_outputs: 4000
 attention_efficiency: 0.25    # It computes masked blocks too, and short sequences are mostly those.
 memory_efficiency: 0.7
+softmax_efficiency: 0.5
 launch_us: 30                 # One eager PyTorch op with its autograd node.
 collective_launch_us: 100
 job_overhead_us: 250          # Half of a bare 1F1B loop's time per micro-batch.

@@ -1,8 +1,7 @@
+# NVIDIA H200 SXM: an H100 with more and faster memory. No measured run stands behind it.
 name: h200
+base: h100
+
 memory_gib: 141
-bf16_tflops: 989
-fp16_tflops: 989
-fp32_tflops: 67
 memory_gb_s: 4800
-intra_node_gb_s: 450
-inter_node_gbit_s: 400
+reserve_share: 0.05
