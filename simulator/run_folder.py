@@ -118,14 +118,21 @@ class RunFolder:
         """Clear an earlier run away, or keep its checkpoints and metrics up to a step."""
         with self._writing():
             kept = [] if continue_after is None else self.metrics()[0]
-            for entry in self.contents():
-                if entry.name == _TIMELINES or (entry.name == _CHECKPOINTS and not continue_after):
-                    shutil.rmtree(entry)
+            for checkpoint in self.checkpoints() if continue_after is None else ():
+                self.discard(checkpoint)
+            for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
+                file.unlink()
             (self.path / _RESULT).unlink(missing_ok=True)
         save_plan(plan, self.path / _PLAN)
         lines = (_line(row) for row in kept if row["step"] <= continue_after)
         write_atomically(self.path / _METRICS, "".join(lines))
         write_json(self.path / _RECORD, record.model_dump(mode="json"))
+
+    def discard(self, checkpoint: Path) -> None:
+        """Hide it first, so that a kill cannot leave half a checkpoint under its name."""
+        hidden = checkpoint.with_name(".discarded")
+        shutil.rmtree(hidden, ignore_errors=True)
+        shutil.rmtree(checkpoint.rename(hidden))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / _METRICS).open("a", encoding="utf-8") as stream:

@@ -1,0 +1,111 @@
+"""`pipeloom run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import print_json
+from pipeloom.cli.source import Source
+from pipeloom.simulator import Plan
+
+
+def _option(panel: str, help_text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=help_text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+_RUN, _OPTIMIZER, _FILES = "Run", "Optimizer", "Saving"
+
+
+@takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
+def command(
+    source: Source,
+    steps: Annotated[int | None, _option(_RUN, "The step to reach. Default: 10.")] = None,
+    data: Annotated[
+        Path | None,
+        _option(_RUN, "A text file, or tokens in a .npy or .bin file. Default: seeded tokens."),
+    ] = None,
+    stages: Annotated[
+        str | None, _option(_RUN, "Train your own model.", metavar="MODULE:FUNCTION")
+    ] = None,
+    seed: Annotated[int | None, _option(_RUN, "For weights, data and dropout. Default: 0.")] = None,
+    verify: Annotated[
+        bool, _option(_RUN, "Check the first gradients against one process.", "--verify")
+    ] = False,
+    rehearse: Annotated[
+        bool, _option(_RUN, "Train nothing: each job sleeps for its predicted time.", "--rehearse")
+    ] = False,
+    eval: Annotated[
+        bool, _option(_RUN, "Report loss and perplexity, forward only.", "--eval")
+    ] = False,
+    timeout: Annotated[
+        float | None, _option(_RUN, "Seconds without progress that end the run. Default: 300.")
+    ] = None,
+    lr: Annotated[
+        float | None, _option(_OPTIMIZER, "The peak learning rate. Default: by the model's width.")
+    ] = None,
+    lr_schedule: Annotated[
+        str | None, _option(_OPTIMIZER, "constant (the default), linear or cosine.")
+    ] = None,
+    warmup_steps: Annotated[
+        int | None, _option(_OPTIMIZER, "Steps over which the rate rises. Default: 0.")
+    ] = None,
+    decay_steps: Annotated[
+        int | None,
+        _option(_OPTIMIZER, "The step by which the rate has fallen to a tenth. Default: the last."),
+    ] = None,
+    clip_norm: Annotated[
+        float | None, _option(_OPTIMIZER, "The largest gradient norm; 0 for no limit. Default: 1.")
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _option(_OPTIMIZER, "For matrices. Default: 0.01.")
+    ] = None,
+    out: Annotated[
+        Path | None, _option(_FILES, "A folder for the plan, metrics, timelines and checkpoints.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, _option(_FILES, "Save this often, besides after the last step.")
+    ] = None,
+    keep_checkpoints: Annotated[
+        int | None, _option(_FILES, "How many of the latest to keep. Default: 2.")
+    ] = None,
+    no_save: Annotated[bool, _option(_FILES, "Write no checkpoint.", "--no-save")] = False,
+    resume: Annotated[
+        Path | None, _option(_FILES, "Go on from the checkpoint in an earlier --out.")
+    ] = None,
+    export: Annotated[
+        Path | None, _option(_FILES, "Write the trained model as a Hugging Face folder.")
+    ] = None,
+    overwrite: Annotated[
+        bool, _option(_FILES, "Replace what --out or --export holds.", "--overwrite")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train with a plan on this machine or under torchrun, and compare it with its prediction."""
+    flags = {key: value for key, value in locals().items() if key not in ("source", "as_json")}
+    # These import torch.
+    from pipeloom.cli.run_report import print_summary, showing_progress
+    from pipeloom.executor.training.preparing import prepare, source_to_resume
+    from pipeloom.executor.training.request import Request
+    from pipeloom.executor.training.running import execute
+
+    request = Request.from_flags(flags)
+    if request.resume and source.file is None and "model" not in source.flags:
+        run = prepare(source_to_resume(request, source.flags), request)
+    else:
+        is_plan = isinstance(source.content, Plan)
+        run = prepare(source.plan() if is_plan else source.scenario(), request)
+    with showing_progress(run) as on_event:
+        summary = execute(run, on_event)
+    if summary is None:
+        return
+    if as_json:
+        print_json(summary.to_dict())
+    else:
+        print_summary(summary)
+    if summary.error:
+        typer.echo(f"Error: {summary.error}", err=True)
+        raise typer.Exit(1)

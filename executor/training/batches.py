@@ -1,0 +1,60 @@
+"""Which samples make up a step. That depends on the seed and the global batch, never the layout.
+
+A run numbers its samples from 0. A step takes the next `global_batch_size` numbers, and each
+data-parallel replica an equal run of those.
+"""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from pipeloom.simulator.setup import Setup
+
+_GOLDEN_SHARE = (math.sqrt(5) - 1) / 2
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[Any, Any]: ...
+
+
+def replica_numbers(setup: Setup, first: int, dp_rank: int) -> range:
+    """Return a replica's part of the step that starts with sample number `first`."""
+    share = setup.global_batch_size // setup.dp
+    return range(first + dp_rank * share, first + (dp_rank + 1) * share)
+
+
+def read_batch(dataset: Dataset, seed: int, numbers: Sequence[int]) -> tuple[Any, Any]:
+    """Return these samples' inputs and targets, each stacked along a new first dimension."""
+    indices = [sample_index(number, len(dataset), seed) for number in numbers]
+    samples = [dataset[index] for index in indices or [0]]  # An empty batch still has a shape.
+    inputs, targets = _stack(samples, len(indices))
+    return inputs, targets
+
+
+def sample_index(number: int, size: int, seed: int) -> int:
+    """Visit every sample once an epoch, from a seeded start.
+
+    Strides of the golden ratio spread any few samples evenly over the file, so batches resemble
+    each other. Unlike a shuffled list, they take no memory, however large the file.
+    """
+    epoch, place = divmod(number, size)
+    stride = round(size * _GOLDEN_SHARE)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    start = int(random.Random(f"{seed} {epoch}").random() * size)
+    return (start + place * stride) % size
+
+
+def _stack(samples: Sequence[Any], count: int) -> Any:
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: _stack([sample[key] for sample in samples], count) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_stack(parts, count) for parts in zip(*samples))
+    return torch.stack([torch.as_tensor(sample) for sample in samples])[:count]

@@ -1,0 +1,134 @@
+"""AdamW over a rank's slots, with fp32 master weights, global clipping and ZeRO-1.
+
+Nothing here waits for the device: the fused kernel itself clips, and skips a non-finite gradient.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from pipeloom.executor.parallel import p_norm
+from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.training.settings import Settings
+from pipeloom.executor.training.slots import Slot
+
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
+_CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
+
+
+class AdamState(NamedTuple):
+    """Each tensor but `updates` has the slot's rows."""
+
+    slot: Slot
+    master: Tensor  # A view of the parameter, unless that has 16 bits.
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    updates: Tensor
+
+    @property
+    def has_own_master(self) -> bool:
+        return self.master.dtype != self.slot.tensor.dtype
+
+
+class Optimizer:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        slots: Sequence[Slot],
+        settings: Settings,
+        unrounded: Mapping[Tensor, Tensor],
+    ) -> None:
+        """`unrounded` has the fp32 values that 16-bit parameters were made from."""
+        self._pipeline, self._settings = pipeline, settings
+        self._slots = slots
+        self.states = [
+            _new_state(slot, unrounded.get(slot.tensor, slot.tensor))
+            for slot in slots
+            if slot.tensor.requires_grad
+        ]
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        """Update the weights, drop the gradients, and return their norm before clipping."""
+        pipeline = self._pipeline
+        with pipeline.span("grad_norm"):
+            norm = self.gradient_norm()
+        with pipeline.span("optimizer"):
+            # Biases and gains do not decay.
+            matrices = [state for state in self.states if state.master.ndim > 1]
+            vectors = [state for state in self.states if state.master.ndim == 1]
+            self._update(matrices, lr, self._settings.weight_decay, norm)
+            self._update(vectors, lr, 0.0, norm)
+            self.drop_gradients()
+            self.round_masters()
+        if pipeline.plan.setup.zero and pipeline.plan.setup.dp > 1:
+            with pipeline.span("parameters"):
+                pipeline.gather_parameters()
+        return norm
+
+    def gradient_norm(self) -> Tensor:
+        """Return the norm of the whole model's gradient, on every rank."""
+        grads = _gradients([state for state in self.states if state.slot.counted])
+        # Row by row, since one fp32 sum over a whole embedding loses digits on a CPU.
+        norms = [torch.linalg.vector_norm(grad, dim=-1).flatten() for _, grad in grads]
+        nothing = torch.zeros(0, device=self._pipeline.device)
+        return p_norm(torch.cat([nothing, *norms]).double(), 2, None).float()
+
+    def drop_gradients(self) -> None:
+        for state in self.states:
+            state.slot.tensor.grad = None
+
+    def round_masters(self) -> None:
+        for state in self.states:
+            if state.has_own_master:
+                state.slot.own(state.slot.tensor).copy_(state.master)
+
+    def weights(self) -> list[tuple[Slot, Tensor]]:
+        """Return each slot with its rows at their full precision."""
+        masters = {state.slot: state.master for state in self.states}
+        return [(slot, masters.get(slot, slot.own(slot.tensor))) for slot in self._slots]
+
+    def _update(self, states: Sequence[AdamState], lr: float, decay: float, norm: Tensor) -> None:
+        clip_norm, grads = self._settings.clip_norm, _gradients(states)
+        states = [state for state, _ in grads]
+        adamw(
+            [state.master for state in states],
+            [grad.contiguous() for _, grad in grads],
+            [state.exp_avg for state in states],
+            [state.exp_avg_sq for state in states],
+            [],
+            [state.updates for state in states],
+            fused=True,
+            grad_scale=((norm + _CLIP_EPS) / clip_norm).clamp(min=1) if clip_norm else None,
+            found_inf=(~norm.isfinite()).float(),
+            amsgrad=False,
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=_EPS,
+            maximize=False,
+        )
+
+
+def _gradients(states: Sequence[AdamState]) -> list[tuple[AdamState, Tensor]]:
+    """Leave out the parameters that the step did not use."""
+    return [
+        (state, state.slot.own(grad))
+        for state in states
+        if (grad := state.slot.tensor.grad) is not None
+    ]
+
+
+def _new_state(slot: Slot, values: Tensor) -> AdamState:
+    # The fused kernel pairs elements by their place in memory.
+    slot.tensor.data = slot.tensor.data.contiguous()
+    master = slot.own(slot.tensor)
+    if master.element_size() < 4:
+        master = slot.own(values).to(torch.float32, copy=True).contiguous()
+    updates = torch.zeros((), dtype=torch.float32, device=master.device)
+    return AdamState(slot, master, torch.zeros_like(master), torch.zeros_like(master), updates)

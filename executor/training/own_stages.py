@@ -1,0 +1,86 @@
+"""`--stages module:function`: a user's function describes a model of their own.
+
+It is called as `function(plan, mesh)`, and returns a dict with the keys of `OwnStages`. The mesh is
+None when the model is wanted unsharded: to check it before the ranks start, and for `--verify`.
+"""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from pipeloom.executor.loss import LossFunction
+from pipeloom.executor.training.batches import Dataset
+from pipeloom.executor.training.slots import Tied
+from pipeloom.simulator.errors import InputError, suggest
+from pipeloom.simulator.plan import Plan
+
+
+class OwnStages(NamedTuple):
+    build_stage: Callable[[int], nn.Module]
+    loss_fn: LossFunction
+    dataset: Dataset | None = None  # Without one, the stages get tokens like the built-in model.
+    tied: Tied = ()
+
+
+def load_own_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> OwnStages:
+    function = _find_function(name)
+    try:
+        inspect.signature(function).bind(plan, mesh)
+    except TypeError:
+        raise _refusal(name, "should take two arguments, the plan and the mesh") from None
+    try:
+        described = function(plan, mesh)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _refusal(name, f"raised {type(error).__name__}: {error}") from error
+    return _checked(name, described)
+
+
+def _checked(name: str, described: object) -> OwnStages:
+    if not isinstance(described, Mapping):
+        found = type(described).__name__
+        raise _refusal(name, f"should return a dict with build_stage and loss_fn, not a {found}")
+    for key in described.keys() - set(OwnStages._fields):
+        hint = suggest(str(key), OwnStages._fields)
+        raise InputError(f"--stages {name}: returned the unknown key '{key}'. {hint}", "stages")
+    for key in ("build_stage", "loss_fn"):
+        if not callable(described.get(key)):
+            raise _refusal(name, f"should return a function under '{key}'")
+    own = OwnStages(**described)
+    if own.dataset is not None and not (isinstance(own.dataset, Dataset) and len(own.dataset)):
+        raise _refusal(name, "should return a dataset that has a length and is not empty")
+    return own
+
+
+def _find_function(name: str) -> Callable[..., Any]:
+    module_name, _, function_name = name.rpartition(":")
+    if not module_name or not function_name:
+        raise _refusal(name, "should read module:function, or path/to/file.py:function")
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        file = Path(module_name).expanduser().resolve()
+        if not file.is_file():
+            raise _refusal(name, "there is no such file")
+        folder, module_name = file.parent, file.stem
+    if str(folder) not in sys.path:  # As `python -m` and `python file.py` do.
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise _refusal(name, f"cannot be imported: {type(error).__name__}: {error}") from error
+    function: Callable[..., Any] | None = getattr(module, function_name, None)
+    if not callable(function):
+        hint = suggest(function_name, (key for key, item in vars(module).items() if callable(item)))
+        raise InputError(f"--stages {name}: the module has no such function. {hint}", "stages")
+    return function
+
+
+def _refusal(name: str, problem: str) -> InputError:
+    return InputError(f"--stages {name}: {problem}.", "stages")

@@ -1,0 +1,168 @@
+"""Starts a run's ranks, and sums up what they measured beside what was predicted."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+from typing import Any
+
+from pipeloom.executor.launch import launch
+from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
+from pipeloom.executor.local_device import is_cpu
+from pipeloom.executor.training.run import Metrics, Outcome, Run, Started
+from pipeloom.executor.training.session import run_on_rank
+from pipeloom.simulator.analysis.differences import differences
+from pipeloom.simulator.drafting import draft_jobs
+from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.result import simulate, simulate_draft
+from pipeloom.simulator.run_folder import median_timeline
+from pipeloom.simulator.timeline import Timeline
+
+_FINAL_SKIPS_THAT_FAIL = 3
+_LARGEST_EXPONENT = 700  # Of a float.
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: Run
+    outcome: Outcome
+
+    @cached_property
+    def predicted(self) -> Timeline:
+        plan = self.run.plan
+        return _forwards_only(plan) if self.run.request.eval else simulate(plan).timeline
+
+    @cached_property
+    def measured(self) -> Timeline | None:
+        return median_timeline(self.outcome.timelines)
+
+    @property
+    def measured_step_ms(self) -> float | None:
+        if self.measured:
+            return self.measured.step_ms
+        rows = (row for row in self.outcome.metrics if row["step"] in self.run.timed_steps)
+        times_ms = [row["step_ms"] or 0.0 for row in rows]
+        return median(times_ms) if times_ms else None
+
+    @cached_property
+    def skipped_steps(self) -> list[int]:
+        rows = self.outcome.metrics
+        return [int(row["step"] or 0) for row in rows if row.get("grad_norm", 0) is None]
+
+    @property
+    def error(self) -> str | None:
+        """Why the run counts as failed, although every rank came to its end."""
+        verification = self.outcome.verification
+        if verification and not verification.passed:
+            return (
+                f"verification failed: max_grad_error is {verification.max_grad_error:.3g}, above "
+                f"the tolerance of {verification.tolerance:g}. The largest difference is in "
+                f"{verification.parameter}. Nothing was trained."
+            )
+        final = self.run.steps[-_FINAL_SKIPS_THAT_FAIL:]
+        expects_skips = self.run.plan.setup.dtype == "fp16"
+        if final and set(final) <= set(self.skipped_steps) and not expects_skips:
+            return (
+                f"training has diverged: no gradient since step {final[0]} has been finite. "
+                "None of them reached the weights. Lower --lr."
+            )
+        return None
+
+    @property
+    def notes(self) -> list[str]:
+        run, request = self.run, self.run.request
+        notes = list(run.notes)
+        if request.rehearse:
+            notes.append("Nothing was trained: each job slept for its predicted time.")
+        elif run.settings.stages and run.plan.setup.model is None:
+            notes.append("The prediction comes from the scenario's costs, 1 ms a job unless given.")
+        if skipped := self.skipped_steps:
+            notes.append(
+                f"{len(skipped)} of {len(run.steps)} updates were skipped for a non-finite "
+                f"gradient, the first at step {skipped[0]}."
+            )
+        if request.eval and (request.steps or 0) > run.last_step:
+            notes.append(f"The data ended after {run.last_step} of {request.steps} steps.")
+        if request.resume and request.kind == "training" and not (run.folder or request.export):
+            notes.append(f"These steps were not saved. Add --out {request.resume} to keep them.")
+        return notes
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `pipeloom run --json` prints."""
+        run, measured, predicted = self.run, self.measured, self.predicted
+        trains = run.request.kind == "training"
+
+        def column(key: str) -> list[float | None]:
+            return [row[key] for row in self.outcome.metrics if key in row]
+
+        document = {
+            "ok": self.error is None,
+            "kind": run.request.kind,
+            "trained": len(column("grad_norm")) > len(self.skipped_steps),
+            "schedule": run.plan.setup.schedule,
+            "backend": self.outcome.backend,
+            "ranks": run.ranks,
+            "first_step": run.steps.start,
+            "steps": run.last_step,
+            "losses": column("loss"),
+            "grad_norms": column("grad_norm"),
+            "skipped_steps": self.skipped_steps,
+            "step_ms": column("step_ms"),
+            "measured_step_ms": self.measured_step_ms,
+            "predicted_step_ms": predicted.step_ms,
+            "measured_bubble": measured and measured.bubble,
+            "predicted_bubble": predicted.bubble,
+            "peak_memory_gib": list(measured.peak_memory_gib) if measured and trains else None,
+            "predicted_peak_memory_gib": list(predicted.peak_memory_gib) if trains else None,
+            "differences": differences(predicted, measured) if measured else [],
+            "notes": self.notes,
+            "scenario": run.plan.scenario.to_dict(),
+            "out": run.folder and str(run.folder.path),
+        }
+        if verification := self.outcome.verification:
+            error = verification.max_grad_error
+            document["max_grad_error"] = error if math.isfinite(error) else None
+            document["grad_tolerance"] = verification.tolerance
+        if run.request.eval:
+            document |= _mean_loss(self.outcome.metrics)
+        return document | ({"error": self.error} if self.error else {})
+
+
+def execute(run: Run, on_event: Callable[[Started | Metrics], None]) -> Summary | None:
+    """Return None on the ranks of torchrun that do not answer."""
+    outcome = launch(
+        run_on_rank,
+        (run,),
+        mesh=run.mesh,
+        timeout_s=run.request.timeout or DEFAULT_TIMEOUT_S,
+        cpu_only=run.request.rehearse or is_cpu(run.plan.setup.device),
+        on_event=on_event,
+    )
+    if outcome is None:
+        return None
+    summary = Summary(run, outcome)
+    if run.folder and outcome.metrics:
+        run.folder.finish(summary.to_dict(), outcome.timelines)
+    return summary
+
+
+def _mean_loss(metrics: list[Metrics]) -> dict[str, float | None]:
+    count = sum(row["count"] or 0 for row in metrics)
+    losses = ((math.nan if row["loss"] is None else row["loss"], row["count"]) for row in metrics)
+    loss = sum(mean * (weight or 0) for mean, weight in losses) / (count or math.nan)
+    return {
+        "loss": loss if math.isfinite(loss) else None,
+        "perplexity": math.exp(loss) if loss < _LARGEST_EXPONENT else None,
+        "count": count,
+    }
+
+
+def _forwards_only(plan: Plan) -> Timeline:
+    """Simulate the plan with every backward moved to the end, and keep what comes before them."""
+    forwards = [[job for job in jobs if job.kind == "F"] for jobs in plan.jobs]
+    jobs = [[*own, *(job._replace(kind="B") for job in sorted(own)[::-1])] for own in forwards]
+    setup = replace(plan.setup, layer_split=plan.layer_split) if plan.setup.model else plan.setup
+    spans = simulate_draft(draft_jobs(setup, plan.placement, jobs)).timeline.jobs
+    nothing: list[list[Any]] = [[] for _ in forwards]
+    return Timeline([own[: len(own) // 2] for own in spans], [], nothing, nothing)

@@ -1,0 +1,154 @@
+"""What each rank does with a run, from top to bottom. Rank 0 keeps the run's folder."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from pipeloom.executor.agreement import check_same_plan
+from pipeloom.executor.launch import World
+from pipeloom.executor.models import export_model
+from pipeloom.executor.recording import Recording
+from pipeloom.executor.rehearsal import Rehearsal
+from pipeloom.executor.training.checkpoint import save_checkpoint
+from pipeloom.executor.training.run import Metrics, Outcome, Run, Started
+from pipeloom.executor.training.trainer import Evaluator, Trainer
+from pipeloom.simulator.errors import RunError
+from pipeloom.simulator.run_folder import RunRecord
+from pipeloom.simulator.timeline import Timeline
+
+_SHARED_FLAGS = {"verify", "rehearse", "eval", "checkpoint_every", "no_save"}
+_MOST_TIMELINES = 20
+_MOST_RECORDED_JOBS = 200_000
+_CHECKPOINTS_KEPT = 2
+_MOST_SKIPS_IN_A_ROW = 30  # More than a loss scale needs to find its level.
+
+
+def run_on_rank(world: World, run: Run) -> Outcome:
+    """Only rank 0's outcome is complete."""
+    _check_ranks_agree(run)
+    sessions = {"training": _train, "evaluation": _evaluate, "rehearsal": _rehearse}
+    return sessions[run.request.kind](world, run)
+
+
+def _train(world: World, run: Run) -> Outcome:
+    trainer = Trainer(world, run)
+    verification = trainer.verify() if run.request.verify else None
+    if verification and not verification.passed:
+        return Outcome(str(world.backend), [], {}, verification)
+    metrics: list[Metrics] = []
+    recordings: deque[tuple[int, Recording]] = deque(maxlen=_timelines_kept(run))
+    for step, row in _steps(world, run, "training", trainer.step):
+        metrics.append(row)
+        if step in run.timed_steps:
+            recordings.append((step, trainer.pipeline.recording))
+        _check_not_diverged(metrics)
+        _save_if_due(world, run, trainer, step)
+    world.doing("collecting the timelines", open_ended=True)
+    timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
+    by_replica = _gather_replicas(world, run, timelines)
+    if run.request.export:
+        weights = trainer.gather_weights()
+        if world.rank == 0:
+            world.doing("exporting the model", open_ended=True)
+            export_model(run.plan.setup, weights.__getitem__, run.request.export)
+    return Outcome(str(world.backend), metrics, by_replica, verification)
+
+
+def _evaluate(world: World, run: Run) -> Outcome:
+    steps = _steps(world, run, "evaluating", Evaluator(world, run).step)
+    return Outcome(str(world.backend), [row for _, row in steps], {})
+
+
+def _rehearse(world: World, run: Run) -> Outcome:
+    rehearsal = Rehearsal(run.plan, timeout_s=world.group_timeout_s)
+    world.activity = lambda: rehearsal.activity
+    timelines: deque[tuple[int, list[Timeline]]] = deque(maxlen=_timelines_kept(run))
+
+    def rehearse_step(step: int) -> Metrics:
+        timeline = rehearsal.step()
+        if step in run.timed_steps:
+            timelines.append((step, [timeline]))
+        return {"step_ms": timeline.step_ms}
+
+    metrics = [row for _, row in _steps(world, run, "rehearsing", rehearse_step)]
+    return Outcome(str(world.backend), metrics, dict(timelines))
+
+
+def _steps(
+    world: World, run: Run, verb: str, take_step: Callable[[int], Metrics]
+) -> Iterator[tuple[int, Metrics]]:
+    """Take the run's steps, and publish each one's metrics."""
+    # Only now is an earlier run's folder touched: nothing can refuse this run any more.
+    folder = run.folder if world.rank == 0 else None
+    if folder:
+        settings = run.settings.model_dump(mode="json") if not run.request.rehearse else {}
+        record = RunRecord(kind=run.request.kind, steps=run.last_step, settings=settings)
+        folder.begin(record, run.plan, run.start.step if run.continues_in_place else None)
+    dist.barrier()
+    if world.rank == 0:
+        world.report(Started(str(world.backend)))
+    for step in run.steps:
+        world.doing(f"{verb} step {step}")
+        start_s = time.perf_counter()
+        figures = take_step(step)
+        row = {"step": step, "step_ms": 1000 * (time.perf_counter() - start_s)} | figures
+        if folder:
+            folder.append_metrics(row)
+        if world.rank == 0:
+            world.report(row)
+        yield step, row
+
+
+def _save_if_due(world: World, run: Run, trainer: Trainer, step: int) -> None:
+    request = run.request
+    is_due = step == run.last_step or step % (request.checkpoint_every or run.last_step) == 0
+    if run.folder and is_due and not request.no_save:
+        world.doing(f"saving the checkpoint of step {step}", open_ended=True)
+        keep = request.keep_checkpoints or _CHECKPOINTS_KEPT
+        save_checkpoint(run.folder, trainer.optimizer, trainer.progress, run.settings, keep)
+        dist.barrier()  # So that the next step's time does not include rank 0's share.
+
+
+def _check_not_diverged(metrics: list[Metrics]) -> None:
+    latest = metrics[-_MOST_SKIPS_IN_A_ROW:]
+    if sum(row["grad_norm"] is None for row in latest) == _MOST_SKIPS_IN_A_ROW:
+        raise RunError(
+            f"training has diverged: no gradient since step {latest[0]['step']} has been finite. "
+            "None of them reached the weights. Lower --lr."
+        )
+
+
+def _timelines_kept(run: Run) -> int:
+    jobs = run.plan.setup.dp * sum(map(len, run.plan.jobs))
+    return max(1, min(_MOST_TIMELINES, _MOST_RECORDED_JOBS // jobs))
+
+
+def _gather_replicas(
+    world: World, run: Run, timelines: dict[int, Timeline]
+) -> dict[int, list[Timeline]]:
+    setup = run.plan.setup
+    speakers = range(0, setup.dp * setup.tp, setup.tp)  # The first rank of each replica.
+    gathered: list[Any] = [None] * world.size
+    own = timelines if world.rank in speakers else None
+    dist.gather_object(own, gathered if world.rank == 0 else None)
+    if world.rank != 0:
+        return {}
+    return {step: [gathered[rank][step] for rank in speakers] for step in timelines}
+
+
+def _check_ranks_agree(run: Run) -> None:
+    """Under torchrun, each rank has read its own node's files and flags."""
+    plan, request = run.plan, run.request
+    if request.rehearse:
+        plan = replace(plan, setup=replace(plan.setup, dp=1, tp=1))
+    flags = run.settings.model_dump(exclude={"data", "stages"}) | {
+        "steps": run.last_step,
+        "checkpoint": run.start,
+        "out": bool(request.folder),
+        "export": bool(request.export),
+    }
+    check_same_plan(plan, request.model_dump(include=_SHARED_FLAGS) | flags)

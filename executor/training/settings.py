@@ -1,0 +1,72 @@
+"""What decides a run's numbers besides its plan, and how far it has come. Checkpoints keep both."""
+
+import math
+
+from pipeloom.executor.training.request import LrSchedule, Seed, Steps, StepsOrNone
+from pipeloom.simulator.files.schema import Amount, Schema
+from pipeloom.simulator.models.spec import Model
+
+_FINE_TUNING_LR = 1e-4
+_HIGHEST_LR = 1e-3
+_LR_TIMES_HIDDEN = 0.25  # Near the rates of the GPT-3 paper's table, which fall with the width.
+_FINAL_LR_SHARE = 0.1
+
+# Low enough that a short fp16 run does not spend its first steps on overflows.
+_FIRST_LOSS_SCALE = 2.0**12
+_STEPS_TO_DOUBLE_SCALE = 200
+
+
+class Settings(Schema):
+    seed: Seed = 0
+    data: str | None = None
+    data_digest: str | None = None
+    """Tells whether `data` still holds the same tokens."""
+    stages: str | None = None
+    lr: Amount = _HIGHEST_LR
+    clip_norm: Amount = 1.0
+    """0 clips nothing."""
+    weight_decay: Amount = 0.01
+    lr_schedule: LrSchedule = "constant"
+    warmup_steps: StepsOrNone = 0
+    decay_steps: Steps | None = None
+    """The step at which a decaying rate has reached its floor."""
+
+    def lr_at(self, step: int) -> float:
+        """Return the learning rate of a step. The first is step 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.lr_schedule == "constant" or self.decay_steps is None:
+            return self.lr
+        peak_step = max(self.warmup_steps, 1)
+        done = min(1.0, (step - peak_step) / max(1, self.decay_steps - peak_step))
+        left = 1 - done if self.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * left)
+
+
+class Progress(Schema):
+    """Every random number of a run follows from its seed and these counts."""
+
+    step: int = 0
+    sequences: int = 0
+    """The position in the data."""
+    loss_scale: float = _FIRST_LOSS_SCALE
+    """Read under fp16 only."""
+    finite_steps: int = 0
+    """How many steps in a row have had a finite gradient."""
+
+    def after_step(self, sequences: int, finite: bool, scales_loss: bool) -> "Progress":
+        finite_steps = self.finite_steps + 1 if finite else 0
+        loss_scale = self.loss_scale
+        if scales_loss and finite_steps % _STEPS_TO_DOUBLE_SCALE == 0:
+            loss_scale *= 2 if finite else 0.5
+        return Progress(
+            step=self.step + 1,
+            sequences=self.sequences + sequences,
+            loss_scale=loss_scale,
+            finite_steps=finite_steps,
+        )
+
+
+def default_lr(model: Model | None, pretrained: bool) -> float:
+    from_scratch = _HIGHEST_LR if model is None else _LR_TIMES_HIDDEN / model.hidden
+    return min(from_scratch, _FINE_TUNING_LR if pretrained else _HIGHEST_LR)

@@ -1,0 +1,106 @@
+"""Writes and reads pieces of named tensors through torch.distributed.checkpoint.
+
+The files describe whole tensors, so the pieces that are read need not be those that were written.
+"""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from pipeloom.executor.training.slots import Piece
+from pipeloom.simulator.errors import InputError, RunError
+
+
+class Sharded(NamedTuple):
+    whole_shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
+def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> set[str]:
+    """Return the names of all ranks' files. A piece that several ranks hold is written once."""
+    try:
+        metadata = dcp.save(
+            {}, storage_writer=dcp.FileSystemWriter(folder), planner=_Saver(tensors)
+        )
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise RunError(f"rank {rank} could not write {folder}: {cause}") from None
+    return {".metadata", *(place.relative_path for place in metadata.storage_data.values())}
+
+
+def read_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:
+    """Fill the pieces in. A rank reads by itself, and only the parts that it needs."""
+    reader = dcp.FileSystemReader(folder)
+    try:
+        metadata = reader.read_metadata()
+        reader.set_up_storage_reader(metadata, is_coordinator=True)
+        items = []
+        for key, (whole_shape, pieces) in tensors.items():
+            stored = metadata.state_dict_metadata.get(key)
+            if not isinstance(stored, TensorStorageMetadata) or stored.size != whole_shape:
+                found = tuple(stored.size) if isinstance(stored, TensorStorageMetadata) else "none"
+                raise InputError(
+                    f"{folder} does not match this model: it needs {key} of shape {whole_shape}, "
+                    f"and the checkpoint has {found}.",
+                    "resume",
+                )
+            items += create_read_items_for_chunk_list(key, stored, list(map(_chunk, pieces)))
+        reader.read_data(LoadPlan(items), _Loader(tensors)).wait()
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{folder} is damaged: {cause}", "resume") from None
+
+
+class _Saver(dcp.DefaultSavePlanner):
+    def __init__(self, tensors: Mapping[str, Sharded]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._shapes = {key: torch.Size(tensor.whole_shape) for key, tensor in tensors.items()}
+        self._pieces = {
+            MetadataIndex(key, piece.offsets): piece
+            for key, tensor in tensors.items()
+            for piece in tensor.pieces
+        }
+
+    def create_local_plan(self) -> SavePlan:
+        def item(index: MetadataIndex, piece: Piece) -> WriteItem:
+            properties = TensorProperties(piece.values.dtype)
+            data = TensorWriteData(_chunk(piece), properties, self._shapes[index.fqn])
+            return WriteItem(index, WriteItemType.SHARD, tensor_data=data)
+
+        return SavePlan([item(index, piece) for index, piece in self._pieces.items()])
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self._pieces[index].values
+
+
+class _Loader(dcp.DefaultLoadPlanner):
+    def __init__(self, tensors: Mapping[str, Sharded]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        assert index.index is not None
+        return self._tensors[index.fqn].pieces[index.index].values
+
+
+def _chunk(piece: Piece) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(piece.offsets), piece.values.shape)

@@ -1,0 +1,129 @@
+"""A slot is the part of one of the model's tensors that a rank answers for.
+
+It knows the tensor's name and shape in the unsharded model, and where the rank's part lies in it.
+Checkpoints, clipping, verification and export all go by slots, so none of them knows the layout.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pipeloom.executor.parallel.sharding import Block, sharding_of
+from pipeloom.executor.pipeline import Pipeline
+
+Tied = Sequence[Sequence[tuple[int, str]]]
+
+
+class Piece(NamedTuple):
+    """A box of a whole tensor. `values` is a view, so writing to it changes the rank's tensor."""
+
+    offsets: tuple[int, ...]
+    values: Tensor
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        boxes = zip(self.offsets, self.values.shape)
+        return whole[tuple(slice(offset, offset + size) for offset, size in boxes)]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    name: str  # Tied copies share one.
+    tensor: Tensor  # A parameter or a buffer. A scalar counts as one row.
+    rows: range  # Of `tensor`: all of them, or this replica's under ZeRO.
+    counted: bool = True  # The counted slots of all ranks hold each element exactly once.
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        sharding = sharding_of(self.tensor)
+        return sharding.whole_shape if sharding else tuple(self.tensor.shape) or (1,)
+
+    def own(self, like_tensor: Tensor) -> Tensor:
+        """Return a view of this slot's rows in the tensor, or in another of its shape."""
+        rows: Tensor = torch.atleast_1d(like_tensor.detach())
+        return rows[self.rows.start : self.rows.stop]
+
+    def pieces(self, own: Tensor) -> list[Piece]:
+        """Place the slot's rows in the whole tensor. A vocabulary's padding is in no piece."""
+        sharding = sharding_of(self.tensor)
+        dim = sharding.dim if sharding else 0
+        held = self.rows if dim == 0 else range(own.size(dim))
+        pieces = []
+        for block in sharding.blocks if sharding else [Block(0, 0, self.whole_shape[0])]:
+            first = max(block.local_start, held.start)
+            length = min(block.local_start + block.length, held.stop) - first
+            if length > 0 and own.numel():
+                offsets = [self.rows.start] + [0] * (own.ndim - 1)
+                offsets[dim] = block.start + first - block.local_start
+                pieces.append(Piece(tuple(offsets), own.narrow(dim, first - held.start, length)))
+        return pieces
+
+
+def slots_of_rank(pipeline: Pipeline, tied: Tied, shards_optimizer: bool) -> list[Slot]:
+    """Return this rank's slots. Every rank must call it."""
+    tensors = _tensors(pipeline.stages)
+    keys = {key for listed in gather_objects(list(tensors)) for key in listed}
+    names = _names(sorted(keys), tied)
+    first_replica, first_peer = (pipeline.mesh.get_local_rank(axis) == 0 for axis in ("dp", "tp"))
+    slots: dict[Tensor, Slot] = {}
+    for key, tensor in tensors.items():
+        rows, is_split, is_copy = _all_rows(tensor), False, False
+        if isinstance(tensor, nn.Parameter):
+            is_split = shards_optimizer and tensor.requires_grad
+            is_copy = pipeline.is_tied_copy(tensor)
+            rows = rows[pipeline.owned_rows(tensor)] if is_split else rows
+        counted = (is_split or first_replica) and (bool(sharding_of(tensor)) or first_peer)
+        slots.setdefault(tensor, Slot(names[key], tensor, rows, counted and not is_copy))
+    return list(slots.values())
+
+
+def slots_of_stages(stages: Mapping[int, nn.Module], tied: Tied) -> list[Slot]:
+    """Return a slot with all the rows of each tensor. `stages` is the whole model."""
+    tensors = _tensors(stages)
+    names = _names(list(tensors), tied)
+    return [whole_slot(names[key], tensor) for key, tensor in tensors.items()]
+
+
+def whole_slot(name: str, tensor: Tensor) -> Slot:
+    return Slot(name, tensor, _all_rows(tensor))
+
+
+def whole_shapes(slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of every rank's slots, in one order on all of them."""
+    gathered = gather_objects({slot.name: slot.whole_shape for slot in slots})
+    return {name: shape for shapes in gathered for name, shape in shapes.items()}
+
+
+def gather_objects(own: object) -> list[Any]:
+    """Return every rank's object."""
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
+
+
+def _all_rows(tensor: Tensor) -> range:
+    return range(tensor.size(0) if tensor.ndim else 1)
+
+
+def _tensors(stages: Mapping[int, nn.Module]) -> dict[tuple[int, str], Tensor]:
+    tensors: dict[tuple[int, str], Tensor] = {}
+    for index, stage in stages.items():
+        persistent = stage.state_dict().keys()
+        buffers = [(name, buffer) for name, buffer in stage.named_buffers() if name in persistent]
+        tensors |= {(index, name): tensor for name, tensor in [*stage.named_parameters(), *buffers]}
+    return tensors
+
+
+def _names(keys: Sequence[tuple[int, str]], tied: Tied) -> dict[tuple[int, str], str]:
+    """Names that several stages use get their stage's number, which ties them to the split."""
+    first_copies = {(stage, name): tuple(group[0]) for group in tied for stage, name in group}
+    originals = {key: first_copies.get(key, key) for key in keys}
+    distinct = set(originals.values())
+    clash = len({name for _, name in distinct}) < len(distinct)
+    return {
+        key: f"stage{stage}.{name}" if clash else str(name)
+        for key, (stage, name) in originals.items()
+    }

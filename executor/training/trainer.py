@@ -1,0 +1,135 @@
+"""One rank's model, data and optimizer. Every rank calls each method together."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pipeloom.executor.launch import World
+from pipeloom.executor.mesh import build_mesh
+from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.training.batches import read_batch, replica_numbers
+from pipeloom.executor.training.checkpoint import load_slots, load_training_state
+from pipeloom.executor.training.optimizer import Optimizer
+from pipeloom.executor.training.run import Metrics, Run, Verification
+from pipeloom.executor.training.slots import slots_of_rank, whole_shapes
+from pipeloom.executor.training.verifying import verify_gradients
+from pipeloom.executor.training.workload import make_workload
+
+
+class RankModel:
+    """The rank's stages, in their pipeline."""
+
+    def __init__(self, world: World, run: Run) -> None:
+        world.doing("loading the model", open_ended=True)
+        setup = run.plan.setup
+        self.world, self.run = world, run
+        mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
+        self.dp_rank = mesh.get_local_rank("dp")
+        self.workload = workload = make_workload(run, mesh, world.device)
+        shards_optimizer = bool(setup.zero) and setup.dp > 1 and run.request.kind == "training"
+        self.pipeline = pipeline = Pipeline(
+            run.plan,
+            workload.build_stage,
+            workload.loss_fn,
+            mesh=mesh,
+            tied=workload.tied,
+            device=world.device,
+            timeout_s=world.group_timeout_s,
+            shard_gradients=shards_optimizer,
+        )
+        world.activity = lambda: pipeline.activity
+        self.slots = slots_of_rank(pipeline, workload.tied, shards_optimizer)
+
+
+class Evaluator(RankModel):
+    def __init__(self, world: World, run: Run) -> None:
+        super().__init__(world, run)
+        if run.checkpoint:
+            load_slots(run.checkpoint, self.slots)
+
+    def step(self, step: int) -> Metrics:
+        """The data is read once at most, so the last batch may be short."""
+        setup, dataset = self.run.plan.setup, self.workload.dataset
+        numbers = replica_numbers(setup, (step - 1) * setup.global_batch_size, self.dp_rank)
+        unseen = range(numbers.start, min(numbers.stop, len(dataset)))
+        loss = self.pipeline.evaluate(*read_batch(dataset, self.run.settings.seed, unseen))
+        return {"loss": _finite(loss), "count": float(self.pipeline.count)}
+
+
+class Trainer(RankModel):
+    def __init__(self, world: World, run: Run) -> None:
+        super().__init__(world, run)
+        self.progress = run.start
+        self.optimizer = Optimizer(self.pipeline, self.slots, run.settings, self.workload.unrounded)
+        self.workload.unrounded.clear()
+        self._scales_loss = run.plan.setup.dtype == "fp16"
+        if run.checkpoint:
+            world.doing("reading the checkpoint", open_ended=True)
+            load_training_state(run.checkpoint, self.optimizer)
+            self.pipeline.gather_parameters()
+
+    def step(self, step: int) -> Metrics:
+        lr, loss_scale = self.run.settings.lr_at(step), self._loss_scale
+        loss = self._add_gradients(loss_scale)
+        norm = _finite(self.optimizer.step(lr))  # The step's first wait for the device.
+        batch_size = self.run.plan.setup.global_batch_size
+        self.progress = self.progress.after_step(batch_size, norm is not None, self._scales_loss)
+        metrics: Metrics = {"loss": _finite(loss), "grad_norm": norm, "lr": lr}
+        return metrics | ({"loss_scale": loss_scale} if self._scales_loss else {})
+
+    def verify(self) -> Verification:
+        """Check the next step's gradients, and leave no trace in the run."""
+        stages = self.pipeline.stages.values()
+        # A user's dropout draws from a stream that depends on the layout.
+        switched = [m for stage in stages for m in stage.modules() if m.training]
+        switched = switched if self.run.settings.stages else []
+        for module in switched:
+            module.training = False
+        loss_scale = self._loss_scale
+        while True:
+            self.world.doing("computing the gradients to verify")
+            self._add_gradients(loss_scale)
+            if loss_scale <= 1 or self._gradients_are_finite():
+                break
+            self.optimizer.drop_gradients()
+            loss_scale /= 4
+        verification = verify_gradients(self.world, self.run, self.slots, loss_scale)
+        self.optimizer.drop_gradients()
+        for module in switched:
+            module.training = True
+        return verification
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """Return the whole model in fp32, in host memory, on rank 0."""
+        counted = [(slot, own) for slot, own in self.optimizer.weights() if slot.counted]
+        weights = {}
+        for name, shape in whole_shapes(self.slots).items():
+            self.world.doing(f"gathering {name}")
+            whole = torch.zeros(shape, device=self.world.device)
+            for slot, own in counted:
+                for piece in slot.pieces(own) if slot.name == name else ():
+                    piece.part_of(whole).copy_(piece.values)
+            dist.reduce(whole, 0)
+            if self.world.rank == 0:
+                weights[name] = whole.cpu()
+        return weights
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.progress.loss_scale if self._scales_loss else 1.0
+
+    def _add_gradients(self, loss_scale: float) -> Tensor:
+        numbers = replica_numbers(self.run.plan.setup, self.progress.sequences, self.dp_rank)
+        self.workload.seed_step(self.pipeline.stages.values(), numbers.start)
+        inputs, targets = read_batch(self.workload.dataset, self.run.settings.seed, numbers)
+        return self.pipeline.step(inputs, targets, loss_scale=loss_scale)
+
+    def _gradients_are_finite(self) -> bool:
+        return bool(self.optimizer.gradient_norm().isfinite())
+
+
+def _finite(value: Tensor) -> float | None:
+    number = float(value)
+    return number if math.isfinite(number) else None

@@ -1,0 +1,107 @@
+"""A workload is a run's model, loss and data on one rank, whether built in or the user's own."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from pipeloom.executor.loss import LossFunction
+from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
+from pipeloom.executor.models.building import DTYPES
+from pipeloom.executor.training.batches import Dataset
+from pipeloom.executor.training.own_stages import load_own_stages
+from pipeloom.executor.training.run import Run
+from pipeloom.executor.training.slots import Tied
+from pipeloom.simulator.errors import InputError
+
+
+class Workload(Protocol):
+    stage_count: int
+    loss_fn: LossFunction
+    tied: Tied
+    dataset: Dataset
+    unrounded: dict[Tensor, Tensor]  # The fp32 values that 16-bit parameters were made from.
+
+    def build_stage(self, index: int) -> nn.Module: ...
+
+    def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
+        """Make the next step's random numbers follow from the replica's first sample number."""
+
+
+def make_workload(run: Run, mesh: DeviceMesh | None, device: torch.device) -> Workload:
+    """Without a mesh, return the whole model as one process holds it."""
+    if run.settings.stages is None:
+        return _BuiltIn(run, mesh, device)
+    return _Own(run.settings.stages, run, mesh, device)
+
+
+class _BuiltIn:
+    def __init__(self, run: Run, mesh: DeviceMesh | None, device: torch.device) -> None:
+        assert run.tokens is not None
+        self._run, self._device, self._is_whole = run, device, mesh is None
+        setup = run.plan.setup
+        self._group = mesh.get_group("tp") if mesh and setup.tp > 1 else None
+        self.stage_count = 1 if self._is_whole else setup.stage_count
+        self.tied: Tied = () if self._is_whole else tied_groups(run.plan)
+        self.loss_fn: LossFunction = make_loss(
+            replace(setup, tp=1, sequence_parallel=False) if self._is_whole else setup, self._group
+        )
+        self.dataset = run.tokens
+        self.unrounded: dict[Tensor, Tensor] = {}
+
+    def build_stage(self, index: int) -> nn.Module:
+        run, device = self._run, self._device
+        plan, seed, fresh = run.plan, run.settings.seed, run.checkpoint is None
+        if self._is_whole:
+            return build_whole(plan, seed=seed, device=device, initialize=fresh)
+        seeds_masters = fresh and run.request.kind == "training"
+        stage = build_stage(
+            plan,
+            index,
+            group=self._group,
+            seed=seed,
+            device=device,
+            dtype=torch.float32 if seeds_masters else None,
+            initialize=fresh,
+        )
+        for parameter in stage.parameters():
+            self.unrounded[parameter] = parameter.data
+            parameter.data = parameter.data.to(DTYPES[plan.setup.dtype])
+        return stage
+
+    def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
+        for stage in stages:
+            vars(stage)["first_sequence"] = first_sample
+
+
+class _Own:
+    def __init__(self, name: str, run: Run, mesh: DeviceMesh | None, device: torch.device) -> None:
+        self._seed, self._device = run.settings.seed, device
+        self._pp_rank = mesh.get_local_rank("pp") if mesh else 0
+        self._seed_torch("description")
+        self._own = own = load_own_stages(name, run.plan, mesh)
+        dataset = run.tokens if own.dataset is None else own.dataset
+        assert dataset is not None
+        self.stage_count = len(run.plan.stages)
+        self.loss_fn, self.tied, self.dataset = own.loss_fn, own.tied, dataset
+        self.unrounded: dict[Tensor, Tensor] = {}
+
+    def build_stage(self, index: int) -> nn.Module:
+        self._seed_torch("stage", index)
+        stage: object = self._own.build_stage(index)
+        if not isinstance(stage, nn.Module):
+            found = type(stage).__name__
+            raise InputError(f"build_stage({index}) should return an nn.Module, not a {found}.")
+        return stage.to(self._device)
+
+    def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
+        # Tensor-parallel peers share a seed, since they must drop the same replicated values.
+        self._seed_torch("step", first_sample, self._pp_rank)
+
+    def _seed_torch(self, *address: object) -> None:
+        digest = hashlib.blake2b(repr((self._seed, *address)).encode(), digest_size=7).digest()
+        torch.manual_seed(int.from_bytes(digest))
