@@ -57,8 +57,8 @@ def _print_analysis(analysis: Analysis) -> None:
     out.print(Group(stages, "", timeline_chart(analysis.measured, out.width)))
     say(f"{LEGEND}\n", "dim")
     path = analysis.critical_path
-    stage, count = Counter(job.stage for job in path).most_common(1)[0]
+    busiest, count = Counter(job.stage for job in path).most_common(1)[0]
     shown = " ".join(map(str, path[:_MOST_PATH_JOBS])) + (" …" if path[_MOST_PATH_JOBS:] else "")
-    say(f"Critical path, with {count} of its {len(path)} jobs on stage {stage}: {shown}")
+    say(f"Critical path, with {count} of its {len(path)} jobs on stage {busiest}: {shown}")
     for sentence in analysis.summary:
         say(sentence)

@@ -32,7 +32,7 @@ def timeline_chart(timeline: Timeline, width: int, axis_ms: float | None = None)
     chart = Text(no_wrap=True)
     for rank in shown:
         chart.append(f"rank {rank}".ljust(_LABEL_WIDTH - 1) + " ", "dim")
-        spans = [*timeline.jobs[rank], *timeline.closing[rank]]
+        spans: list[JobSpan | ClosingSpan] = [*timeline.jobs[rank], *timeline.closing[rank]]
         chart.append(_row(spans, [(column + 0.5) * column_ms for column in range(drawn)]))
         chart.append("\n")
     end = duration(timeline.step_ms)

@@ -115,7 +115,7 @@ Program = tuple[Action, ...]
 
 
 def transfers_in(action: Action) -> tuple[Send | Receive, ...]:
-    if isinstance(action, Send | Receive):
+    if type(action) is Send or type(action) is Receive:
         return (action,)
     return action.parts if isinstance(action, Fused) else ()
 

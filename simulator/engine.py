@@ -5,8 +5,9 @@ from typing import cast
 
 from simpy import Environment, Event, Timeout
 
-from pipeloom.simulator.actions import Fused, Message, Receive, Send, input_of
+from pipeloom.simulator.actions import Message, Receive, Send, input_of, transfers_in
 from pipeloom.simulator.closing import closing_steps, time_closing
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.jobs import KINDS, Job
 from pipeloom.simulator.memory import held_gib, resident_gib
@@ -17,6 +18,7 @@ from pipeloom.simulator.timeline import JobSpan, MemorySample, Timeline, Transfe
 Process = Generator[Event, float, float]
 
 
+@collector_paused()
 def run_engine(plan: Plan, draft: Draft) -> Timeline:
     """Simulate a checked plan. `draft` holds its costs."""
     engine = _Engine(draft)
@@ -43,25 +45,23 @@ class _Links:
         self.arrivals: dict[tuple[int, str, int], float] = {}
         self._env = env
         self._costs = draft.costs
-        self._half_posted: set[Message] = set()
+        self._first_ends: dict[Message, Send | Receive] = {}
         self._free_ms: dict[tuple[int, int], float] = {}
         self._awaited: dict[tuple[int, str, int], Event] = {}
 
-    def post(self, message: Message, source: int, target: int) -> None:
-        if message not in self._half_posted:
-            self._half_posted.add(message)
+    def post(self, transfer: Send | Receive, rank: int, now_ms: float) -> None:
+        """Post one end of a transfer. The second end starts it."""
+        message = transfer.message
+        if self._first_ends.pop(message, None) is None:
+            self._first_ends[message] = transfer
             return
-        self._half_posted.remove(message)
-        start_ms = self._env.now
-        if self._costs.links_queue:
-            start_ms = max(start_ms, self._free_ms.get((source, target), 0.0))
-        end_ms = self._free_ms[source, target] = (
-            start_ms + self._costs.transfer_ms[message.boundary]
-        )
-        self.spans.append(TransferSpan(message, source, target, start_ms, end_ms))
+        link = (rank, transfer.peer) if type(transfer) is Send else (transfer.peer, rank)
+        start_ms = max(now_ms, self._free_ms.get(link, 0.0)) if self._costs.links_queue else now_ms
+        end_ms = self._free_ms[link] = start_ms + self._costs.transfer_ms[message.boundary]
+        self.spans.append(TransferSpan(message, link[0], link[1], start_ms, end_ms))
         self.arrivals[message] = end_ms
-        if message in self._awaited:
-            self._awaited.pop(message).succeed(end_ms)
+        if waiting := self._awaited.pop(message, None):
+            waiting.succeed(end_ms)
 
     def departure(self, message: tuple[int, str, int]) -> Event:
         """Return an event that gives the arrival time of a message that has yet to leave."""
@@ -88,8 +88,11 @@ class _Engine:
         sending: list[Message] = []
         clock = 0.0
         for action in plan.programs[rank]:
-            if not isinstance(action, Job):
-                self._post(action, rank, sending if blocking else None)
+            if type(action) is not Job:
+                for transfer in transfers_in(action):
+                    links.post(transfer, rank, clock)
+                    if blocking and type(transfer) is Send:
+                        sending.append(transfer.message)
                 continue
             stage, kind, micro_batch = action
             if sending:
@@ -107,19 +110,8 @@ class _Engine:
                 span = JobSpan(action, clock, clock + durations[stage][kind][micro_batch])
             spans.append(span)
             clock = span.end_ms
-            yield Timeout(env, max(0.0, clock - env.now))
+            yield Timeout(env, abs(clock - env.now))  # Rounding may leave it just under 0.
         return (yield from self._sent(sending, clock))
-
-    def _post(self, action: object, rank: int, sending: list[Message] | None) -> None:
-        if isinstance(action, Receive):
-            self.links.post(action.message, action.peer, rank)
-        elif isinstance(action, Send):
-            self.links.post(action.message, rank, action.peer)
-            if sending is not None:
-                sending.append(action.message)
-        elif isinstance(action, Fused):
-            for part in action.parts:
-                self._post(part, rank, sending)
 
     def _arrival(self, message: tuple[int, str, int]) -> Process:
         if message in self.links.arrivals:

@@ -9,11 +9,13 @@ early enough to lose no time.
 
 from pipeloom.simulator.actions import Action, Receive, Send, output_of
 from pipeloom.simulator.closing import closing_actions, closing_steps
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.scoring import job_ends
 
 
+@collector_paused()
 def lower(draft: Draft) -> Plan:
     placement = [stage.rank for stage in draft.stages]
     programs: list[list[Action]] = [[] for _ in draft.jobs]

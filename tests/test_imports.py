@@ -54,8 +54,9 @@ def test_importing_the_package_changes_no_global_state():
     unchanged = python(
         "import gc, importlib, logging, os, pkgutil, random, signal, sys, threading\n"
         "import fastapi, ortools.sat.python.cp_model, torch, torch._dynamo\n"
-        "def state(): return (dict(os.environ), random.getstate(), list(logging.root.handlers),\n"
-        "    logging.root.level, [signal.getsignal(s) for s in (2, 15)], threading.active_count(),\n"
+        "def state(): return (dict(os.environ), random.getstate(), [*logging.root.handlers],\n"
+        "    logging.root.level, [signal.getsignal(s) for s in (2, 15)],\n"
+        "    threading.active_count(),\n"
         "    torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist(),\n"
         "    torch.nn.Linear.forward, sys.getrecursionlimit(), sys.excepthook, gc.isenabled())\n"
         "before = state()\n"

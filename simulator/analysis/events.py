@@ -30,6 +30,7 @@ class Trace(NamedTuple):
     process_names: dict[str, str]
     thread_names: dict[tuple[str, str], str]
     rank: int | None
+    world_size: int | None
 
 
 def parse_trace(document: object, source: str) -> Trace:
@@ -38,8 +39,10 @@ def parse_trace(document: object, source: str) -> Trace:
     if not isinstance(entries, list):
         raise InputError(f"{source}: not a trace: it has no list of events. {HOW_TO_RECORD}")
     info = header.get("distributedInfo")
-    rank = info.get("rank") if isinstance(info, Mapping) else None
-    trace = Trace(source, [], {}, {}, rank if type(rank) is int else None)
+    stated = [
+        info.get(key) if isinstance(info, Mapping) else None for key in ("rank", "world_size")
+    ]
+    trace = Trace(source, [], {}, {}, *(value if type(value) is int else None for value in stated))
     for index, entry in enumerate(entries):
         try:
             _add(trace, entry)

@@ -11,7 +11,18 @@ from pipeloom.simulator.timeline import OPTIMIZER, ClosingSpan, JobSpan
 _JOB = r"[0-9]{1,9}[FBIW][0-9]{1,9}"
 _STAGED = re.compile(rf"PP:(?:({_JOB})|\(({_JOB});({_JOB})\)OVERLAP_F_B)")
 _GPIPE = re.compile(r"(F|B)(?:orward|ackward) ([0-9]{1,9})")
-_RECEIVE = re.compile(r"PP:([0-9]{1,9})RECV_([FB])([0-9]{1,9})")
+_RECEIVE = re.compile(r"PP:[0-9]{1,9}RECV_[FB][0-9]{1,9}")
+_SEND_FORWARD = re.compile(r"PP:([0-9]{1,9})SEND_F[0-9]{1,9}")
+
+
+def fewest_stages(trace: Trace) -> int:
+    """Return how many stages the pipeline must have, to notice that its last files are missing."""
+    names = {event.name for event in trace.events}
+    if any(map(_GPIPE.fullmatch, names)):  # These labels name no stage, so every rank is one.
+        return trace.world_size or 1
+    return max(
+        (int(sent[1]) + 2 for sent in map(_SEND_FORWARD.fullmatch, names) if sent), default=1
+    )
 
 
 class _Events:

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from pipeloom.simulator.analysis.events import HOW_TO_RECORD, Trace
-from pipeloom.simulator.analysis.labels import RankTrace
+from pipeloom.simulator.analysis.labels import RankTrace, fewest_stages
 from pipeloom.simulator.analysis.steps import (
     JobSpans,
     Replica,
@@ -46,6 +46,11 @@ def read_profiler_traces(traces: Sequence[Trace]) -> list[TracedStep]:
     if len(set(map(len, peers))) > 1:
         raise InputError("some stages have more traces than others. Give one file for every rank.")
     pipelines = [_pipeline_steps(pipeline) for pipeline in zip(*peers)]
+    found, needed = len(pipelines[0][0].placement), max(map(fewest_stages, traces))
+    if found < needed:
+        raise InputError(
+            f"the traces hold {found} of {needed} stages. Give one file for every rank."
+        )
     return [
         TracedStep(max(replica.timeline.step_ms for replica in step), dict(enumerate(step)))
         for step in zip(*pipelines)
@@ -84,7 +89,10 @@ def _pipeline_steps(ranks: Sequence[list[_RankStep]]) -> list[Replica]:
     offsets = _clock_offsets([[rank.jobs for rank in step] for step in steps])
     steps = [tuple(rank.shifted(ms) for rank, ms in zip(step, offsets)) for step in steps]
     transfer_ms, overhead_ms = observed_delays([[rank.jobs for rank in step] for step in steps])
-    timelines = (traced_timeline(*zip(*step), transfer_ms) for step in steps)
+    timelines = (
+        traced_timeline([rank.jobs for rank in step], [rank.closing for rank in step], transfer_ms)
+        for step in steps
+    )
     return [Replica(timeline, placement, transfer_ms, overhead_ms) for timeline in timelines]
 
 

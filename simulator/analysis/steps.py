@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -63,7 +62,7 @@ def observed_delays(steps: Sequence[JobSpans]) -> tuple[dict[int, float], dict[i
     for jobs in steps:
         made = {user.job: (message, maker) for message, _, _, maker, user in handovers(jobs)}
         for rank, spans in enumerate(jobs):
-            for before, span in pairwise([None, *spans]):
+            for before, span in zip([None, *spans], spans):
                 message, maker = made.get(span.job, (None, None))
                 if message and maker and (before is None or maker.end_ms > before.end_ms):
                     transfers[message.boundary].append(span.start_ms - maker.end_ms)

@@ -45,8 +45,8 @@ def read_worker_traces(traces: Sequence[Trace]) -> list[TracedStep]:
     """Return the steps that are whole. A recording may start or stop in the middle of one."""
     steps: defaultdict[int, dict[int, Workers]] = defaultdict(dict)
     for trace in traces:
-        for step, dp_rank, pp_rank, event in _located(trace):
-            steps[step].setdefault(dp_rank, {}).setdefault(pp_rank, []).append(event)
+        for number, dp_rank, pp_rank, event in _located(trace):
+            steps[number].setdefault(dp_rank, {}).setdefault(pp_rank, []).append(event)
     pp = 1 + max(rank for step in steps.values() for workers in step.values() for rank in workers)
     if pp > MAX_RANKS:
         raise InputError(f"the trace has {pp:,} pipeline ranks; the limit is {MAX_RANKS}.")

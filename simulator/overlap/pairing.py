@@ -72,7 +72,7 @@ def _without_deadlock(draft: Draft, pairs: Pairs) -> Pairs:
 
 
 def _keep_what_helps(draft: Draft, cutter: Cutter) -> Draft:
-    """Start from the fastest rule, or from no pairs, then change a group at a time if that helps."""
+    """Start from no pairs, and change a group of them at a time while that helps."""
     rules: tuple[Rule, ...] = ("best", "late", "paddle")
     offers = [_that_fit(draft, cutter, _possible_pairs(draft, cutter, rule)) for rule in rules]
     step_ms, kept = score(draft), draft

@@ -50,7 +50,8 @@ class OverlapReport:
             return f"{hides}, but no pair shortens this schedule's step, so the plan keeps none."
         if change < 0:
             return f"{hides}, and the step is {percent(-change)} shorter than with weight_grad."
-        return f"{hides}, and overlap loses: the step is {percent(change)} longer than with weight_grad."
+        longer = f"the step is {percent(change)} longer than with weight_grad"
+        return f"{hides}, but overlap loses: {longer}."
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `pipeloom overlap --json` prints."""

@@ -50,7 +50,7 @@ def issue(
     """Return when the compute stream, and the op's own list, are free after it.
 
     The arguments say when the stream and the two lists were free before. A list is free later than
-    the stream only while its collective runs, so the later list also marks the communication stream.
+    the stream only while its collective runs, so the later list marks the communication stream.
     """
     start_us = own_us if own_us > compute_us else compute_us
     if op.collective:

@@ -18,7 +18,8 @@ from tests.strategies import mutated
 EXPECTED = Scenario(pp=2, micro_batches=1000, recompute="full", model="tiny", slow_ranks={1: 1.5})
 TYPED = {
     "s.yaml": "PP: '2'\nMicro-Batches: 1e3\nrecompute: Full\nmodel: tiny\nslow_ranks: {1: 1.5}\n\n",
-    "s.toml": 'pp = 2\nmicro-batches = 1e3\nrecompute = "FULL"\nmodel = "tiny"\nslow_ranks.1 = 1.5\n',
+    "s.toml": 'pp = 2\nmicro-batches = 1e3\nrecompute = "FULL"\n'
+    'model = "tiny"\nslow_ranks.1 = 1.5\n',
     "S.JSON": '{"pp": 2.0,\n"micro batches": "1e3", "recompute": "full", "model": "tiny",\n'
     '"slow_ranks": {"1": "1.5"}, "dp": null, "$schema": "scenario.schema.json"}',
 }
