@@ -1,4 +1,4 @@
-"""Judges the orders for one placement. Whoever proposes one, it counts as the simulator scores it."""
+"""Judges one placement's orders by the simulator's own rules, whoever proposed them."""
 
 from dataclasses import replace
 from functools import cached_property

@@ -19,7 +19,6 @@ class Policy(NamedTuple):
     """How one stage's jobs are chosen."""
 
     reserved: int  # For how many micro-batches the rank's earlier stages must leave it room.
-    in_flight: int  # How many forwards it may run ahead of its backwards.
     whole: range  # The micro-batches whose backward is not split.
     forward_bias_ms: float  # Added to its forwards' tails.
     weight_bias_ms: float  # Added to its weight gradients' tails.
@@ -67,6 +66,7 @@ class _Rank:
         self._stages = {index: stages[index] for index in reversed(problem.stages_on[rank])}
         self._micro_batches = problem.micro_batches
         self._room_gib = problem.safe_room_gib(rank)
+        self._workspace_gib = problem.room_gib[rank] - self._room_gib
         work_ms = sum(sum(stage.least_ms) for stage in self._stages.values())
         self._left_ms = problem.micro_batches * work_ms + problem.closing_ms[rank]
         self.free_ms = 0.0
@@ -102,8 +102,7 @@ class _Rank:
                 tail = tails[INPUT][backward]
                 options.append((max(arrival, now_ms), -tail, work.ms["I"], index, INPUT))
             arrival = stage.arrivals[FORWARD][forward]
-            may_begin = forward - backward < policy.in_flight and work.activation_gib <= room_gib
-            if may_begin and arrival < inf:
+            if arrival < inf and work.activation_gib <= room_gib:
                 tail = tails[FORWARD][forward] + policy.forward_bias_ms
                 options.append((max(arrival, now_ms), -tail, work.ms["F"], index, FORWARD))
             if stage.held:
@@ -130,8 +129,10 @@ class _Rank:
         else:
             micro_batch = stage.backwards
             stage.backwards += 1
+            can_split = work.workspace_gib["I"] <= self._room_gib + self._workspace_gib
             self._room_gib += work.activation_gib
-            if micro_batch in stage.policy.whole or work.weight_grad_gib > self._room_gib:
+            can_split = can_split and work.weight_grad_gib <= self._room_gib
+            if not can_split or micro_batch in stage.policy.whole:
                 kind = "B"
                 self._left_ms -= stage.least_ms[WEIGHT]
             else:

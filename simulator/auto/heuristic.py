@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import accumulate
-from math import ceil, inf
+from math import inf
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
@@ -24,7 +24,6 @@ class _Knobs(NamedTuple):
     waiting_bias: float = 0.0
     extra_life: float = 0.0  # Added to its activations' lifetime when the room is shared out.
     lent: float = 0.0  # The micro-batches of its share that it does not reserve.
-    ahead: float = inf  # Micro-batches in flight, on top of those that a steady pipeline needs.
     split_first: float = 0.0  # Backwards that are split although a whole one costs less.
     split_last: float = 0.0
 
@@ -55,9 +54,7 @@ def _starts(problem: Problem) -> list[list[_Knobs]]:
     # A split pays where the pipeline drains, and more so the farther the gradient has to go.
     draining = [_Knobs(split_last=min(index, ranks)) for index in range(len(problem.stages))]
     both_ends = [knobs._replace(split_first=knobs.split_last / 2) for knobs in draining]
-    starts = [draining, always_split, both_ends, [_Knobs() for _ in problem.stages]]
-    # Forwards that run far ahead take the room that held weight gradients need.
-    return starts + [[knobs._replace(ahead=1.0) for knobs in start] for start in starts]
+    return [both_ends, draining, always_split, [_Knobs() for _ in problem.stages]]
 
 
 def _turned(knobs: list[_Knobs], names: Sequence[str], dice: Random) -> list[_Knobs]:
@@ -69,8 +66,7 @@ def _turned(knobs: list[_Knobs], names: Sequence[str], dice: Random) -> list[_Kn
         name, turn = dice.choice(names), dice.gauss(0, dice.choice((0.5, 1, 3)))
         afresh = dice.random() < 0.3
         for stage in stages:
-            value = getattr(knobs[stage], name)
-            value = 0.0 if afresh or value == inf else value
+            value = 0.0 if afresh else getattr(knobs[stage], name)
             knobs[stage] = knobs[stage]._replace(**{name: value + turn})
     return knobs
 
@@ -89,13 +85,12 @@ class _Builder:
             (trip_ms + stage.ms["W"]) / self._job_ms
             for stage, trip_ms in zip(stages, reversed(list(accumulate(trips))))
         ]
-        self._period = 3 * len(stages) / len(problem.room_gib)  # A rank's jobs per micro-batch.
         self._tails = lru_cache(maxsize=4)(self._find_tails)
         self.useful_knobs = ["forward_bias", "weight_bias", "waiting_bias"]
         if len(stages) > len(problem.room_gib):
             self.useful_knobs += ["extra_life", "lent"]
         if not all(stage.splits_for_free for stage in stages):
-            self.useful_knobs += ["ahead", "split_first", "split_last"]
+            self.useful_knobs += ["split_first", "split_last"]
 
     def build(self, knobs: Sequence[_Knobs]) -> Order | None:
         shares = self._share_room(knobs)
@@ -105,10 +100,8 @@ class _Builder:
     def _policy(self, stage: int, knobs: _Knobs, share: int) -> Policy:
         count = self._problem.micro_batches
         whole = range(round(knobs.split_first), count - round(knobs.split_last))
-        in_flight = max(1, ceil(min(self._lives[stage] / self._period + knobs.ahead, count)))
         return Policy(
-            reserved=max(1, min(share - round(knobs.lent), share, in_flight)),
-            in_flight=in_flight,
+            reserved=max(1, share - max(0, round(knobs.lent))),
             whole=range(0) if self._problem.stages[stage].splits_for_free else whole,
             forward_bias_ms=knobs.forward_bias * self._job_ms,
             weight_bias_ms=knobs.weight_bias * self._job_ms,

@@ -9,7 +9,6 @@ renamed order is as fast and as small.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf
 from typing import NamedTuple
 
 from pipeloom.simulator.closing import closing_steps, time_closing
@@ -70,9 +69,9 @@ class Problem:
         return 3 * len(self.stages) * self.micro_batches
 
     def safe_room_gib(self, rank: int) -> float:
-        """Return what a rank can hold and still have the workspace for any of its jobs."""
+        """Return what a rank can hold and still go on. An I that lacks workspace can become a B."""
         workspaces = (self.stages[stage].workspace_gib for stage in self.stages_on[rank])
-        return self.room_gib[rank] - max(max(each.values()) for each in workspaces)
+        return self.room_gib[rank] - max(max(gib["F"], gib["B"], gib["W"]) for gib in workspaces)
 
     def copies(self, room_gib: float, each_gib: float) -> int:
         """Return for how many micro-batches there is room."""
@@ -112,6 +111,11 @@ def make_problem(draft: Draft, limit_gib: float) -> Problem:
 
 def _closing_ms(draft: Draft, rank: int) -> float:
     """The closing only adds and waits, so each rank's end bears on the step's independently."""
-    finished_ms = [0.0 if other == rank else -inf for other in range(draft.setup.pp)]
-    closing = time_closing(closing_steps(draft.setup, draft.stages), draft.costs, finished_ms)
-    return max(spans[-1].end_ms for spans in closing)
+    steps, ranks = closing_steps(draft.setup, draft.stages), range(draft.setup.pp)
+
+    def step_ms(late_ms: float) -> float:
+        finished_ms = [late_ms if other == rank else 0.0 for other in ranks]
+        return max(spans[-1].end_ms for spans in time_closing(steps, draft.costs, finished_ms))
+
+    last_of_all_ms = step_ms(0.0)
+    return step_ms(last_of_all_ms) - last_of_all_ms

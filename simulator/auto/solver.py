@@ -190,7 +190,8 @@ class _Model:
         problem = self._problem
         stages = {index: problem.stages[index] for index in problem.stages_on[rank]}
         most_gib = sum(max(each.activation_gib, each.weight_grad_gib) for each in stages.values())
-        if problem.micro_batches * most_gib <= problem.safe_room_gib(rank):
+        workspace_gib = max(max(each.workspace_gib.values()) for each in stages.values())
+        if problem.micro_batches * most_gib + workspace_gib <= problem.room_gib[rank]:
             return
         if len(stages) == 1 and all(map(_depth_says_it_all, stages.values())):
             return

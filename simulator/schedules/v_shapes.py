@@ -5,7 +5,7 @@ shortest time, so every rank needs about the same memory.
 """
 
 from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.schedules.phases import Pass, numbered
+from pipeloom.simulator.schedules.phases import Pass, numbered, passes
 from pipeloom.simulator.schedules.shape import Shape
 
 _PERIOD = 6  # A rank's jobs per micro-batch: F, I and W of two stages.
@@ -52,13 +52,20 @@ def v_half(shape: Shape, rank: int) -> list[Job]:
 
     Every micro-batch takes the same slots, one period after the one before.
     """
-    block = _v_half_block(shape, rank)
+    down, up = _stages(shape, rank)
     slots = {
         slot + _PERIOD * micro_batch: Job(stage, kind, micro_batch)
-        for slot, (stage, kind) in block.items()
+        for slot, (stage, kind) in _v_half_block(shape, rank).items()
         for micro_batch in range(shape.micro_batches)
     }
-    return [slots[slot] for slot in sorted(slots)]
+    jobs = [slots[slot] for slot in sorted(slots)]
+    # The ends have gaps. Forwards fill the first, as far as memory allows, and Ws the last.
+    warm_up = min(2 * (shape.pp - rank) - 1, shape.pp - rank // 2, shape.micro_batches)
+    first = passes(down, "F", range(warm_up))
+    drain = jobs[jobs.index(Job(up, "F", shape.micro_batches - 1)) :]
+    last = [job for job in drain if job.stage == up and job.kind == "W"]
+    moved = {*first, *last}
+    return first + [job for job in jobs if job not in moved] + last
 
 
 def _v_half_block(shape: Shape, rank: int) -> dict[int, Pass]:
