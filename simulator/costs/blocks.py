@@ -78,7 +78,8 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
     """`parts` are in the backward's order, each with how many of it there are."""
     ms = 0.0 if kind == "W" else overhead_ms
     collective_ms = recompute_ms = workspace_gib = 0.0
-    # The job's memory is counted in full throughout. This is how far the truth is from that.
+    # A stage's saved tensors count as held all through a job, though it makes or frees them block
+    # by block. This is the correction so far, which offsets the later blocks' workspaces.
     change_gib = 0.0
     for block, count in parts:
         job = block.jobs[kind]

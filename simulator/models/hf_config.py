@@ -117,7 +117,8 @@ def _llama_keys(config: Config, family: str) -> dict[str, Any]:
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
     if window and family != "mistral":  # Qwen's first layers attend to everything.
         window = None
-        priced_only.append("a sliding window on only some layers")
+        if config.get("max_window_layers") != sizes["layers"]:
+            priced_only.append("a sliding window on only some layers")
     attention_bias = config.get("attention_bias", False)
     return (
         sizes
