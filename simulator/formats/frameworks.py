@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.scenario import TpOverlap
 from pipeloom.simulator.setup import Setup
 
 # Megatron takes the factor of Llama 3's rotary scaling as a flag, and fixes the rest.
@@ -27,8 +28,9 @@ class Imposed(NamedTuple):
 class Framework(NamedTuple):
     title: str
     schedules: tuple[str, ...] | None  # None where it runs any job order.
-    obstacles: Callable[[Setup], Iterator[str]]
-    switches: Callable[[Setup], Iterator[Imposed]]
+    pairing: TpOverlap | None  # Its way to run a backward's collectives under the next forward.
+    obstacles: Callable[[Setup], Iterator[str]] = lambda _: iter(())
+    switches: Callable[[Setup], Iterator[Imposed]] = lambda _: iter(())
 
     def refusal(self, setup: Setup) -> str | None:
         """Return why the framework cannot run `setup`, or None if it can."""
@@ -39,6 +41,11 @@ class Framework(NamedTuple):
                 f"{self.title} has no {setup.schedule} schedule. "
                 f"It runs {', '.join(self.schedules[:-1])} and {self.schedules[-1]}."
             )
+        if setup.tp > 1 and setup.tp_overlap in {"paddle", "best"} - {self.pairing}:
+            return (
+                f"{self.title} cannot run a backward's collectives under the next forward as "
+                f"tp_overlap: {setup.tp_overlap} does. Use {self.pairing or 'weight_grad'}."
+            )
         return next(self.obstacles(setup), None)
 
     def imposed(self, setup: Setup) -> list[Imposed]:
@@ -46,20 +53,11 @@ class Framework(NamedTuple):
         return [each for each in self.switches(setup) if getattr(setup, each.key) != each.value]
 
 
-def _overlaps_passes(setup: Setup) -> bool:
-    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
-
-
 def _megatron_obstacles(setup: Setup) -> Iterator[str]:
     if setup.model is None:
         yield "Megatron needs a model, and this scenario has none. Set model."
         return
     yield from _megatron_model_obstacles(setup.model)
-    if _overlaps_passes(setup):
-        yield (
-            "Megatron does not run the collectives of a dense backward under the next forward "
-            f"(tp_overlap: {setup.tp_overlap}). Use weight_grad."
-        )
     if setup.fp32_residual and setup.dtype == "fp32":
         yield "Megatron takes fp32_residual only with bf16 or fp16. Remove it."
     if setup.schedule == "1F1B":
@@ -90,14 +88,6 @@ def _megatron_switches(setup: Setup) -> Iterator[Imposed]:
         yield Imposed("p2p_overlap", False, "overlaps transfers only when it interleaves")
 
 
-def _torch_obstacles(setup: Setup) -> Iterator[str]:
-    if _overlaps_passes(setup):
-        yield (
-            "torch runs one job at a time, so it cannot put the collectives of a backward under "
-            f"the next forward (tp_overlap: {setup.tp_overlap}). Use none."
-        )
-
-
 def _torch_switches(setup: Setup) -> Iterator[Imposed]:
     if setup.pp > 1:
         yield Imposed("p2p_overlap", True, "never waits for a send")
@@ -113,15 +103,13 @@ def _paddle_obstacles(setup: Setup) -> Iterator[str]:
             f"Paddle overlaps backward and forward only under 1F1B, not {setup.schedule}. "
             "Change the schedule, or use tp_overlap: weight_grad."
         )
-    if setup.tp_overlap == "best":
-        yield "Paddle chooses its own cuts, so it cannot follow tp_overlap: best. Use paddle."
 
 
 MEGATRON = Framework(
-    "Megatron", ("1F1B", "Interleaved1F1B"), _megatron_obstacles, _megatron_switches
+    "Megatron", ("1F1B", "Interleaved1F1B"), None, _megatron_obstacles, _megatron_switches
 )
-TORCH = Framework("torch", None, _torch_obstacles, _torch_switches)
-PADDLE = Framework("Paddle", ("FThenB", "1F1B", "Eager1F1B"), _paddle_obstacles, lambda _: iter(()))
+TORCH = Framework("torch", None, None, switches=_torch_switches)
+PADDLE = Framework("Paddle", ("FThenB", "1F1B", "Eager1F1B"), "paddle", _paddle_obstacles)
 FRAMEWORKS = {"megatron": MEGATRON, "torch": TORCH, "paddle": PADDLE}
 
 

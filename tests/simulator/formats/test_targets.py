@@ -24,9 +24,9 @@ def plan_of(**keys):
         ("megatron", {"schedule": "Interleaved1F1B", "micro_batches": 5}, "not a multiple of 2"),
         ("megatron", {"schedule": "Interleaved1F1B", "pp": 1}, "at least 2"),
         ("paddle", {"tp": 2, "schedule": "Eager1F1B", "tp_overlap": "paddle"}, "only under 1F1B"),
-        ("paddle", {"tp": 2, "tp_overlap": "best"}, "its own cuts"),
+        ("paddle", {"tp": 2, "tp_overlap": "best"}, "Use paddle"),
         ("paddle", {"schedule": "ZBH1"}, "no ZBH1 schedule"),
-        ("torch-csv", {"tp": 2, "tp_overlap": "best"}, "one job at a time"),
+        ("torch-csv", {"tp": 2, "tp_overlap": "best"}, "under the next forward"),
         ("slurm", {"dp": 6}, "gpus_per_node to 6"),
     ],
 )

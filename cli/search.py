@@ -1,0 +1,159 @@
+"""`pipeloom search`."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich import progress as bars
+from rich.console import Group
+from rich.table import Table
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import console, print_json, say, table
+from pipeloom.cli.results import say_notes
+from pipeloom.cli.source import Source
+from pipeloom.simulator.searching import Progress, Search, search
+from pipeloom.simulator.searching.answer import Ranked, schedule_label
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.wording import duration, memory, percent
+
+_LOGGED_STEPS = 5  # Lines of progress when stderr is not a terminal.
+_CHOSEN_KEYS = (
+    *("tp", "pp", "dp", "schedule", "virtual_stages", "micro_batch_size", "layer_split"),
+    *("recompute", "zero", "sequence_parallel", "tp_overlap", "p2p_overlap", "scatter_gather"),
+    "auto_budget_s",
+)
+
+
+@takes_scenario("A scenario file. Its keys, and those given as flags, stay fixed.")
+def command(
+    source: Source,
+    gpus: Annotated[
+        int | None, typer.Option(help="How many GPUs to use. Default: tp × pp × dp.")
+    ] = None,
+    framework: Annotated[
+        str | None,
+        typer.Option("--for", metavar="NAME", help="Keep to megatron, torch or paddle."),
+    ] = None,
+    top: Annotated[int, typer.Option(help="How many plans to list.")] = 10,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the fastest layout, schedule and settings for a number of GPUs."""
+    with _progress() as report:
+        found = search(source.scenario(), gpus, framework=framework, top=top, progress=report)
+    if as_json:
+        print_json(found.to_dict())
+        return
+    _print_search(found)
+    if found.results[0].fits:
+        say(f"\nTo save it: {_plan_command(source, found.results[0].plan.setup)}")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[Progress], None]]:
+    def words(now: Progress) -> str:
+        best = "" if now.best_ms is None else f", best {duration(now.best_ms)}"
+        return f"{now.total:,} candidates, {now.scored:,} scored{best}"
+
+    if sys.stderr.isatty():
+        columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TextColumn("{task.description}")
+        with bars.Progress(*columns, console=console("stderr"), transient=True) as bar:
+            task = bar.add_task("Searching", total=1)
+            yield lambda now: bar.update(task, completed=now.share, description=words(now))
+        return
+    logged = set()
+
+    def log(now: Progress) -> None:
+        if (step := int(now.share * _LOGGED_STEPS)) not in logged:
+            logged.add(step)
+            print(f"Searching: {now.share:.0%} of {words(now)}", file=sys.stderr)
+
+    yield log
+
+
+def _print_search(found: Search) -> None:
+    out, setup = console(), found.results[0].plan.setup
+    what = setup.model_name or ("Inline model" if setup.model else "Given costs")
+    say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
+    out.print(Group("", _plans_table(found.ranked, numbered=True), ""))
+    if any(each.tie for each in found.ranked):
+        say(f"= ties with the best: within {percent(found.tie_margin)}.", "dim")
+    for place, each in enumerate(found.ranked[1:], start=2):
+        say(f"{place}. {each.why_lost}", "dim")
+    if len(found.frontier) > 1:
+        say("\nIf memory is tighter", "bold")
+        out.print(Group("", _plans_table(found.ranked_frontier[1:], numbered=False)))
+    if found.near_misses:
+        misses = table("One change from the best", "Step", "Memory")
+        misses.add_column("Why it lost")
+        for miss in found.near_misses:
+            misses.add_row(
+                miss.label, duration(miss.step_ms), memory(miss.peak_memory_gib), miss.reason
+            )
+        out.print(Group("", misses))
+    say("")
+    say_notes(found.notes + found.results[0].notes)
+    say(found.verdict, "bold")
+    if setup.model and setup.stage_count > 1:
+        say(f"Layers per stage: {', '.join(map(str, found.results[0].plan.layer_split))}")
+
+
+def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
+    shown = table("", "tp", "pp", "dp", "Batches", "Step", "MFU", "Memory")
+    shown.add_column("Schedule and settings", overflow="fold")
+    shown.padding = (0, 1, 0, 0)
+    for place, each in enumerate(plans, start=1):
+        result, setup = each.result, each.result.plan.setup
+        shown.add_row(
+            f"{place if numbered else ''}{'=' * each.tie}",
+            *map(str, (setup.tp, setup.pp, setup.dp)),
+            f"{setup.micro_batches} × {setup.micro_batch_size}",
+            duration(result.step_ms),
+            "" if result.mfu is None else percent(result.mfu),
+            memory(max(result.peak_memory_gib)),
+            ", ".join([schedule_label(setup), *_settings(setup)]),
+        )
+    return shown
+
+
+def _settings(setup: Setup) -> list[str]:
+    words = {
+        "recompute": f"{setup.recompute} recompute",
+        "zero": "ZeRO",
+        "sequence_parallel": "SP",
+        "tp_overlap": f"tp overlap {setup.tp_overlap}",
+        "p2p_overlap": "blocking sends",
+        "scatter_gather": "whole sends",
+    }
+    return [words[key] for key in setup.changed(list(words))]
+
+
+def _plan_command(source: Source, setup: Setup) -> str:
+    """Return the command that plans `setup`: the user's own file and flags, and what was chosen."""
+    given = source.scenario()
+    keys = {key: given.to_dict()[key] for key in source.flags}
+    keys |= {
+        key: getattr(setup, key)
+        for key in _CHOSEN_KEYS
+        if getattr(setup, key) != getattr(given, key)
+    }
+    if setup.costs is not None:
+        keys["costs"] = setup.costs.model_dump(mode="json", exclude_none=True)
+    elif not given.model_fields_set & {"global_batch_size", "micro_batches"}:
+        keys["global_batch_size"] = setup.global_batch_size
+    flags = [word for key, value in keys.items() for word in _flag(key, value)]
+    file = [str(source.file)] if source.file else []
+    return shlex.join(["pipeloom", "plan", *file, *flags, "-o", "plan.json"])
+
+
+def _flag(key: str, value: Any) -> list[str]:
+    name = key.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, list | tuple):
+        return [f"--{name}", ",".join(map(str, value))]
+    return [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]

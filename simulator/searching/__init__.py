@@ -1,0 +1,122 @@
+"""Finds the best way to train a model on a number of GPUs."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from operator import attrgetter
+
+from pipeloom.simulator.costs.modelled import reserve_gib
+from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.formats.frameworks import find_framework
+from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.planner import make_draft
+from pipeloom.simulator.result import simulate_draft
+from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.schedules import AUTO
+from pipeloom.simulator.searching.answer import Ranked, Search
+from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, leanest
+from pipeloom.simulator.searching.branches import Tree
+from pipeloom.simulator.searching.reasons import measured, near_misses, slowdown, why_lost
+from pipeloom.simulator.searching.space import Space
+from pipeloom.simulator.setup import Setup
+
+__all__ = ["Progress", "Search", "search"]
+
+MAX_TOP = 100
+_AUTO_LAYOUTS = 3
+
+
+def search(
+    scenario: Scenario,
+    gpus: int | None = None,
+    *,
+    framework: str | None = None,
+    top: int = 10,
+    progress: Callable[[Progress], None] | None = None,
+) -> Search:
+    """Return the `top` fastest plans on exactly `gpus` GPUs. Keys that are set stay fixed.
+
+    `framework` is megatron, torch or paddle. `progress` is called often, and may raise to stop.
+    """
+    if not 1 <= top <= MAX_TOP:
+        error = InputError if top < 1 else LimitError
+        raise error(f"top should be from 1 to {MAX_TOP}; it is {top}.", "top")
+    space = Space(scenario, gpus, None if framework is None else find_framework(framework))
+    tree, report = Tree(space), progress or (lambda _: None)
+    base = space.base
+    # As `memory.usable_gib` has it, which needs a draft.
+    cap_gib = base.memory_gib - (0.0 if base.costs else reserve_gib(base)) + 1e-9
+    listed = min(top, _AUTO_LAYOUTS) if space.wants_auto else top
+    best, frontier = Walk(tree, cap_gib, listed, _family(space, tree, top)).run(report)
+    if not best:
+        if (nearest := leanest(tree, report)) is None:
+            raise space.emptiness()
+        best = [nearest]
+    if space.wants_auto:
+        best = sorted((_under_auto(space, found) for found in best), key=attrgetter("preference"))
+        frontier = frontier_of([found for found in best if found.gib <= usable_gib(found.draft)])
+    report(Progress(tree.scored, tree.candidates, best[0].ms, 1.0))
+    margin = 0.0 if base.costs else base.device.typical_error
+    ranked = _ranked(best, frontier, margin)
+    return Search(
+        gpus=space.gpus,
+        framework=framework and framework.strip().lower(),
+        near_misses=near_misses(space, best[0]) if frontier and not space.wants_auto else [],
+        notes=space.notes + _notes(space, tree, fits=bool(frontier)),
+        tie_margin=margin,
+        candidates=tree.candidates,
+        scored=tree.scored,
+        ranked=[ranked[id(found)] for found in best],
+        ranked_frontier=[ranked[id(found)] for found in frontier],
+    )
+
+
+def _family(space: Space, tree: Tree, top: int) -> Callable[[Setup], Hashable]:
+    """List one plan per layout and schedule, unless the fixed keys leave too few of those."""
+    if space.wants_auto:
+        return attrgetter("tp", "pp")
+    layouts = {(root.setups[0].tp, root.setups[0].pp): root.setups[0] for root in tree.roots}
+    if sum(len(dict(space.orders(layout))) for layout in layouts.values()) >= top:
+        return attrgetter("tp", "pp", "schedule")
+    return attrgetter("tp", "pp", "schedule", "virtual_stages", "micro_batch_size", "recompute")
+
+
+def _under_auto(space: Space, found: Found) -> Found:
+    budget_s = space.fixed.get("auto_budget_s", 0.0)
+    return measured(make_draft(replace(found.draft.setup, schedule=AUTO, auto_budget_s=budget_s)))
+
+
+def _ranked(best: list[Found], frontier: list[Found], margin: float) -> dict[int, Ranked]:
+    """Simulate each plan once, though it may be both listed and on the frontier."""
+    winner = best[0]
+    has_tie = any(slowdown(found, winner) <= margin for found in best[1:])
+    ranked = {id(winner): Ranked(simulate_draft(winner.draft), 0.0, has_tie, None)}
+    for found in best + frontier:
+        if id(found) not in ranked:
+            loss, result = slowdown(found, winner), simulate_draft(found.draft)
+            ranked[id(found)] = Ranked(result, loss, loss <= margin, why_lost(found, winner))
+    return ranked
+
+
+def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
+    notes = []
+    if space.wants_auto:
+        notes.append(
+            "Auto ran on the layouts where named schedules do best"
+            + (
+                "."
+                if "auto_budget_s" in space.fixed
+                else ", without its solver: set auto_budget_s."
+            )
+        )
+    if tree.gave_up_on_pairs:
+        notes.append(
+            f"tp_overlap: best is slow to plan, so only the {tree.planned} most promising plans "
+            "were tried with it. Set it in the scenario to try it on all."
+        )
+    if ranks := [rank for rank, _ in space.base.slow_ranks + space.base.slow_links]:
+        if "pp" not in space.fixed and max(ranks) and space.base.costs is None:
+            notes.append(f"Rank {max(ranks)} is named as slow, so pp is at least {max(ranks) + 1}.")
+    memory_keys = ("tp", "pp", "dp", "micro_batch_size", "recompute", "zero", "sequence_parallel")
+    if not fits and (fixed := [key for key in (*memory_keys, "schedule") if key in space.fixed]):
+        notes.append(f"The scenario fixes {', '.join(fixed)}. Unset, they might save memory.")
+    return notes

@@ -1,0 +1,106 @@
+"""What a search hands back."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pipeloom.simulator.result import Result
+from pipeloom.simulator.searching.reasons import NearMiss
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.verdict import shortfall
+from pipeloom.simulator.wording import duration, memory, percent, setting
+
+_SWITCHES = (
+    "recompute",
+    "zero",
+    "sequence_parallel",
+    "tp_overlap",
+    "p2p_overlap",
+    "scatter_gather",
+)
+
+
+class Ranked(NamedTuple):
+    """A plan, and how it stands against the best."""
+
+    result: Result
+    slowdown: float  # Per sequence: 0.1 is 10%.
+    tie: bool  # Closer to the best than the cost model's error. The best ties if another does.
+    why_lost: str | None
+
+    @property
+    def label(self) -> str:
+        setup = self.result.plan.setup
+        parts = [f"tp {setup.tp}", f"pp {setup.pp}", f"dp {setup.dp}", schedule_label(setup)]
+        if setup.model is not None:
+            parts.append(f"{setup.micro_batches} micro-batches of {setup.micro_batch_size}")
+        return " · ".join(
+            parts + [setting(key, getattr(setup, key)) for key in setup.changed(_SWITCHES)]
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        standing = {"slowdown": self.slowdown, "tie": self.tie, "why_lost": self.why_lost}
+        return self.result.to_dict(jobs=False, remedy=False) | {"label": self.label, **standing}
+
+
+def schedule_label(setup: Setup) -> str:
+    return setup.schedule + (f" × {setup.virtual_stages}" if setup.virtual_stages > 1 else "")
+
+
+@dataclass(frozen=True)
+class Search:
+    """The answer to "what should I launch?"."""
+
+    gpus: int
+    framework: str | None
+    near_misses: list[NearMiss]
+    notes: list[str]
+    tie_margin: float
+    candidates: int
+    scored: int
+    # Internal: these may change between releases.
+    ranked: list[Ranked] = field(repr=False)
+    ranked_frontier: list[Ranked] = field(repr=False)
+
+    @property
+    def results(self) -> list[Result]:
+        """The best plans, best first. If none fits, the one that needs the least memory."""
+        return [each.result for each in self.ranked]
+
+    @property
+    def frontier(self) -> list[Result]:
+        """From the fastest plan on, each is the fastest that needs 10% less memory than the last."""
+        return [each.result for each in self.ranked_frontier]
+
+    @property
+    def verdict(self) -> str:
+        best, *others = self.ranked
+        result = best.result
+        if not result.fits:
+            return f"Nothing fits on {self.gpus:,} GPUs. At its leanest, {shortfall(result)}"
+        verdict = f"Launch {best.label}: {duration(result.step_ms)} a step"
+        verdict += f", in {memory(max(result.peak_memory_gib))}." if result.mfu else "."
+        ties = sum(other.tie for other in others)
+        if ties and self.tie_margin:
+            verdict += (
+                f" {ties} more {'is' if ties == 1 else 'are'} within the cost model's error of "
+                f"{percent(self.tie_margin)}, so measure before you rule them out."
+            )
+        return verdict
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `pipeloom search --json` prints."""
+        results = [each.to_dict() for each in self.ranked]
+        if not (best := self.results[0]).fits:
+            results[0]["remedy"] = best.remedy and best.remedy._asdict()
+        return {
+            "verdict": self.verdict,
+            "notes": self.notes,
+            "gpus": self.gpus,
+            "framework": self.framework,
+            "tie_margin": self.tie_margin,
+            "results": results,
+            "frontier": [each.to_dict() for each in self.ranked_frontier],
+            "near_misses": [miss._asdict() for miss in self.near_misses],
+            "candidates": self.candidates,
+            "scored": self.scored,
+        }

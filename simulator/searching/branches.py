@@ -1,0 +1,154 @@
+"""The search tree. Opening a branch gives narrower ones with tighter floors, down to exact plans.
+
+layout -> stages, split and priced -> a schedule's outline -> its score -> its memory
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from pipeloom.simulator.costs.layer_split import split_layers
+from pipeloom.simulator.costs.pricing import price
+from pipeloom.simulator.draft import Draft
+from pipeloom.simulator.drafting import draft_schedule
+from pipeloom.simulator.jobs import JobLists
+from pipeloom.simulator.memory import peak_memory_gib
+from pipeloom.simulator.overlap.pairing import add_pairs
+from pipeloom.simulator.scenario import SplitRule
+from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.schedules.shape import Shape
+from pipeloom.simulator.scoring import score
+from pipeloom.simulator.searching import pairs
+from pipeloom.simulator.searching.bounds import Floor, Priced, layout_floor
+from pipeloom.simulator.searching.space import Space
+from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.stages import make_stages
+
+# Both in `planner_work`. They are counts, not times, so that a search always gives the same answer.
+_SMALL_SPACE = 40_000_000  # Over all candidates, most of which will be pruned.
+_PLANNER_BUDGET = 1_500_000
+
+
+class Branch(NamedTuple):
+    setups: tuple[Setup, ...]  # Its plans. At the root, only their layout.
+    size: int  # How many candidates it stands for.
+    floor: Floor
+    open: Callable[[], Iterator["Branch"]] | None
+    draft: Draft | None = None  # In place of `open`, when the floor is this plan's true figures.
+    is_root: bool = False
+
+
+class Tree:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.roots = [self._root(layout) for layout in space.layouts()]
+        self.candidates = sum(root.size for root in self.roots)
+        self.scored = 0
+        self.planned = 0  # How often the overlap planner ran.
+        work = sum(root.size * pairs.planner_work(root.setups[0]) for root in self.roots)
+        self._estimates_pairs = work > _SMALL_SPACE
+        self._pairs_are_optional = "tp_overlap" not in space.fixed
+        self._planner_work = 0
+        # Job lists are large, so few are kept, and a branch that waits its turn holds none.
+        self._jobs = lru_cache(maxsize=16)(_jobs)
+
+    def is_optional_pairing(self, branch: Branch) -> bool:
+        """Say whether a branch only adds overlapped pairs to the plans of another."""
+        return self._pairs_are_optional and pairs.may_pair(branch.setups[0])
+
+    @property
+    def gave_up_on_pairs(self) -> bool:
+        spent = self._planner_work >= _PLANNER_BUDGET
+        return spent and self._estimates_pairs and self._pairs_are_optional
+
+    def _root(self, layout: Setup) -> Branch:
+        size = len(self._space.orders(layout)) * len(self._space.splits(layout))
+        opening = partial(self._place, layout)
+        return Branch((layout,), size, layout_floor(layout), opening, is_root=True)
+
+    def _place(self, layout: Setup) -> Iterator[Branch]:
+        space = self._space
+        for variant in space.transfers(layout):
+            by_placement: dict[tuple[int, ...], list[Setup]] = {}
+            for setup in filter(
+                None, (space.plan(variant, order) for order in space.orders(layout))
+            ):
+                if setup.own_jobs is None:
+                    placement = SCHEDULES[setup.schedule].placement(_shape(setup))
+                    by_placement.setdefault(placement, []).append(setup)
+                else:
+                    for rule in space.splits(layout):
+                        yield from self._plan(draft_schedule(replace(setup, layer_split=rule)))
+            for placement, setups in by_placement.items():
+                yield from self._price(tuple(setups), placement)
+
+    def _price(self, setups: tuple[Setup, ...], placement: tuple[int, ...]) -> Iterator[Branch]:
+        """Price the stages once for all the schedules that place and split them alike."""
+        splits = set()
+        for rule in self._space.splits(setups[0]):
+            setup = replace(setups[0], layer_split=rule)
+            if (split := split_layers(setup, placement)) in splits:
+                continue
+            splits.add(split)
+            stages = make_stages(placement, split)
+            share = pairs.USUAL_SHARE_SAVED if self._estimates_pairs else 1.0
+            savings = pairs.savings_ms(setup, stages, share) if pairs.may_pair(setup) else None
+            priced = Priced(setup, stages, price(setup, stages), savings)
+            opening = partial(self._warm_up, setups, rule, priced)
+            yield Branch(setups, len(setups), priced.floor, opening)
+
+    def _warm_up(
+        self, setups: tuple[Setup, ...], rule: SplitRule, priced: Priced
+    ) -> Iterator[Branch]:
+        for setup in setups:
+            floor = priced.warm_up_floor(setup.schedule)
+            yield Branch((setup,), 1, floor, partial(self._outline, setup, rule, priced))
+
+    def _outline(self, setup: Setup, rule: SplitRule, priced: Priced) -> Iterator[Branch]:
+        if priced.savings_ms and self._pairs_are_optional and not priced.can_pair(setup.schedule):
+            return
+        draft = Draft(replace(setup, layer_split=rule), priced.stages, (), priced.costs)
+        floor = priced.floor_under(setup.schedule)
+        if not priced.savings_ms:
+            opening = partial(self._score, draft, floor)
+        elif self._estimates_pairs:
+            opening = partial(self._estimate, draft, floor, priced.savings_ms)
+        else:
+            opening = partial(self._plan, draft)
+        yield Branch((setup,), 1, floor, opening)
+
+    def _score(self, draft: Draft, floor: Floor) -> Iterator[Branch]:
+        self.scored += 1
+        ms = score(self._with_jobs(draft))
+        yield Branch((draft.setup,), 1, floor._replace(ms=ms), partial(self._measure, draft, ms))
+
+    def _estimate(self, draft: Draft, floor: Floor, savings: pairs.Savings) -> Iterator[Branch]:
+        ms = pairs.likely_ms(self._with_jobs(draft), savings)
+        yield Branch((draft.setup,), 1, floor._replace(ms=ms), partial(self._plan, draft))
+
+    def _plan(self, draft: Draft) -> Iterator[Branch]:
+        self.scored += 1
+        self.planned += pairs.may_pair(draft.setup)
+        self._planner_work += pairs.planner_work(draft.setup)
+        paired = add_pairs(self._with_jobs(draft))
+        if paired.pairs or not (pairs.may_pair(draft.setup) and self._pairs_are_optional):
+            yield from self._measure(paired, score(paired))
+
+    def _measure(self, draft: Draft, ms: float) -> Iterator[Branch]:
+        draft = self._with_jobs(draft)
+        yield Branch((draft.setup,), 1, Floor(ms, max(peak_memory_gib(draft))), None, draft)
+
+    def _with_jobs(self, draft: Draft) -> Draft:
+        setup = draft.setup
+        return (
+            draft if draft.jobs else replace(draft, jobs=self._jobs(setup.schedule, _shape(setup)))
+        )
+
+
+def _shape(setup: Setup) -> Shape:
+    return Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
+
+
+def _jobs(schedule: str, shape: Shape) -> JobLists:
+    return SCHEDULES[schedule].jobs(shape)
