@@ -23,9 +23,9 @@ class Source(NamedTuple):
         if self.folder is not None:
             return next((path for name in filenames if (path := self.folder / name).exists()), None)
         cached = {name: try_to_load_from_cache(self.name, name) for name in filenames}
-        for path in cached.values():
-            if isinstance(path, str):
-                return Path(path)
+        for known in cached.values():
+            if isinstance(known, str):
+                return Path(known)
         # The cache also remembers which files do not exist.
         downloads = (self._download(name) for name, known in cached.items() if known is None)
         return next(filter(None, downloads), None)

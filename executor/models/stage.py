@@ -55,7 +55,7 @@ class TransformerStage(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own steps, since these are bound to this stage's weights."""
-        return {key: value for key, value in super().__getstate__().items() if key != "segments"}
+        return {key: value for key, value in vars(self).items() if key != "segments"}
 
     @property
     def steps(self) -> list[Step]:

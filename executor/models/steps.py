@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.seeding import Dropout
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.parallel.peers import InFlight, Peers
 
 State = tuple[Tensor, ...]
@@ -84,7 +85,7 @@ def _redone_in_backward(segment: Segment, context: Context, inputs: State, outpu
     return joined
 
 
-class _Recomputed(torch.autograd.Function):
+class _Recomputed(Function):
     """Joins outputs that were made without a graph to their inputs.
 
     Unlike `torch.utils.checkpoint`, it need not be around the forward, which can thus be paused.

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.parallel.peers import InFlight, Peers
 
 
@@ -32,7 +32,7 @@ def gather_sequence(shard: Tensor, peers: Peers) -> Tensor:
     return whole
 
 
-class _ToShard(torch.autograd.Function):
+class _ToShard(Function):
     """Ties a ready-made shard to its source, whose gradient is every peer's put together.
 
     The shard comes in a tuple, so that autograd takes it for an output only.
@@ -49,7 +49,7 @@ class _ToShard(torch.autograd.Function):
         return peers.wait_in_backward(peers.start_gather(grad)), None, None
 
 
-class _ToWhole(torch.autograd.Function):
+class _ToWhole(Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, peers: Peers) -> Tensor:
         ctx.peers = peers

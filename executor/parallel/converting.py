@@ -6,6 +6,7 @@ its modules and parameters get hooks.
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -36,8 +37,7 @@ _ATTENTION = _Kind(("qkv_proj", "q_proj", "k_proj", "v_proj"), ("o_proj", "out_p
 _FUSED_MLP = ("gate_up_fused_proj", "gate_up_proj")
 _MLP = _Kind((*_FUSED_MLP, "gate_proj", "up_proj"), ("down_proj",))
 _HEAD_NORMS = ("q_norm", "k_norm")
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads", "num_kv_heads")
-_HEAD_COUNTS += ("n_heads", "n_kv_heads", "heads", "kv_heads")
+_HEAD_COUNT = re.compile(r"(num_|n_)?(attention_|key_value_|kv_)?heads?")
 
 
 class _Block(NamedTuple):
@@ -195,7 +195,8 @@ def _replace(
 
 
 def _head_counts(owner: object) -> dict[str, int]:
-    return {name: count for name, count in vars(owner).items() if name in _HEAD_COUNTS and count}
+    counts = ((name, value) for name, value in vars(owner).items() if type(value) is int)
+    return {name: count for name, count in counts if _HEAD_COUNT.fullmatch(name)}
 
 
 def _head_norms(blocks: list[_Block]) -> list[nn.Module]:

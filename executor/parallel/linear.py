@@ -15,9 +15,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from pipeloom.executor.parallel.boundaries import summed
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.parallel.peers import Group, InFlight, Peers
 from pipeloom.executor.parallel.sharding import Sharding, load_whole, sharded_parameter
-from pipeloom.executor.weight_grads import WeightGrads
+from pipeloom.executor.weight_grads import WeightGrads, add_linear_grads
 from pipeloom.simulator.errors import InputError
 
 Device = torch.device | str | None
@@ -157,7 +158,7 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(inputs.contiguous(), weight, bias).detach()
 
 
-class _Column(torch.autograd.Function):
+class _Column(Function):
     """Keeps only a sequence shard for the backward, which gathers it again."""
 
     @staticmethod
@@ -208,23 +209,22 @@ class _ColumnWeightGrad:
     def compute(self) -> _Grads:
         layer = self._layer
         if not self._gathers or layer.weight_grads.kept is None:
-            return self._from_whole_input()
+            return layer.weight_grads.linear(layer.weight, layer.bias, self._whole(), self._grad)
         # Only the shard waits for W.
         trained = (parameter for parameter in layer.parameters() if parameter.requires_grad)
-        layer.weight_grads.submit(self._add_later, *trained)
+        layer.weight_grads.submit(self._add, *trained)
         return None, None
 
-    def _add_later(self) -> None:
-        self._from_whole_input()
+    def _add(self) -> None:
+        add_linear_grads(self._layer.weight, self._layer.bias, self._whole(), self._grad)
 
-    def _from_whole_input(self) -> _Grads:
-        layer, inputs = self._layer, self._inputs
-        if self._gathers:
-            inputs = (self._gathering or layer.peers.start_gather(inputs)).wait()
-        return layer.weight_grads.linear(layer.weight, layer.bias, inputs, self._grad)
+    def _whole(self) -> Tensor:
+        if not self._gathers:
+            return self._inputs
+        return (self._gathering or self._layer.peers.start_gather(self._inputs)).wait()
 
 
-class _Row(torch.autograd.Function):
+class _Row(Function):
     """The first peer adds the bias. Every peer sees the whole gradient, and so has all of its."""
 
     @staticmethod

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.parallel.peers import Group, process_group
 from pipeloom.simulator.errors import InputError
 
@@ -44,7 +45,7 @@ def _wide(shard: Tensor) -> torch.dtype:
     return torch.promote_types(shard.dtype, torch.float32)
 
 
-class _PowerSum(torch.autograd.Function):
+class _PowerSum(Function):
     """A finite p: the ranks add up their sums of |x|^p, or for p = 0 their counts."""
 
     @staticmethod
@@ -70,7 +71,7 @@ class _PowerSum(torch.autograd.Function):
         return (slope.masked_fill_(rows == 0, 0) * grad).to(rows.dtype), None, None
 
 
-class _Extreme(torch.autograd.Function):
+class _Extreme(Function):
     """p = ±inf: the largest or smallest magnitude. Entries that tie share its gradient."""
 
     @staticmethod

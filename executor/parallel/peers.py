@@ -12,14 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.collectives import all_gather_single, reduce_scatter_single
 from pipeloom.simulator.errors import InputError
 
 Group = dist.ProcessGroup | DeviceMesh
 
 _SEQUENCE = -2
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def process_group(group: Group | None) -> dist.ProcessGroup | None:
@@ -76,7 +74,7 @@ class Peers:
         """All-gather a sequence shard. The result is outside autograd."""
         rows = shard.detach().movedim(_SEQUENCE, 0).contiguous()
         whole = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        work = _all_gather(whole, rows, group=self.group, async_op=True)
+        work = all_gather_single(whole, rows, group=self.group, async_op=True)
         return InFlight(whole.movedim(0, _SEQUENCE), work)
 
     def start_reduce(self, partial: Tensor) -> InFlight:
@@ -89,7 +87,7 @@ class Peers:
             return InFlight(partial, work)
         rows = partial.detach().movedim(_SEQUENCE, 0).contiguous()
         shard = rows.new_empty(self.shard_length(len(rows)), *rows.shape[1:])
-        work = _reduce_scatter(shard, rows, group=self.group, async_op=True)
+        work = reduce_scatter_single(shard, rows, group=self.group, async_op=True)
         return InFlight(shard.movedim(0, _SEQUENCE), work)
 
     def gather_features(self, share: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from pipeloom.executor.parallel.boundaries import summed
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.parallel.linear import Device, ShardedLayer, as_peers
 from pipeloom.executor.parallel.peers import Group, Peers
 from pipeloom.executor.parallel.sharding import Sharding, load_whole
@@ -96,13 +97,14 @@ def _local(tokens: Tensor, share: int, peers: Peers) -> tuple[Tensor, Tensor]:
     return rows.masked_fill_(foreign, 0), foreign.unsqueeze(-1)
 
 
-class _LookUp(torch.autograd.Function):
+class _LookUp(Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, layer: ShardedLayer) -> Tensor:
         rows, foreign = _local(tokens, len(weight), layer.peers)
         ctx.save_for_backward(rows, foreign)
         ctx.layer = layer
-        return functional.embedding(rows, weight).masked_fill_(foreign, 0).detach()
+        found: Tensor = functional.embedding(rows, weight).masked_fill_(foreign, 0)
+        return found.detach()
 
     @staticmethod
     @once_differentiable
@@ -127,7 +129,7 @@ def _add_rows(table: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
     return table.index_add_(0, rows.flatten(), grad.reshape(-1, grad.size(-1)).to(table.dtype))
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(Function):
     """Keeps one fp32 copy of the logits, which becomes their gradient in place."""
 
     @staticmethod

@@ -88,9 +88,9 @@ def mean_loss(plan, logits, targets, group=None):
     return total / count
 
 
-def one_process(plan, inputs, targets):
+def one_process(plan, inputs, targets, device="cpu"):
     """Return the whole model's loss and gradients."""
-    whole = build_whole(plan)
+    whole, inputs, targets = build_whole(plan, device=device), inputs.to(device), targets.to(device)
     loss = torch.nn.functional.cross_entropy(whole(inputs).flatten(0, 1), targets.flatten())
     loss.backward()
     return loss.detach(), {name: parameter.grad for name, parameter in whole.named_parameters()}

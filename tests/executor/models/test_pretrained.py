@@ -42,22 +42,23 @@ def load_reference(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-def assert_matches(reference, plan, inputs, targets, tolerance):
+def assert_matches(reference, plan, inputs, targets):
     reference.zero_grad()
-    logits = reference(inputs).logits
+    # Over a real vocabulary, torch's fp32 cross-entropy alone moves some gradients by 1e-3.
+    logits = reference(inputs).logits.double()
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
     expected.backward()
     stages = stages_of(plan)
     loss = mean_loss(plan, through(stages, inputs), targets)
     loss.backward()
-    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(loss, expected.float(), rtol=1e-5, atol=1e-5)
     theirs = {name: parameter.grad for name, parameter in reference.named_parameters()}
     joined = {
         name: torch.cat([theirs.pop(key).t() if transposed else theirs.pop(key) for key in keys])
         for name, (keys, transposed) in stored_parameters(plan.setup.model).items()
     }
     assert not theirs
-    assert_same_grads(whole_grads(stages), joined, tolerance)
+    assert_same_grads(whole_grads(stages), joined)
 
 
 @pytest.mark.parametrize("flash", [True, False])
@@ -66,7 +67,7 @@ def test_loss_and_gradients_equal_transformers(saved, family, flash):
     reference, folder = saved(family)
     plan = plan_for(folder, pp=4, layer_split=[0, 1, 1, 0], flash_attention=flash)
     assert check_weights(plan.setup)
-    assert_matches(reference, plan, *batch(), tolerance=1e-4)
+    assert_matches(reference, plan, *batch())
 
 
 @pytest.mark.hub
@@ -81,7 +82,7 @@ def test_first_loss_and_gradients_of_a_real_model(name):
     assert tokenizer.decode(tokenizer.encode(text)) == text
     assert tokenizer.end_tokens == {theirs.eos_token_id}
     tokens = torch.tensor([tokenizer.encode(text)])
-    assert_matches(load_reference(name), plan, tokens[:, :-1], tokens[:, 1:], tolerance=1e-3)
+    assert_matches(load_reference(name), plan, tokens[:, :-1], tokens[:, 1:])
 
 
 def gathered_weights(folders):
@@ -125,7 +126,7 @@ def rewrite(folder, change):
 
 def test_a_base_model_without_the_prefix_loads(saved, gpt2_folder):
     rewrite(gpt2_folder, lambda old: {k.removeprefix("transformer."): v for k, v in old.items()})
-    assert_matches(saved("gpt2")[0], plan_for(gpt2_folder), *batch(), tolerance=1e-4)
+    assert_matches(saved("gpt2")[0], plan_for(gpt2_folder), *batch())
 
 
 @pytest.mark.parametrize(
