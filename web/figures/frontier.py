@@ -47,8 +47,8 @@ def frontier_figure(frontier: Sequence[Point], others: Sequence[Point], usable_g
         ],
         height=320,
         margin={"l": 72, "r": 20, "t": 10, "b": 44},
-        xaxis=axis(title={"text": "Peak memory of the fullest rank"}, ticksuffix=" GiB"),
-        yaxis=axis(title={"text": "Step time"}, ticksuffix=" ms", tickformat=",~r"),
+        xaxis=axis("Peak memory of the fullest rank", ticksuffix=" GiB"),
+        yaxis=axis("Step time", ticksuffix=" ms", tickformat=",~r"),
         shapes=[{"type": "line", "line": dashed, **limit}],
         annotations=[{"text": f"{memory(usable_gib)} usable", "showarrow": False, **beside_limit}],
     )

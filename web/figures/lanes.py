@@ -14,7 +14,6 @@ from pipeloom.web.figures.style import STYLES, Json, axis, colour, figure, legen
 
 # Fixed, so that stacked figures line up and the page can turn pixels into times.
 MARGIN = {"l": 64, "r": 14, "t": 0, "b": 20, "pad": 2, "autoexpand": False}
-_PALE_OPACITY = 0.68
 
 
 class Bar(NamedTuple):
@@ -115,8 +114,7 @@ class _Outline:
             "y": [*self._y, self._y[-1]],
             "line": {"shape": "hv"},
             "fill": "toself",
-            "fillcolor": colour(paint),
-            "opacity": _PALE_OPACITY if pale else 1,
+            "fillcolor": colour(f"{paint}-pale" if pale else paint),
             "hoverinfo": "skip",
         }
         if hatch:

@@ -20,8 +20,8 @@ def add_memory(
     end_ms: float,
     narrowest_ms: float,
     capacity_gib: float | None,
-) -> None:
-    """Give the last `MEMORY_PX` of a figure of lanes to the curves, the fullest rank's in bold."""
+) -> str:
+    """Give the last `MEMORY_PX` of a figure of lanes to the curves, and return their caption."""
     layout = figure["layout"]
     height_px = layout["yaxis"]["range"][0]
     layout["yaxis"] |= {"range": [height_px - MEMORY_PX, 0], "domain": [MEMORY_PX / height_px, 1]}
@@ -35,16 +35,14 @@ def add_memory(
     figure["data"] += [_trace(shown, "memory-faint", width=1), bold]
 
     top = peak
-    note = f"peak {memory(peak)} on rank {fullest}"
+    note = f"rank {fullest} peaks at {memory(peak)}"
     if capacity_gib is not None:
-        note += f", {memory(capacity_gib)} usable"
+        note += f" of {memory(capacity_gib)} usable"
         if capacity_gib <= _CAPACITY_REACH * peak:
             top = max(peak, capacity_gib)
             dashed = {"color": colour("bad"), "width": 1, "dash": "3px,3px"}
             across = {"xref": "paper", "x0": 0, "x1": 1, "y0": capacity_gib, "y1": capacity_gib}
             layout["shapes"] = [{"type": "line", "yref": "y2", "line": dashed, **across}]
-    corner = {"xref": "paper", "yref": "paper", "x": 1, "y": 0, "yanchor": "bottom"}
-    layout["annotations"] = [{"text": note, "showarrow": False, "font": {"size": 10}, **corner}]
     layout["yaxis2"] = axis(
         domain=[0, (MEMORY_PX - _GAP_PX) / height_px],
         range=[0, 1.06 * top],
@@ -52,12 +50,13 @@ def add_memory(
         ticktext=["0", memory(top)],
         fixedrange=True,
     )
+    return note
 
 
 def _cut(
     curve: Sequence[MemorySample], start_ms: float, end_ms: float, narrowest_ms: float
 ) -> list[MemorySample]:
-    """Return the curve from `start_ms` to `end_ms`, with only the peak of each narrowest stretch."""
+    """Return the curve between two times, with only the peak of each narrowest stretch."""
     inside = [sample for sample in curve if start_ms < sample.time_ms <= end_ms]
     last = inside[-1:]
     if narrowest_ms:

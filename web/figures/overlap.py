@@ -6,8 +6,8 @@ from typing import Any
 from pipeloom.web.figures.lanes import Bar, Lane, lanes_chart
 from pipeloom.web.figures.style import Json
 
-_LANE_PX = 26
-_ROW_PX = 30
+_LANE_PX = 20
+_ROW_PX = 23
 _STREAMS = {"compute": "compute", "communication": "comm."}
 
 
@@ -29,9 +29,10 @@ def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
 
 
 def _bar(op: Mapping[str, Any]) -> Bar:
-    name, style = op["name"], op["half"]
+    name, half = op["name"], op["half"]
+    style, pale = "weight_grad" if name.endswith("_weight_grad") else half, False
     if op["stream"] == "communication":
-        style = "tensor_parallel"
-    elif name.endswith("_weight_grad"):
-        style = "weight_grad"
-    return Bar(op["start_us"] / 1000, op["end_us"] / 1000, style, name, f"{name}, {op['half']}")
+        style, pale = "tensor_parallel", half == "forward"
+    label = name.removesuffix("_grad").removesuffix("_weight")  # The colour says the rest.
+    times_ms = op["start_us"] / 1000, op["end_us"] / 1000
+    return Bar(*times_ms, style, label, f"{name}, in the {half}", pale=pale)

@@ -23,5 +23,5 @@ def _curve(title: str, value: str, **y_axis: str) -> Json:
         height=150,
         margin={"l": 56, "r": 8, "t": 6, "b": 20},
         xaxis=axis(tickprefix="step ", showtickprefix="first", fixedrange=True),
-        yaxis=axis(title={"text": title, "font": {"size": 11}}, fixedrange=True, **y_axis),
+        yaxis=axis(title, fixedrange=True, **y_axis),
     )

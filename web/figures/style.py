@@ -53,12 +53,14 @@ def literal(text: str) -> str:
     return escape(text, quote=False)
 
 
-def axis(**settings: Any) -> Json:
+def axis(title: str = "", **settings: Any) -> Json:
     return {
+        "title": {"text": title, "font": {"size": 11}, "standoff": 8},
         "gridcolor": colour("grid"),
         "linecolor": colour("line"),
         "zeroline": False,
         "tickfont": {"size": 10, "color": colour("muted")},
+        "ticklabelstandoff": 3,
         **settings,
     }
 
@@ -67,7 +69,7 @@ def figure(traces: list[Json], **layout: Any) -> Json:
     common = {
         "paper_bgcolor": colour("surface"),
         "plot_bgcolor": colour("surface"),
-        "font": {"family": "system-ui, sans-serif", "size": 11, "color": colour("muted")},
+        "font": {"family": "inherit", "size": 11, "color": colour("muted")},
         "hoverlabel": {
             "bgcolor": colour("raised"),
             "bordercolor": colour("line"),

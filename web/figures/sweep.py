@@ -47,16 +47,14 @@ def sweep_figure(
         height=380,
         margin={"l": 64, "r": 20, "t": 36, "b": 44},
         xaxis=axis(
-            title={"text": title},
+            title,
             range=[-0.5, len(values) - 0.5],
             tickvals=list(range(len(values))),
             ticktext=[f"{value:g}" for value in values],
         ),
-        yaxis=axis(title={"text": f"Time saved over {literal(baseline)}"}, tickformat=".0%"),
+        yaxis=axis(f"Time saved over {literal(baseline)}", tickformat=".0%"),
         shapes=bands,
         annotations=names,
-        showlegend=True,
-        legend={"traceorder": "reversed"},
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.explain import Explanation, IdleSpan
 from pipeloom.simulator.jobs import Job
 from pipeloom.simulator.timeline import OPTIMIZER, ClosingSpan, JobSpan, Timeline, TransferSpan
@@ -47,6 +48,7 @@ class _Row(NamedTuple):
         return rank * sum(self)
 
 
+@collector_paused()
 def timeline_chart(
     timeline: Timeline,
     window: Window = WHOLE_STEP,
@@ -87,7 +89,9 @@ def timeline_chart(
     chart = lanes_chart(lanes, row.top_px(len(ranks)) + MEMORY_PX * has_memory, ticks)
     chart["figure"]["data"].append(_critical_trace(jobs, set(explanation.critical_path()), row))
     if has_memory:
-        add_memory(chart["figure"], timeline.memory, *window, narrowest_ms, capacity_gib)
+        chart["memory"] = add_memory(
+            chart["figure"], timeline.memory, *window, narrowest_ms, capacity_gib
+        )
     return chart | {"extent_ms": timeline.step_ms, "window": window, "detailed": detailed}
 
 

@@ -99,7 +99,7 @@ class App {
   }
 
   #showPanel() {
-    this.#panel.show(this.state.scenario, this.plans.resolved(this.state));
+    this.#panel.show(this.state.scenario, this.plans.summary?.resolved);
   }
 }
 

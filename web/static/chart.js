@@ -44,8 +44,10 @@ export class Chart {
       this.#caption,
       el("h3", {}, data.title),
       el("span", {}, data.caption),
-      data.warning && el("span.badge.bad", {}, data.warning),
       !data.detailed && el("span.badge", {}, "narrow jobs merged"),
+      el("span.grow"),
+      data.warning && el("span.badge.bad", {}, data.warning),
+      el("span", {}, data.memory),
     );
     const { data: traces, layout } = data.figure;
     await this.#plot.draw({

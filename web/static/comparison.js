@@ -8,7 +8,7 @@ import { Verdict } from "./verdict.js";
 export class Comparison {
   #summary = null;
   #boxes = new Map(); // Each schedule's tick box.
-  #table = el("section.card");
+  #table = el("section.card.schedules");
   #onToggle;
   #verdict;
   #stack;
@@ -29,7 +29,16 @@ export class Comparison {
     return this.#stack.show(ticked.flatMap((schedule) => charts.filter(({ title }) => title === schedule)));
   }
 
+  /** Shows one timeline alone, while a large comparison is still being made. */
+  preview(chart) {
+    this.#summary = null;
+    this.#verdict.show({ verdict: `Comparing the schedules: meanwhile, this is ${chart.title}.` });
+    this.element.classList.add("preview");
+    return this.#stack.show([chart]);
+  }
+
   #showSummary(summary) {
+    this.element.classList.remove("preview");
     const { rows, legend, skipped } = (this.#summary = summary);
     const onchange = () => this.#onToggle(this.#ticked());
     this.#boxes = new Map(rows.map(({ schedule }) => [schedule, el("input", { type: "checkbox", onchange })]));

@@ -75,7 +75,7 @@ function textControl(spec, onEdit) {
   const show = (value, resolved = spec.default) => {
     // Text that already means the value stays, or "1." would become "1" under the cursor.
     if (JSON.stringify(typed()) !== JSON.stringify(value)) input.value = value === undefined ? "" : format(value);
-    input.placeholder = example ?? (resolved === null ? "" : format(spec.default ?? resolved));
+    input.placeholder = example ?? (resolved === null ? "" : format(resolved));
   };
   return { input, show };
 }

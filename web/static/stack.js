@@ -5,9 +5,8 @@ import { button, el, fill } from "./dom.js";
 import { Latest } from "./latest.js";
 import { legend } from "./legend.js";
 
-const HELP =
-  "Drag or Ctrl+scroll to zoom, double-click to reset, click a job to follow its micro-batch. " +
-  "Keys: + − 0 zoom, ← → pan, [ ] follow, Esc stop.";
+const ZOOM_HELP = "Zoom: drag, Ctrl+scroll, + or −. Pan: ← →. Fit: double-click or 0.";
+const JOBS_HELP = "Follow a micro-batch: click a job, [ or ]; Esc stops. A rank's stages are pale and dark in turn.";
 const DEEPEST_ZOOM = 1e7;
 const WINDOW_MARGIN = 0.25; // Fetched on either side, so that a short pan needs no request.
 
@@ -21,7 +20,7 @@ export class Stack {
   #list = el("div.charts", {
     tabindex: 0,
     role: "group",
-    "aria-label": `Timelines. ${HELP}`,
+    "aria-label": "Timelines",
     onkeydown: (event) => this.#onKey(event),
     onwheel: (event) => this.#onWheel(event),
   });
@@ -33,10 +32,10 @@ export class Stack {
   });
 
   /**
-   * `fetchWindow(title, {start_ms, end_ms}, signal)` gives a chart in more detail, or nothing.
+   * `fetchWindow(chart, {start_ms, end_ms}, signal)` gives a chart in more detail, or nothing.
    * Charts of ops have no micro-batches or critical path, so they pass `ofJobs: false`.
    */
-  constructor({ fetchWindow = null, ofJobs = true } = {}) {
+  constructor({ title = null, fetchWindow = null, ofJobs = true } = {}) {
     this.#fetchWindow = fetchWindow;
     const critical = el("input", {
       type: "checkbox",
@@ -45,7 +44,7 @@ export class Stack {
     });
     const zoom = el(
       "div.joined",
-      { title: HELP },
+      { title: ZOOM_HELP },
       button("", "−", () => this.#scale(2), { "aria-label": "Zoom out" }),
       button("", "+", () => this.#scale(0.5), { "aria-label": "Zoom in" }),
       button("", "Fit", () => this.zoom()),
@@ -53,12 +52,14 @@ export class Stack {
     const toolbar = el(
       "div.toolbar.sticky",
       {},
+      title && el("h3", {}, title),
       this.#legend,
       ofJobs && el("label.inline", {}, critical, "Critical path"),
       ofJobs && el("label.inline", {}, "Follow", this.#followed),
       zoom,
     );
-    this.element = el("section.card.stack", {}, toolbar, this.#list, el("p.hint", {}, HELP));
+    const help = el("p.hint", {}, ZOOM_HELP, ofJobs && ` ${JOBS_HELP}`);
+    this.element = el("section.card.stack", {}, toolbar, this.#list, help);
   }
 
   /** Replaces the charts. A zoom stays as it is, for as long as there is something in it. */
@@ -122,7 +123,7 @@ export class Stack {
     if (end - start >= whole.extent_ms || start >= whole.extent_ms) return;
     const margin = WINDOW_MARGIN * (end - start);
     const window = { start_ms: Math.max(0, start - margin), end_ms: end + margin };
-    const detail = await this.#fetchWindow(whole.title, window, signal);
+    const detail = await this.#fetchWindow(whole, window, signal);
     if (!detail || signal.aborted) return;
     entry.shown = detail;
     this.#change({});

@@ -18,7 +18,7 @@ from pipeloom.web.views.sweep import sweep_view
 VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
     "choices": choices_view,
     "compare": compare_view,
-    "timelines": timeline_view,
+    "timeline": timeline_view,
     "overlap": overlap_view,
     "search": search_view,
     "sweep": sweep_view,

@@ -8,6 +8,7 @@ from pipeloom.simulator.comparison import Comparison, compare
 from pipeloom.simulator.files.schema import Schema
 from pipeloom.simulator.formats.targets import TARGETS, refusal
 from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.result import Result, simulate
 from pipeloom.simulator.scenario import Name, Scenario
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
@@ -31,28 +32,30 @@ class _CompareOptions(Schema):
 
 def compare_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     show = _CompareOptions.parse(options).show
-    comparison = compare(from_panel(scenario))
+    scenario = from_panel(scenario)
+    setup = resolve(scenario)
+    comparison = compare(scenario)
     if show is None:
-        show = shown_by_default(comparison, scenario.schedule)
+        show = shown_by_default(comparison, setup.schedule)
     summary = comparison_summary(comparison)
     for row, result in zip(summary["rows"], comparison.results):
         row["scenario"] = result.scenario.to_dict()
         row["refusals"] = {target: refusal(result.plan, target) for target in TARGETS}
     shown = [result for result in comparison.results if result.schedule in show]
-    return summary | {"charts": [result_chart(result) for result in shown]}
+    resolved = setup.to_scenario().to_dict() | {"global_batch_size": setup.global_batch_size}
+    return summary | {"resolved": resolved, "charts": [result_chart(result) for result in shown]}
 
 
 def timeline_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     """One more timeline for the stack, or a window of a large one."""
     window = WindowOptions.parse(options).window
     result = _simulated(from_panel(scenario).model_dump_json(exclude_unset=True))
-    return {"charts": [result_chart(result, window)]}
+    return result_chart(result, window)
 
 
 def shown_by_default(comparison: Comparison, *also: str) -> tuple[str, ...]:
     """Return the best schedule and, for reference, the classic ones."""
-    wanted = {comparison.results[0].schedule.lower(), *map(str.lower, _CLASSICS + also)}
-    return tuple(one.schedule for one in comparison.results if one.schedule.lower() in wanted)
+    return (comparison.results[0].schedule, *_CLASSICS, *also)
 
 
 def comparison_summary(comparison: Comparison) -> Json:
@@ -88,6 +91,7 @@ def result_chart(
         caption.append(f"layers {' '.join(map(str, result.layer_split))}")
     return timeline_chart(result.timeline, window, usable_gib(result.draft), max_jobs) | {
         "title": result.schedule,
+        "scenario": result.scenario.to_dict(),  # To ask for a window of it.
         "caption": " · ".join(caption),
         "warning": None if result.fits else "does not fit",
     }

@@ -21,7 +21,7 @@ EXAMPLE = {
     "tp": 8,
     "dp": 2,
     "micro_batches": 12,
-    "seq_len": 4096,
+    "seq_len": 8192,
     "sequence_parallel": True,
     "zero": 1,
 }
@@ -68,10 +68,11 @@ def _sections() -> dict[str, list[_Field]]:
         "Model": [_Field("model", "Preset", "choice", 6, tuple(preset_names()))],
         "Costs per stage": [
             _Field("costs.forward_ms", "Forward, ms", "list"),
-            _Field("costs.p2p_ms", "Transfer, ms"),
-            _Field("costs.backward_input_ms", "Input gradient, ms", "list"),
-            _Field("costs.backward_weight_ms", "Weight gradient, ms", "list"),
+            _Field("costs.backward_ms", "Backward, ms", "list"),
+            _Field("costs.backward_input_ms", "or input gradient, ms", "list"),
+            _Field("costs.backward_weight_ms", "and weight gradient", "list"),
             _Field("costs.optimizer_ms", "Optimizer, ms", "list"),
+            _Field("costs.p2p_ms", "Transfer, ms"),
             _Field("costs.activation_gib", "Activations, GiB", "list"),
         ],
         "Device": [

@@ -1,23 +1,21 @@
 """Views of steps that really ran: a run against its prediction, and a trace against its replay."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pipeloom.simulator.analysis import Analysis
 from pipeloom.simulator.timeline import Timeline
 from pipeloom.simulator.wording import duration, percent
 from pipeloom.web.figures.style import Json
 from pipeloom.web.figures.timeline import timeline_chart
 from pipeloom.web.views.inputs import WindowOptions
 
-if TYPE_CHECKING:
-    from pipeloom.simulator.analysis import Analysis
-
 
 def run_view(predicted: Timeline, measured: Timeline, options: Mapping[str, Any]) -> Json:
     return {"charts": _charts({"Measured": measured, "Predicted": predicted}, options)}
 
 
-def trace_view(analysis: "Analysis", options: Mapping[str, Any]) -> Json:
+def trace_view(analysis: Analysis, options: Mapping[str, Any]) -> Json:
     found = analysis.to_dict()
     return {
         "summary": found["summary"],

@@ -17,26 +17,27 @@ _TITLES = {
     "paddle": "Paddle's cuts",
     "best": "Pipeloom's cuts",
 }
-_OPS_IN_FIRST_LOOK = 120  # About two layers; a whole stage's ops are too narrow to read.
+_CLOSE_UP = slice(30, 60)  # About one layer's ops, past those of the head.
 
 
 def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     Schema.parse(options)
-    scenario = from_panel(scenario)
     reports: dict[str, Json] = {
-        policy: report.to_dict() for policy, report in overlap_reports(scenario).items()
+        policy: report.to_dict() for policy, report in overlap_reports(from_panel(scenario)).items()
     }
     best = reports["best"]
-    ends_us = sorted(op["end_us"] for op in reports["none"]["ops"])
+    fastest = min(best["step_ms"], key=best["step_ms"].get)
+    ends_ms = sorted(op["end_us"] / 1000 for op in reports["none"]["ops"])
+    close_up_ms = ends_ms[_CLOSE_UP] if len(ends_ms) >= _CLOSE_UP.stop else [0.0, ends_ms[-1]]
     return {
-        "verdict": best["verdict"],
-        "facts": [f"One backward and the next forward of stage {best['stage']}", scenario.schedule],
-        "first_look_ms": ends_us[:_OPS_IN_FIRST_LOOK][-1] / 1000,
+        "verdict": _verdict(reports, fastest),
+        "facts": [f"One backward and the next forward of stage {best['stage']}"],
+        "close_up_ms": (close_up_ms[0], close_up_ms[-1]),
         "rows": [
             {
                 "policy": policy,
                 "title": _TITLES[policy],
-                "is_best": policy == min(best["step_ms"], key=best["step_ms"].get),
+                "is_best": policy == fastest,
                 "figures": {"step": duration(step_ms), **_pair_figures(reports.get(policy))},
             }
             for policy, step_ms in best["step_ms"].items()
@@ -52,6 +53,19 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
             for policy, report in reports.items()
         ],
     }
+
+
+def _verdict(reports: Mapping[str, Json], fastest: str) -> str:
+    best = reports["best"]
+    if all(op["stream"] == "compute" for op in best["ops"]):
+        return str(best["verdict"])
+    step_ms = best["step_ms"]
+    return (
+        f"Use tp_overlap {fastest}: its step is {percent(1 - step_ms[fastest] / step_ms['none'])} "
+        f"shorter than without overlap. In one pair, Pipeloom's cuts hide "
+        f"{percent(best['hidden_fraction'])} of the collective time, and Paddle's "
+        f"{percent(reports['paddle']['hidden_fraction'])}."
+    )
 
 
 def _pair_figures(report: Json | None) -> dict[str, str]:

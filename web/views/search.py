@@ -22,7 +22,7 @@ _KEYS: dict[_Choice, tuple[str, ...]] = {
     "schedule": ("schedule", "virtual_stages"),
     "micro_batch_size": ("micro_batch_size",),
     "recompute": ("recompute",),
-    "switches": ("zero", "sequence_parallel"),
+    "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap"),
 }
 
 
@@ -38,8 +38,11 @@ def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     asked = _SearchOptions.parse(options)
     scenario = from_panel(scenario)
     setup = resolve(scenario)
+    keep = set(asked.keep)
+    if setup.costs is not None:  # Times per stage hold for these stages alone.
+        keep |= {"pp", "tp", "dp", "schedule"} if setup.virtual_stages > 1 else {"pp", "tp", "dp"}
     keys = {
-        key: getattr(setup, key) if choice in asked.keep else None
+        key: getattr(setup, key) if choice in keep else None
         for choice, group in _KEYS.items()
         for key in group
     }

@@ -5,13 +5,14 @@ import { Comparison } from "../comparison.js";
 import { button } from "../dom.js";
 import { downloadMenu } from "../downloads.js";
 import { planPicker } from "../plans.js";
-import { withValues } from "../scenario.js";
+import { sizeOf, withValue, withValues } from "../scenario.js";
 import { requestView } from "../service.js";
+
+const PREVIEW_SIZE = 2000;
 
 export function compareView(app) {
   const { plans } = app;
-  const fetchChart = async (schedule, window, signal) =>
-    (await requestView("timelines", plans.row(schedule).scenario, window, signal)).charts[0];
+  const fetchChart = ({ scenario }, window, signal) => requestView("timeline", scenario, window, signal);
   const picker = planPicker(app);
   const applyRemedy = () => app.open(withValues(app.state.scenario, plans.summary.remedy.changes));
   const remedy = button("", "Make it fit", applyRemedy);
@@ -22,12 +23,20 @@ export function compareView(app) {
     fetchWindow: (...question) => app.attempt(fetchChart(...question)),
   });
 
+  /** Simulating one schedule takes a twentieth of the time that all of them take. */
+  async function preview({ scenario }, signal) {
+    if (plans.areOf(scenario) || !(sizeOf(scenario) >= PREVIEW_SIZE)) return;
+    const quick = scenario.schedule === "Auto" ? withValue(scenario, "schedule", undefined) : scenario;
+    await comparison.preview(await fetchChart({ scenario: quick }, {}, signal));
+  }
+
   async function refresh(state, signal) {
+    await preview(state, signal);
     await plans.load(state, signal);
     const { summary } = plans;
     const shown = (listed(state.show) ?? summary.shownAtFirst).filter((schedule) => plans.row(schedule));
     const missing = shown.filter((schedule) => !summary.charts.some(({ title }) => title === schedule));
-    await Promise.all(missing.map(async (schedule) => summary.charts.push(await fetchChart(schedule, {}, signal))));
+    summary.charts.push(...(await Promise.all(missing.map((schedule) => fetchChart(plans.row(schedule), {}, signal)))));
     picker.show();
     remedy.hidden = !summary.remedy;
     remedy.title = summary.remedy?.text ?? "";

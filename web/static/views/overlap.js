@@ -1,6 +1,7 @@
 // How a backward's tensor-parallel collectives hide under the next forward.
 
 import { button, el, fill } from "../dom.js";
+import { planPicker } from "../plans.js";
 import { withValue } from "../scenario.js";
 import { remembering } from "../service.js";
 import { Stack } from "../stack.js";
@@ -9,7 +10,9 @@ import { Verdict } from "../verdict.js";
 
 export function overlapView(app) {
   const fetchOverlap = remembering("overlap");
-  const [verdict, policies, stack] = [new Verdict(), el("section.card"), new Stack({ ofJobs: false })];
+  const picker = planPicker(app);
+  const [verdict, policies] = [new Verdict(picker.element), el("section.card")];
+  const [whole, closeUp] = ["The whole pair", "Close up"].map((title) => new Stack({ title, ofJobs: false }));
   const use = ({ policy }) => app.open(withValue(app.state.scenario, "tp_overlap", policy));
   const columns = [
     { title: "Overlap", cell: (row) => el("span.name", {}, row.title) },
@@ -21,15 +24,18 @@ export function overlapView(app) {
   ];
   let shown = null;
 
-  async function refresh({ scenario }, signal) {
-    const reply = await fetchOverlap(scenario, {}, signal);
+  async function refresh(state, signal) {
+    await app.plans.load(state, signal);
+    const reply = await fetchOverlap(app.plans.chosen(state).scenario, {}, signal);
+    picker.show();
     if (reply === shown) return;
     shown = reply;
     verdict.show(reply);
     fill(policies, table(columns, reply.rows, (row) => ({ class: row.is_best && "best" })));
-    stack.show(reply.charts);
-    await stack.zoom([0, reply.first_look_ms]);
+    for (const stack of [whole, closeUp]) stack.show(reply.charts);
+    await closeUp.zoom(reply.close_up_ms);
   }
 
-  return { title: "Overlap", element: el("div.column", {}, verdict.element, policies, stack.element), refresh };
+  const element = el("div.column", {}, verdict.element, policies, closeUp.element, whole.element);
+  return { title: "Overlap", element, refresh };
 }

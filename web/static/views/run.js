@@ -25,7 +25,7 @@ export class RunDetail {
   #log = el("pre");
   #logBox = el("details", { ontoggle: () => this.#showLog() }, el("summary", {}, "Log"), this.#log);
   #stack = new Stack({
-    fetchWindow: async (title, window, signal) =>
+    fetchWindow: async ({ title }, window, signal) =>
       (await this.#app.attempt(this.#fetchCharts(window, signal)))?.find((chart) => chart.title === title),
   });
 

@@ -14,7 +14,7 @@ const KEEPABLE = {
   schedule: "schedule",
   micro_batch_size: "micro-batch size",
   recompute: "recompute",
-  switches: "ZeRO, seq. parallel",
+  switches: "switches",
 };
 
 export function searchView(app) {

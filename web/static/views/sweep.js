@@ -35,7 +35,7 @@ export function sweepView(app) {
   }
 
   const controls = el("div.toolbar.controls", {}, "Sweep over", el("div.joined", {}, axes));
-  const caption = el("p.hint", {}, "A hollow marker does not fit in memory. Click a point to compare the schedules there.");
+  const caption = el("p.hint", {}, "Grey lines never win, and a hollow marker does not fit in memory. Click a point to compare the schedules there.");
   const curves = el("section.card.padded", {}, plot.element, caption);
   return { title: "Sweep", element: el("div.column", {}, controls, verdict.element, curves, winners), refresh };
 }

@@ -18,7 +18,7 @@ export function traceAnalysis(app) {
   }
 
   const stack = new Stack({
-    fetchWindow: async (title, ...question) =>
+    fetchWindow: async ({ title }, ...question) =>
       (await app.attempt(analyse(...question)))?.charts.find((chart) => chart.title === title),
   });
   const element = el("div.column.trace", { hidden: true }, findings, stack.element);
