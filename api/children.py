@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
+from pipeloom.api.settings import TOKEN_VARIABLE
+
 
 def python_command(module: str) -> list[str]:
     return [sys.executable, "-m", module]
@@ -26,7 +28,7 @@ async def start_child(
     stderr: IO[bytes] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Process:
-    inherited = {name: value for name, value in os.environ.items() if name != "PIPELOOM_TOKEN"}
+    inherited = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     return await asyncio.create_subprocess_exec(
         *command,
         stdin=PIPE,

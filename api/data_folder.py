@@ -5,17 +5,13 @@ Workers and runs start in it, so a relative name means the same to them as it do
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import read_document
-from pipeloom.simulator.files.schema import normal_key
 from pipeloom.simulator.scenario import Scenario
-
-_MOST_BASES = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class DataFolder:
         return self.root / "runs" / run_id
 
     def locate(self, name: str, key: str) -> Path:
-        """Return where a name leads, whether or not anything is there. Refuse one that leads out."""
+        """Return where a name leads, whether or not anything is there. Refuse a way out."""
         try:
             path = Path(os.path.realpath(self.root / name))
         except ValueError:
@@ -45,30 +41,11 @@ class DataFolder:
 
     def check_scenario(self, scenario: Scenario) -> None:
         """Refuse a scenario that would have any file outside the folder read."""
-        self.locate(scenario.schedule, "schedule")
-        self.check_model(scenario.model)
-        self._check_device(scenario.device, "device", _MOST_BASES)
-
-    def check_model(self, model: object) -> None:
-        if isinstance(model, str) and os.path.isdir(folder := self.locate(model, "model")):  # noqa: PTH112
-            for entry in folder.iterdir():  # Its config, weights and tokenizer may be links.
-                self.locate(str(Path(model, entry.name)), "model")
-
-    def _check_device(self, device: object, key: str, bases_left: int) -> None:
-        beside = Path()
-        if isinstance(device, str):
-            file = self.locate(device, key)
-            if not os.path.isfile(file):  # noqa: PTH113 - `Path.is_file` raises on a long name.
-                return
-            beside, device = Path(device).parent, read_document(file)
-        if not isinstance(device, Mapping):
-            return
-        for base in (value for name, value in device.items() if normal_key(name) == "base"):
-            if bases_left == 0:
-                raise InputError(f"device: more than {_MOST_BASES} bases in a row.", key)
-            if isinstance(base, str):
-                self._check_device(str(beside / base.strip()), "device.base", bases_left - 1)
-            self._check_device(base, "device.base", bases_left - 1)
+        for key in ("model", "device", "schedule"):
+            name = getattr(scenario, key)
+            if isinstance(name, str) and os.path.isdir(path := self.locate(name, key)):  # noqa: PTH112
+                for entry in path.iterdir():  # A model's config, weights or tokenizer may be links.
+                    self.locate(str(Path(name, entry.name)), key)
 
 
 @contextmanager

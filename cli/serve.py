@@ -50,9 +50,7 @@ def command(
         if as_json:
             print_json(serving._asdict())
         else:
-            say(
-                f"Pipeloom is at {serving.url}, with its data in {serving.data_dir}. Ctrl-C stops it."
-            )
+            say(f"Serving {serving.url}, with its data in {serving.data_dir}. Ctrl-C stops it.")
         sys.stdout.flush()
 
     serve(settings, announce)

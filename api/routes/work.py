@@ -15,6 +15,7 @@ from pipeloom.api.workers.lane import Lane
 from pipeloom.api.workers.tasks import Download, encode
 from pipeloom.simulator.errors import LimitError
 from pipeloom.simulator.limits import MAX_JOBS, MIB
+from pipeloom.simulator.models.lookup import is_hub_id
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.schedules import AUTO
 
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 _MOST_QUICK_JOBS = 100_000  # About a second of simulation.
 _MOST_QUICK_PLAN_BYTES = 2 * MIB
-_PATIENCE_S = 1.0  # Nearly finished work costs less than a new worker does.
+_PATIENCE_S = 1.5  # Nearly finished work costs less than a new worker does.
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Runner:
 
     async def run(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return the task's value, or end the task if the client hangs up."""
-        work = asyncio.ensure_future(self.lane.run(partial(task, *args, **kwargs)))
-        abandoned = asyncio.ensure_future(self._abandoned())
+        started = asyncio.Event()
+        work = asyncio.ensure_future(self.lane.run(partial(task, *args, **kwargs), started))
+        abandoned = asyncio.ensure_future(self._abandoned(started))
         try:
             await asyncio.wait([work, abandoned], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -47,10 +49,11 @@ class Runner:
     async def reply(self, task: Callable[P, bytes], *args: P.args, **kwargs: P.kwargs) -> Response:
         return Response(await self.run(task, *args, **kwargs), media_type="application/json")
 
-    async def _abandoned(self) -> None:
+    async def _abandoned(self, started: asyncio.Event) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
-        await asyncio.sleep(_PATIENCE_S)
+        if started.is_set():
+            await asyncio.sleep(_PATIENCE_S)
 
 
 class _Work:
@@ -63,6 +66,8 @@ class _Work:
         if with_auto or scenario.schedule.lower() == AUTO.lower():
             self._check_budget(scenario)
             return self.slow
+        if isinstance(scenario.model, str) and is_hub_id(scenario.model):
+            return self.slow  # It may wait for the network.
         at_once = scenario.dp * scenario.micro_batch_size
         micro_batches = scenario.micro_batches or (scenario.global_batch_size or 0) // at_once
         stages = scenario.pp * (scenario.virtual_stages or 1)

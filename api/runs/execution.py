@@ -11,6 +11,7 @@ import signal
 from asyncio.subprocess import DEVNULL, Process
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pipeloom.api.children import python_command, signal_group, start_child
 from pipeloom.api.data_folder import DataFolder
@@ -45,7 +46,8 @@ class Execution:
         await asyncio.to_thread(write_atomically, self._out / _PLAN, plan_file)
         process = await self._start(request)
         exited = asyncio.ensure_future(process.wait())
-        await asyncio.wait([exited, self._stopped], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [exited, self._stopped]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         ended_alone = exited.done()
         if not ended_alone:
             signal_group(process, signal.SIGTERM)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from pipeloom.api.data_folder import DataFolder
 from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError, internal_problem
-from pipeloom.api.runs.admission import admit, free_devices
+from pipeloom.api.runs.admission import Need, admit, free_devices
 from pipeloom.api.runs.execution import Execution, input_paths, wait_until_gone
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Ending, Run, Runs
 from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.scenario import Scenario
 
 _CANCELLED = Ending("cancelled")
 _INTERRUPTED = Ending("interrupted", "the service stopped while this run was in flight.")
@@ -66,8 +67,7 @@ class RunQueue:
                         "Use a new key for a new run.",
                     )
                 return earlier
-            need = admit(self._machine, await self._plans.summary(request.plan_id), request)
-            await self._check_inputs(request)
+            need = await self._admit(request)
             if (waiting := len(await self._runs.with_status("queued"))) >= self._limit:
                 raise ProblemError("busy", f"{waiting} runs are waiting. Cancel one, or try later.")
             run = await self._runs.add(request.changed(), need.ranks, idempotency_key)
@@ -89,20 +89,19 @@ class RunQueue:
             raise ProblemError("conflict", f"run {run_id} has already ended as {run.status}.")
         return run
 
-    async def _check_inputs(self, request: RunRequest) -> None:
+    async def _admit(self, request: RunRequest) -> Need:
         if request.resume is not None:
             await self._runs.get(request.resume)
-        if not request.rehearse:
-            plan = await self._plans.summary(request.plan_id)
-            self._folder.check_model(plan["scenario"]["model"])
+        plan = await self._plans.summary(request.plan_id)
+        self._folder.check_scenario(Scenario.parse(plan["scenario"]))
         input_paths(self._folder, request)
+        return admit(self._machine, plan, request)
 
     async def _start_due_runs(self) -> None:
         for run in [] if self._closed else await self._runs.with_status("queued"):
             try:  # Again, since the machine and its files may have changed during the wait.
                 request = RunRequest.parse(run.request)
-                need = admit(self._machine, await self._plans.summary(run.plan_id), request)
-                await self._check_inputs(request)
+                need = await self._admit(request)
             except (InputError, ProblemError) as refusal:
                 await self._runs.end(run.id, Ending("failed", str(refusal)))
                 continue

@@ -30,7 +30,7 @@ class Lane:
         self._idle: list[Process] = []  # A stack: the last one used has the warmest caches.
         self._closed = False
 
-    async def run(self, task: Callable[[], T]) -> T:
+    async def run(self, task: Callable[[], T], started: asyncio.Event | None = None) -> T:
         """Return what a picklable task returns in a worker. Cancelling ends that worker."""
         if self.admitted >= self._settings.workers + self._settings.queue_limit:
             raise ProblemError(
@@ -39,6 +39,8 @@ class Lane:
         self.admitted += 1
         try:
             async with self._turns:
+                if started is not None:
+                    started.set()
                 outcome = await self._attempt(task)
         finally:
             self.admitted -= 1
