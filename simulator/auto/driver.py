@@ -1,7 +1,7 @@
 """Spends Auto's budget: on the named schedules, then on the heuristic, then on the solver.
 
-Each has its own rule for stopping, and the clock only cuts it short. So a search that ends before
-its budget does gives the same order every time.
+Each stops by a rule that does not read the clock, which can only cut it short. A search that is not
+cut short gives the same order every time.
 """
 
 from collections import deque
@@ -31,6 +31,7 @@ _ROUNDING = 1e-9
 _CLOSE_ENOUGH = 1e-4  # A gap that is not worth anyone's wait.
 _ALWAYS_TRIED_JOBS = 10_000  # Up to here, the heuristic has one try whatever the budget.
 _SOLVER_JOBS = 2_000  # Past this, the heuristic makes better use of the time.
+_HEURISTIC_JOBS_PER_S = 40_000  # Per second of budget; a quarter of it, when the solver follows.
 _SOLVER_START_S = 0.5  # Importing the solver and building its model.
 _SEARCH_SHARE = 0.85  # Of the budget. The rest is for the process to start and to print.
 # In passes, a pass being the time that it took to write down and score one named schedule:
@@ -54,10 +55,10 @@ def draft_auto(setup: Setup, *, use_solver: bool = True) -> Draft:
     finishing_s = _SIMULATION_PASSES * named.pass_s + len(contests) * named.pairing_s
     deadline_s = start_s + _SEARCH_SHARE * setup.auto_budget_s - finishing_s
     solvable = [each for each in contests if use_solver and each.problem.job_count <= _SOLVER_JOBS]
-    heuristic_deadline_s = (monotonic() + deadline_s) / 2 if solvable else deadline_s
-    _run_heuristic(contests, last_start_s=heuristic_deadline_s - _TRY_PASSES * named.pass_s)
-    if _best_ms(contests) == inf:
-        for contest in contests:
+    effort_jobs = _HEURISTIC_JOBS_PER_S * setup.auto_budget_s if solvable else inf
+    _run_heuristic(contests, effort_jobs, last_start_s=deadline_s - _TRY_PASSES * named.pass_s)
+    for contest in contests:
+        if contest.best.step_ms == inf and (contest in solvable or _best_ms(contests) == inf):
             contest.enter(smallest_order(contest.placement, setup.micro_batches))
     _run_solver(solvable, contests, deadline_s)
     winner = named.leader
@@ -99,7 +100,7 @@ def _try_named(contests: Sequence[Contest]) -> _Named:
     return _Named(leader, pass_s, pairing_s)
 
 
-def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
+def _run_heuristic(contests: Sequence[Contest], effort_jobs: float, last_start_s: float) -> None:
     """Give the placements one try each in turn, for as long as each could still win."""
     climbs = deque(
         (contest, climb(contest.problem), contest.problem.job_count <= _ALWAYS_TRIED_JOBS)
@@ -107,13 +108,14 @@ def _run_heuristic(contests: Sequence[Contest], last_start_s: float) -> None:
     )
     while climbs:
         contest, tries, owed = climbs.popleft()
-        in_time = owed or monotonic() < last_start_s
+        in_time = owed or (effort_jobs > 0 and monotonic() < last_start_s)
         if not in_time or not _beats(contest.bound_ms, _best_ms(contests)):
             continue
         try:
             order = next(tries)
         except StopIteration:
             continue
+        effort_jobs -= contest.problem.job_count
         if order is not None:
             contest.enter(order.jobs)
         climbs.append((contest, tries, False))
@@ -132,10 +134,10 @@ def _run_solver(
         until_s = deadline_s - (left_s / 3 if waiting else 0.0)
         from pipeloom.simulator.auto.solver import solve  # OR-Tools is slow to import.
 
-        solved = solve(contest.problem, contest.bound_ms, _best_ms(contests), until_s)
+        best = contest.best
+        solved = solve(contest.problem, best.draft.jobs, best.step_ms, contest.bound_ms, until_s)
         contest.raise_bound(solved.lower_bound_ms)
-        if solved.jobs is not None:
-            contest.enter(solved.jobs)
+        contest.enter(solved.jobs)
 
 
 def _with_bound(winner: Entry) -> Draft:

@@ -1,9 +1,9 @@
-"""The bound, the heuristic and the solver, under costs that set off every timing and memory rule."""
+"""The bound, the heuristic and the solver, under costs that bring every rule into play."""
 
 import random
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from math import inf
 from time import monotonic
 
@@ -55,7 +55,7 @@ def random_case(seed, pp, virtual_stages, micro_batches, shortest=1):
             RankCost(dice.randrange(3), {"gradients": dice.choice([0, 4])}, {"weights": rank % 2})
             for rank in range(pp)
         ),
-        transfer_ms=tuple(dice.choice([0, 1, 6]) * (a != b) for a, b in zip(ranks, ranks[1:])),
+        transfer_ms=tuple(dice.choice([0, 1, 6]) * (a != b) for a, b in pairwise(ranks)),
         links_queue=dice.random() < 0.5,
     )
     draft = replace(draft, costs=costs)
@@ -97,9 +97,9 @@ def fastest_by_brute_force(draft):
 
 def solved(draft):
     """Return the solver's order and bound, with no help from the counted bound."""
-    slowest_ms = score(replace(draft, jobs=smallest_order(draft, draft.setup.micro_batches)))
+    slow = replace(draft, jobs=smallest_order(draft, draft.setup.micro_batches))
     problem = make_problem(draft, usable_gib(draft))
-    jobs, bound_ms = solve(problem, 0, slowest_ms + 1, monotonic() + 60)
+    jobs, bound_ms = solve(problem, slow.jobs, score(slow), 0, monotonic() + 60)
     check_jobs(jobs)
     return replace(draft, jobs=jobs), bound_ms
 
