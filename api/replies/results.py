@@ -69,6 +69,8 @@ class ComparisonReply(Reply):
 
 class FoundPlan(Prediction):
     label: str
+    slowdown: float
+    """Against the best, as a share of its step."""
     tie: bool
     """Whether it is within the cost model's error of the best."""
     why_lost: str | None
@@ -121,15 +123,39 @@ class OverlapReply(Reply):
     ops: list[OverlappedOp]
 
 
-class Slowest(Reply):
+class Worker(Reply):
     pp_rank: int
     dp_rank: int
 
 
+class Link(Worker):
+    """Named after the rank of the earlier stage."""
+
+    transfer_ms: float
+
+
+class StageTimes(Reply):
+    stage: int
+    rank: int
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    backward_input_ms: float | None = None
+    backward_weight_ms: float | None = None
+
+
 class AnalysisReply(Reply):
+    steps: int
     measured_step_ms: float
     replayed_step_ms: float
     bubble: float
-    slowest: Slowest
+    breakdown_ms: dict[str, float]
+    slowest: Worker
+    slowest_link: Link | None
+    stages: list[StageTimes]
+    critical_path: list[str]
+    balanced_step_ms: float
+    """The replay with the same work spread evenly."""
+    imbalance_gain: float
     scenario: Scenario
     """The measured costs, for asking what another schedule would do."""
+    summary: list[str]

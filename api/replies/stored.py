@@ -25,6 +25,7 @@ class PlanWithFile(StoredPlan):
 class RunResult(Reply):
     """What `pipeloom run --json` prints."""
 
+    ok: bool
     kind: Literal["training", "evaluation", "rehearsal"]
     trained: bool
     schedule: str
@@ -37,22 +38,26 @@ class RunResult(Reply):
     """One a step; null where not finite. Lists of runs leave this and the next two out."""
     grad_norms: list[float | None] | None = None
     step_ms: list[float] | None = None
+    skipped_steps: list[int]
+    """Those whose gradient was not finite."""
     measured_step_ms: float
     """The median after warm-up."""
     predicted_step_ms: float
     measured_bubble: float | None
     predicted_bubble: float
-    peak_memory_gib: list[float]
-    predicted_peak_memory_gib: list[float]
+    peak_memory_gib: list[float] | None
+    predicted_peak_memory_gib: list[float] | None
     differences: list[str]
     """Where the measured step differs most from the predicted one."""
     notes: list[str]
     out: str | None
     max_grad_error: float | None = None
     """With `verify`."""
+    grad_tolerance: float | None = None
     loss: float | None = None
     """With `eval`."""
     perplexity: float | None = None
+    error: str | None = None
 
 
 class RunReply(Reply):

@@ -1,6 +1,6 @@
 """Routes that answer as the commands of the same names do, and store nothing."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -18,11 +18,15 @@ from pipeloom.api.replies.results import (
 from pipeloom.api.routes.inputs import Document, ScenarioBody, TheService, WindowQuery, read_body
 from pipeloom.api.routes.work import Work, file_reply
 from pipeloom.api.workers import tasks
+from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.formats.frameworks import FRAMEWORKS
 from pipeloom.simulator.formats.targets import TARGETS
-from pipeloom.simulator.limits import MAX_GPUS
+from pipeloom.simulator.limits import MAX_AMOUNT, MAX_GPUS
+from pipeloom.simulator.overlap.paddle import WINDOW_US
+from pipeloom.simulator.overlap.report import POLICIES, policy_named
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.searching import MAX_TOP
 from pipeloom.simulator.timeline_file import TimelineDocument
 
 router = APIRouter(prefix="/v1", tags=["planning"])
@@ -75,10 +79,19 @@ async def timeline(scenario: ScenarioBody, window: WindowQuery, work: Work) -> R
     "/overlap", response_model=OverlapReply, openapi_extra=json_body(Scenario, examples.MODELLED)
 )
 async def overlap(
-    scenario: ScenarioBody, work: Work, policy: Literal["none", "paddle", "best"] = "best"
+    scenario: ScenarioBody,
+    work: Work,
+    policy: Annotated[str, Query(json_schema_extra={"enum": [*POLICIES]})] = "best",
+    window_us: Annotated[
+        float | None,
+        Query(ge=0, le=MAX_AMOUNT, description="Forward work under a collective, for paddle."),
+    ] = None,
 ) -> Response:
     """Cut a backward and the next forward so that collectives run under compute."""
-    return await work.on(scenario, plans=4).reply(tasks.overlap, scenario, policy)
+    if policy_named(policy) != "paddle" and window_us is not None:
+        raise InputError("window_us belongs to policy paddle alone.", "window_us")
+    window_us = WINDOW_US if window_us is None else window_us
+    return await work.on(scenario, len(POLICIES)).reply(tasks.overlap, scenario, policy, window_us)
 
 
 @router.post(
@@ -93,11 +106,12 @@ async def search(
     framework: Annotated[
         str | None,
         Query(
+            alias="for",
             description="Keep to plans that this framework can run.",
             json_schema_extra={"enum": [*FRAMEWORKS]},
         ),
     ] = None,
-    top: Annotated[int, Query(ge=1, le=100, description="How many results to list.")] = 10,
+    top: Annotated[int, Query(ge=1, le=MAX_TOP, description="How many results to list.")] = 10,
 ) -> Response:
     """Find the best layouts and schedules. Keys that the scenario sets stay fixed."""
     return await work.slow.reply(tasks.layout_search, scenario, gpus, framework, top)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from pipeloom.api.limits import MAX_STEPS
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import AS_NUMBER, AS_WORD, Amount, PositiveAmount, Schema
+from pipeloom.simulator.files.schema import AS_NUMBER, AS_WORD, Amount, Schema
 from pipeloom.simulator.scenario import Name
 
 Id = Annotated[str, Field(min_length=1, max_length=64)]
@@ -24,7 +24,7 @@ class RunRequest(Schema):
     rehearse: bool = False
     """Sleep for each job's predicted time in place of training. Needs no model."""
     data: Name | None = None
-    """A text file in the data folder. Default: seeded tokens."""
+    """A file of text or tokens in the data folder. Default: seeded tokens."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1), AS_NUMBER] | None = None
     lr: Amount | None = None
     lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AS_WORD] | None = None
@@ -37,12 +37,13 @@ class RunRequest(Schema):
     eval: bool = False
     """Only measure the loss."""
     checkpoint_every: Steps | None = None
+    keep_checkpoints: Steps | None = None
     no_save: bool = False
     """Keep no checkpoint of the last step."""
     resume: Id | None = None
     """The id of an earlier run, whose latest checkpoint this one starts from."""
-    timeout: PositiveAmount | None = None
-    """Seconds that a rank may wait for another."""
+    timeout: Annotated[float, Field(ge=1, le=1e6), AS_NUMBER] | None = None
+    """Seconds without progress that end the run."""
 
     @model_validator(mode="after")
     def _check_rehearsal(self) -> Self:

@@ -1,6 +1,6 @@
 """What workers do. Tasks return finished bytes, so the server only passes them on.
 
-The larger parts of the product are imported on first use, which keeps a worker's start short.
+The dashboard's views are imported on first use, since scripts never need them.
 """
 
 import functools
@@ -14,18 +14,21 @@ from pipeloom.api.limits import MAX_TIMELINE_JOBS
 from pipeloom.api.machine import Machine
 from pipeloom.api.workers.uploads import files_in
 from pipeloom.simulator import Plan, Scenario, Timeline, compare, make_plan, simulate
+from pipeloom.simulator.analysis import analyze_uploads
 from pipeloom.simulator.costs.device import device_names, load_device
 from pipeloom.simulator.errors import InputError, LimitError, suggest
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.parameters import parameter_count
 from pipeloom.simulator.models.presets import preset_model, preset_names
+from pipeloom.simulator.overlap.report import overlap_report
 from pipeloom.simulator.plan_file import plan_from_dict, plan_to_dict
 from pipeloom.simulator.planner import make_draft
 from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.result import simulate_draft
 from pipeloom.simulator.run_folder import RunFolder, is_run_folder
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.searching import search
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.timeline_file import timeline_to_dict
 
@@ -65,15 +68,11 @@ def comparison(scenario: Scenario, schedules: list[str] | None, jobs: bool) -> b
     return encode(compare(scenario, schedules).to_dict(jobs))
 
 
-def overlap(scenario: Scenario, policy: Literal["none", "paddle", "best"]) -> bytes:
-    from pipeloom.simulator.overlap.report import overlap_report
-
-    return encode(overlap_report(scenario, policy).to_dict())
+def overlap(scenario: Scenario, policy: str, window_us: float) -> bytes:
+    return encode(overlap_report(scenario, policy, window_us).to_dict())
 
 
 def layout_search(scenario: Scenario, gpus: int | None, framework: str | None, top: int) -> bytes:
-    from pipeloom.simulator.searching import search
-
     return encode(search(scenario, gpus, framework=framework, top=top).to_dict())
 
 
@@ -103,8 +102,6 @@ def run_timeline(folder: Path, plan_file: bytes, side: Side, window: Window) -> 
 
 
 def analysis(content_type: str, body: bytes, view: Mapping[str, Any] | None) -> bytes:
-    from pipeloom.simulator.analysis import analyze_uploads
-
     found = analyze_uploads(files_in(content_type, body))
     if view is None:
         return encode(found.to_dict())

@@ -1,0 +1,69 @@
+"""The OpenAPI document: complete, with examples that work, and true under schemathesis."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.api.serving import serving
+
+CONTRACT = {
+    "post": ["simulate", "compare", "timeline", "overlap", "search", "plans", "runs"],
+    "get": ["plans", "plans/{plan_id}", "runs", "runs/{run_id}"],
+}
+CONTRACT["post"] += ["runs/{run_id}/cancel"]
+CONTRACT["get"] += [f"runs/{{run_id}}/{part}" for part in ("events", "timeline", "log")]
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return server.client.get("/openapi.json").json()
+
+
+def references(node):
+    if isinstance(node, dict):
+        yield from [node["$ref"]] if "$ref" in node else []
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from references(child)
+
+
+def test_every_route_is_described_with_its_errors(document):
+    for method, paths in CONTRACT.items():
+        for path in paths:
+            errors = document["paths"][f"/v1/{path}"][method]["responses"]["4XX"]
+            assert list(errors["content"]) == ["application/problem+json"]
+    assert not [path for path in document["paths"] if "view" in path]
+    named = {reference.rpartition("/")[2] for reference in references(document)}
+    assert named == set(document["components"]["schemas"])
+
+
+def test_every_example_is_accepted(client, document):
+    for path, operations in document["paths"].items():
+        content = operations.get("post", {}).get("requestBody", {}).get("content", {})
+        if "application/json" not in content:
+            continue
+        query = {"/v1/export": {"to": "plan"}, "/v1/search": {"gpus": 4}}.get(path)
+        for example in content["application/json"]["examples"].values():
+            reply = client.post(path, json=example["value"], params=query)
+            # The runs' examples are valid, but for a plan that this server does not have.
+            assert reply.is_success or (path, reply.status_code) == ("/v1/runs", 404), reply.text
+
+
+def test_schemathesis_finds_no_failure(tmp_path):
+    examples = os.environ.get("PIPELOOM_FUZZ_EXAMPLES", "10")
+    with serving(tmp_path / "data", "--time-limit", "2") as server:
+        command = [
+            *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
+            *("--checks", f"{CHECKS},response_schema_conformance", "--phases", "fuzzing"),
+            *("--max-examples", examples, "--seed", "1", "--generation-database", "none"),
+            *("--suppress-health-check", "all", "--request-timeout", "120"),
+        ]
+        found = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert found.returncode == 0, found.stdout + found.stderr
+        assert server.metric("pipeloom_requests_total") > 100
+        # The service reports its own faults as 4xx too, so no 5xx alone would prove little.
+        assert server.metric('pipeloom_problems_total{type="internal"}') == 0

@@ -1,0 +1,166 @@
+"""Runs of the real executor: following, cancelling, and a server that is killed."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from pipeloom.api.replies.stored import RunPage, RunReply
+from pipeloom.simulator.timeline_file import TimelineDocument
+from tests.api.replies import problem, typed
+from tests.api.serving import alive, eventually, serving
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "search_to_result.py"
+TIMES = {"pp": 2, "micro_batches": 2, "costs": {"forward_ms": 10, "backward_ms": 20}}
+ENDLESS_STEPS = 100_000
+
+
+def store_plan(client, scenario=TIMES):
+    return client.post("/v1/plans", json=scenario).json()["id"]
+
+
+def rehearse(client, plan_id, steps, key=None):
+    body = {"plan_id": plan_id, "steps": steps, "rehearse": True}
+    return client.post("/v1/runs", json=body, headers={"Idempotency-Key": key} if key else {})
+
+
+def path_of(accepted):
+    typed(accepted, RunReply, 202)
+    return accepted.headers["location"]
+
+
+def events(client, path, last_id=None):
+    """Yield each event's name, id and data."""
+    headers = {"Last-Event-ID": last_id} if last_id else {}
+    with client.stream("GET", f"{path}/events", headers=headers) as stream:
+        assert stream.headers["content-type"].startswith("text/event-stream")
+        fields = {}
+        for line in stream.iter_lines():
+            if line:
+                fields.update([line.split(": ", 1)])
+            elif "event" in fields:
+                yield fields["event"], fields.get("id"), json.loads(fields["data"])
+                fields = {}
+
+
+def wait_for_a_step(client, path):
+    assert any(name == "step" for name, _, _ in events(client, path)), client.get(path).text
+
+
+def test_the_example_goes_from_search_to_result(server):
+    client = server.client
+    (server.data_dir / "my text.txt").write_text("a pipeline keeps every rank busy. " * 400)
+    command = [sys.executable, "-S", EXAMPLE, server.url, "--data", "my text.txt"]
+    script = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert script.returncode == 0, script.stderr
+    assert "measured" in script.stdout
+
+    [listed] = typed(client.get("/v1/runs?limit=1"), RunPage)["items"]
+    path = f"/v1/runs/{listed['id']}"
+    run = typed(client.get(path), RunReply)
+    result = run["result"]
+    assert result == json.loads((server.data_dir / "runs" / run["id"] / "result.json").read_text())
+    assert result["losses"][-1] < result["losses"][0]
+    assert "losses" not in listed["result"]
+
+    replayed = list(events(client, path))
+    assert [data["loss"] for _, _, data in replayed[:-1]] == result["losses"]
+    assert replayed[-1] == ("status", "end", run)
+    assert list(events(client, path, last_id=replayed[2][1])) == replayed[3:]
+    assert client.get(f"{path}/events", headers={"Last-Event-ID": "end"}).status_code == 204
+
+    measured = typed(client.get(f"{path}/timeline"), TimelineDocument)
+    predicted = typed(client.get(f"{path}/timeline?which=predicted"), TimelineDocument)
+    assert (measured["measured"], predicted["measured"]) == (True, False)
+    assert predicted["step_ms"] == result["predicted_step_ms"]
+    assert client.get(f"{path}/view").status_code == 200
+
+    log = client.get(f"{path}/log")
+    assert "loss" in log.text
+    assert client.get(f"{path}/log", params={"offset": log.headers["next-offset"]}).text == ""
+    problem(client.post(f"{path}/cancel"), 409, "conflict")
+
+
+def test_a_failed_run_says_why(server):
+    client = server.client
+    (server.data_dir / "latin-1.txt").write_bytes("café au lait".encode("latin-1") * 99)
+    body = {"plan_id": store_plan(client, {"model": "tiny"}), "data": "latin-1.txt"}
+    path = path_of(client.post("/v1/runs", json=body))
+    *_, (_, _, run) = events(client, path)
+    assert run["status"] == "failed"
+    assert "UTF-8" in run["error"]
+    problem(client.get(f"{path}/timeline"), 409, "conflict")
+
+
+def test_a_plan_too_large_for_this_machine_is_refused(client):
+    plan_id = store_plan(client, {"model": "tiny", "pp": 2, "dp": 4096})
+    refused = client.post("/v1/runs", json={"plan_id": plan_id})
+    document = problem(refused, 422, "too-large-for-machine")
+    assert document["commands"]["torchrun"] in document["detail"]
+    assert client.get(f"/v1/runs?plan_id={plan_id}").json()["items"] == []
+
+
+def test_runs_wait_their_turn_and_can_be_cancelled(tmp_path):
+    with serving(tmp_path, "--queue-limit", "2") as server, ThreadPoolExecutor(8) as threads:
+        client, plan_id = server.client, store_plan(server.client)
+        workers = server.descendants()
+        repeats = threads.map(lambda _: rehearse(client, plan_id, ENDLESS_STEPS, "k"), range(8))
+        [first] = set(map(path_of, repeats))
+        problem(rehearse(client, plan_id, 3, "k"), 422, "key-reused")
+        second, third = (path_of(rehearse(client, plan_id, ENDLESS_STEPS)) for _ in range(2))
+        problem(rehearse(client, plan_id, 3), 429, "busy")
+
+        wait_for_a_step(client, first)
+        processes = server.descendants() - workers
+        statuses = [run["status"] for run in client.get("/v1/runs").json()["items"]]
+        assert statuses == ["queued", "queued", "running"]
+        for path in (second, first, first):
+            assert client.post(f"{path}/cancel").json()["status"] == "cancelled"
+        assert len(processes) >= 2
+        assert not alive(processes)
+        assert client.get(second).json()["started_at"] is None
+
+        # A server that is told to stop interrupts its run, and says so to those who follow it.
+        following = events(client, third)
+        assert next(following)[2]["status"] == "running"
+        processes = server.descendants()
+        server.process.terminate()
+        assert list(following)[-1][2]["status"] == "interrupted"
+        assert server.process.wait(60) == 0
+        assert not alive(processes)
+
+
+def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
+    os.mkfifo(tmp_path / "pipe.json")
+    with ThreadPoolExecutor() as threads, serving(tmp_path) as server:
+        client, plan_id = server.client, store_plan(server.client)
+        one_rank = store_plan(client, TIMES | {"pp": 1})
+        finished = path_of(rehearse(client, one_rank, 2))
+        in_flight = path_of(rehearse(client, plan_id, ENDLESS_STEPS, "in flight"))
+        queued = path_of(rehearse(client, one_rank, 2, "queued"))
+        search = threads.submit(client.post, "/v1/search", json={"model": "pipe.json"})
+        wait_for_a_step(client, in_flight)
+        kept = [f"/v1/plans/{plan_id}", finished, f"{finished}/timeline", f"{finished}/log"]
+        before = [client.get(path).text for path in kept]
+        assert client.get(finished).json()["status"] == "succeeded"
+        processes = server.descendants()
+        assert len(processes) >= 6  # Two workers, the run and its keeper, and two ranks.
+
+        server.process.kill()
+        assert isinstance(search.exception(), httpx.TransportError)
+        eventually(lambda: not alive(processes), timeout_s=30)
+
+    with serving(tmp_path) as server:
+        client = server.client
+        assert [client.get(path).text for path in kept] == before
+        *steps, (_, _, run) = events(client, in_flight)
+        assert steps
+        assert run["status"] == "interrupted"
+        assert path_of(rehearse(client, plan_id, ENDLESS_STEPS, "in flight")) == in_flight
+        assert path_of(rehearse(client, one_rank, 2, "queued")) == queued
+        assert list(events(client, queued))[-1][2]["status"] == "succeeded"
+        assert len(client.get("/v1/runs").json()["items"]) == 3

@@ -1,0 +1,83 @@
+"""Time limits, full queues and ended workers.
+
+A named pipe stands in for long work: a worker that reads it as a config waits for as long as the
+test likes.
+"""
+
+import asyncio
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+import pytest
+
+from pipeloom.api.problems import ProblemError
+from pipeloom.api.settings import Settings
+from pipeloom.api.workers.lane import Lane
+from tests.api.replies import problem
+from tests.api.serving import alive, eventually, serving
+
+ENDLESS = {"model": "pipe.json"}
+SLOW_TASKS = 'pipeloom_tasks{lane="slow"}'
+
+
+def test_a_worker_past_the_time_limit_is_ended_and_replaced(tmp_path):
+    async def check():
+        lane = Lane(Settings(workers=1, time_limit_s=1), tmp_path)
+        first = await lane.run(os.getpid)
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            await lane.run(partial(divmod, 1, 0))
+        assert await lane.run(partial(print, "a task's output stays off the pipe")) is None
+        assert await lane.run(os.getpid) == first
+        with pytest.raises(ProblemError, match="time limit of 1 s"):
+            await lane.run(partial(time.sleep, 600))
+        assert not alive({first})
+        with pytest.raises(ProblemError, match="killed"):
+            await lane.run(partial(signal.raise_signal, signal.SIGKILL))
+        last = await lane.run(os.getpid)
+        await lane.close()
+        assert not alive({last})
+
+    asyncio.run(check())
+
+
+def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):
+    os.mkfifo(tmp_path / "pipe.json")
+    flags = ("--workers", "1", "--queue-limit", "1")
+    with ThreadPoolExecutor() as threads, serving(tmp_path, *flags) as server:
+        client = server.client
+        search = partial(client.post, "/v1/search?gpus=2", json=ENDLESS)
+
+        with pytest.raises(httpx.ReadTimeout):
+            search(timeout=0.3)
+        eventually(lambda: server.metric(SLOW_TASKS) == 0)  # Its client hung up.
+
+        searches = [threads.submit(search) for _ in range(2)]
+        eventually(lambda: server.metric(SLOW_TASKS) == 2)
+        refused = search()
+        problem(refused, 429, "busy")
+        assert refused.headers["retry-after"] == "1"
+        assert client.get("/healthz").status_code == 200
+        assert client.post("/v1/simulate", json={"pp": 2}).json()["step_ms"] == 27
+
+        workers = server.descendants()
+        server.process.terminate()
+        for each in searches:
+            assert "stopping" in problem(each.result(), 429, "busy")["detail"]
+        assert server.process.wait(60) == 0
+        assert len(workers) == 2
+        assert not alive(workers)
+
+
+def test_sixteen_clients_see_no_error(client):
+    def ask(number):
+        scenario = {"pp": 1 + number % 4, "micro_batches": 1 + number % 7}
+        route = ("simulate", "plans", "timeline")[number % 3]
+        step_ms = client.post(f"/v1/{route}", json=scenario).json()["step_ms"]
+        return step_ms == 3 * (scenario["pp"] + scenario["micro_batches"] - 1)
+
+    with ThreadPoolExecutor(16) as threads:
+        assert all(threads.map(ask, range(160)))
