@@ -34,7 +34,7 @@ def test_a_click_on_the_frontier_opens_that_plan(dashboard, page):
     frontier = page.locator(".plot:visible .trace").last
     number = int(frontier.locator(".textpoint").last.text_content())
     found = page.locator("tbody tr:visible").nth(number - 1)
-    step = found.locator("td").nth(2).inner_text()
+    step = found.locator("td", has_text=" ms").inner_text()
     click_marker(page, frontier.locator(".point").last)
     dashboard.settle()
 

@@ -36,7 +36,12 @@ def frontier_figure(frontier: Sequence[Point], others: Sequence[Point], usable_g
     beside_limit = {"x": usable_gib, "yref": "paper", "y": 1, "xanchor": "right", "yanchor": "top"}
     return figure(
         [
-            trace(others, mode="markers", marker={"size": 8, "color": muted, "opacity": 0.55}),
+            trace(
+                others,
+                mode="markers+text",
+                textposition="top right",
+                marker={"size": 8, "color": muted, "opacity": 0.55},
+            ),
             trace(
                 frontier,
                 mode="lines+markers+text",
@@ -45,10 +50,10 @@ def frontier_figure(frontier: Sequence[Point], others: Sequence[Point], usable_g
                 line={"shape": "vh", "color": accent, "width": 1.5},
             ),
         ],
-        height=320,
+        height=280,
         margin={"l": 72, "r": 20, "t": 10, "b": 44},
         xaxis=axis("Peak memory of the fullest rank", ticksuffix=" GiB"),
         yaxis=axis("Step time", ticksuffix=" ms", tickformat=",~r"),
         shapes=[{"type": "line", "line": dashed, **limit}],
-        annotations=[{"text": f"{memory(usable_gib)} usable", "showarrow": False, **beside_limit}],
+        annotations=[{"text": f"{memory(usable_gib)} usable ", "showarrow": False, **beside_limit}],
     )

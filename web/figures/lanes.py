@@ -13,7 +13,7 @@ from pipeloom.simulator.wording import duration
 from pipeloom.web.figures.style import STYLES, Json, axis, colour, figure, legend
 
 # Fixed, so that stacked figures line up and the page can turn pixels into times.
-MARGIN = {"l": 64, "r": 14, "t": 0, "b": 20, "pad": 2, "autoexpand": False}
+MARGIN = {"l": 64, "r": 14, "t": 0, "b": 22, "pad": 2, "autoexpand": False}
 
 
 class Bar(NamedTuple):

@@ -60,7 +60,6 @@ def axis(title: str = "", **settings: Any) -> Json:
         "linecolor": colour("line"),
         "zeroline": False,
         "tickfont": {"size": 10, "color": colour("muted")},
-        "ticklabelstandoff": 3,
         **settings,
     }
 

@@ -52,7 +52,7 @@ def sweep_figure(
             tickvals=list(range(len(values))),
             ticktext=[f"{value:g}" for value in values],
         ),
-        yaxis=axis(f"Time saved over {literal(baseline)}", tickformat=".0%"),
+        yaxis=axis(f"Time saved over {literal(baseline)}", tickformat=".0%", ticksuffix=" "),
         shapes=bands,
         annotations=names,
     )

@@ -45,7 +45,7 @@ class _Row(NamedTuple):
         return cls(11, 2, 2) if ranks <= _MAX_RANK_TICKS else cls(3, 1, 1)
 
     def top_px(self, rank: int) -> int:
-        return rank * sum(self)
+        return 2 + rank * sum(self)  # The critical path needs room above the first row too.
 
 
 @collector_paused()
@@ -131,7 +131,7 @@ def _transfer_bar(span: TransferSpan) -> Bar:
 def _critical_trace(jobs: Sequence[Sequence[JobSpan]], critical: set[Job], row: _Row) -> Json:
     """Return a line along the top edge of the critical jobs, which leaves their labels clear."""
     path = sorted(
-        (span.start_ms, span.end_ms, row.top_px(rank) + 1)
+        (span.start_ms, span.end_ms, row.top_px(rank) - 0.75)
         for rank, spans in enumerate(jobs)
         for span in spans
         if span.job in critical

@@ -1,8 +1,10 @@
 // A comparison of schedules, as both the dashboard and the report show it.
 
+import { breakdownBar } from "./breakdown.js";
 import { el, fill } from "./dom.js";
+import { legend } from "./legend.js";
 import { Stack } from "./stack.js";
-import { resultColumns, table, tableFoot } from "./table.js";
+import { resultColumns, table } from "./table.js";
 import { Verdict } from "./verdict.js";
 
 export class Comparison {
@@ -39,7 +41,7 @@ export class Comparison {
 
   #showSummary(summary) {
     this.element.classList.remove("preview");
-    const { rows, legend, skipped } = (this.#summary = summary);
+    const { rows, legend: styles, skipped } = (this.#summary = summary);
     const onchange = () => this.#onToggle(this.#ticked());
     this.#boxes = new Map(rows.map(({ schedule }) => [schedule, el("input", { type: "checkbox", onchange })]));
     const name = (row) =>
@@ -51,13 +53,19 @@ export class Comparison {
         row.virtual_stages > 1 && el("span.muted", { title: "Stages per rank" }, `×${row.virtual_stages}`),
         !row.fits && el("span.badge.bad", {}, "does not fit"),
       );
-    const columns = [{ title: "Schedule", help: "Tick to draw the timeline", cell: name }, ...resultColumns(rows, legend)];
+    const longestMs = Math.max(...rows.map((row) => row.step_ms));
+    const columns = [
+      { title: "Schedule", help: "Tick to draw the timeline", cell: name },
+      ...resultColumns(),
+      { title: "Where the time goes", kind: "wide", cell: (row) => breakdownBar(row, styles, longestMs) },
+    ];
     const reasons = skipped.map(({ schedule, reason }) => el("p", {}, `${schedule}: ${reason}`));
+    const whySkipped = reasons.length > 0 && el("details", {}, el("summary", {}, `${reasons.length} skipped`), reasons);
     this.#verdict.show(summary);
     fill(
       this.#table,
       table(columns, rows, (row) => ({ class: row.fits ? row === rows[0] && "best" : "unfit" })),
-      tableFoot(legend, reasons.length > 0 && el("details", {}, el("summary", {}, `${reasons.length} skipped`), reasons)),
+      el("div.table-foot", {}, el("div.grow", {}, whySkipped), legend(styles)),
     );
   }
 

@@ -7,6 +7,7 @@ import { legend } from "./legend.js";
 
 const ZOOM_HELP = "Zoom: drag, Ctrl+scroll, + or −. Pan: ← →. Fit: double-click or 0.";
 const JOBS_HELP = "Follow a micro-batch: click a job, [ or ]; Esc stops. A rank's stages are pale and dark in turn.";
+const OPS_HELP = "The forward's collectives are pale.";
 const DEEPEST_ZOOM = 1e7;
 const WINDOW_MARGIN = 0.25; // Fetched on either side, so that a short pan needs no request.
 
@@ -58,7 +59,7 @@ export class Stack {
       ofJobs && el("label.inline", {}, "Follow", this.#followed),
       zoom,
     );
-    const help = el("p.hint", {}, ZOOM_HELP, ofJobs && ` ${JOBS_HELP}`);
+    const help = el("p.hint", {}, `${ZOOM_HELP} ${ofJobs ? JOBS_HELP : OPS_HELP}`);
     this.element = el("section.card.stack", {}, toolbar, this.#list, help);
   }
 

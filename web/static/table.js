@@ -1,8 +1,6 @@
 // Tables of figures that the server has already worded.
 
 import { el } from "./dom.js";
-import { legend, paint, swatch } from "./legend.js";
-import { hideTooltip, showTooltip } from "./tooltip.js";
 
 /** A column is {title, cell(row), kind}. One that is empty in every row is left out. */
 export function table(columns, rows, rowAttributes = () => ({})) {
@@ -21,8 +19,7 @@ export function figureColumn(title, key, help) {
 }
 
 /** The columns of simulated plans, in the comparison and in the search. */
-export function resultColumns(rows, styles) {
-  const longestMs = Math.max(...rows.map((row) => row.step_ms));
+export function resultColumns() {
   const headroom = ({ fits, figures }) =>
     figures.headroom && el("span", { class: !fits && "bad", title: `Peak ${figures.peak}` }, figures.headroom);
   return [
@@ -32,23 +29,5 @@ export function resultColumns(rows, styles) {
     figureColumn("MFU", "mfu", "Model FLOPs utilisation"),
     figureColumn("Tokens/s", "tokens_per_s"),
     { title: "Headroom", help: "Memory left on the fullest rank. Below zero, it does not fit", kind: "number", cell: headroom },
-    { title: "Where the time goes", kind: "wide", cell: (row) => breakdownBar(row, styles, longestMs) },
   ];
-}
-
-export function tableFoot(styles, ...notes) {
-  return el("div.table-foot", {}, el("div.grow", {}, ...notes), legend(styles));
-}
-
-function breakdownBar({ breakdown }, styles, longestMs) {
-  const segment = ({ style: key, ms, text }) => {
-    const style = styles[key];
-    const explain = (event) =>
-      showTooltip(event, el("strong", {}, swatch(style), `${style.name}: ${text}`), el("div.muted", {}, style.meaning));
-    const part = paint(el("i", { onmousemove: explain }), style);
-    part.style.width = `${(100 * ms) / longestMs}%`;
-    return part;
-  };
-  const inWords = breakdown.map(({ style, text }) => `${styles[style].name} ${text}`).join("; ");
-  return el("div.breakdown", { role: "img", "aria-label": inWords, onmouseleave: hideTooltip }, breakdown.map(segment));
 }

@@ -14,10 +14,10 @@ from pipeloom.simulator.scenario import Name, Scenario
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.wording import duration, percent
-from pipeloom.web.figures.style import Json
+from pipeloom.web.figures.style import Json, legend
 from pipeloom.web.figures.timeline import MAX_JOBS_DRAWN, WHOLE_STEP, Window, timeline_chart
 from pipeloom.web.views.inputs import WindowOptions, from_panel
-from pipeloom.web.views.table import breakdown_legend, result_row
+from pipeloom.web.views.table import breakdown_parts, result_row
 
 _CLASSICS = ("1F1B", "Eager1F1B", "FThenB")
 _DESCRIPTIONS = {name: known.description for name, known in SCHEDULES.items()} | {
@@ -65,6 +65,7 @@ def comparison_summary(comparison: Comparison) -> Json:
         result_row(result, best)
         | {
             "description": _DESCRIPTIONS.get(result.schedule, "Your own job order."),
+            "breakdown": breakdown_parts(result),
             "virtual_stages": result.plan.setup.virtual_stages,
         }
         for result in comparison.results
@@ -76,7 +77,7 @@ def comparison_summary(comparison: Comparison) -> Json:
         "notes": best.notes,
         "remedy": best.remedy and {"text": str(best.remedy), "changes": best.remedy.changes},
         "rows": rows,
-        "legend": breakdown_legend(rows),
+        "legend": legend({part["style"] for row in rows for part in row["breakdown"]}),
         "skipped": [skipped._asdict() for skipped in comparison.skipped],
     }
 

@@ -67,13 +67,13 @@ def _sections() -> dict[str, list[_Field]]:
     return {
         "Model": [_Field("model", "Preset", "choice", 6, tuple(preset_names()))],
         "Costs per stage": [
-            _Field("costs.forward_ms", "Forward, ms", "list"),
-            _Field("costs.backward_ms", "Backward, ms", "list"),
-            _Field("costs.backward_input_ms", "or input gradient, ms", "list"),
-            _Field("costs.backward_weight_ms", "and weight gradient", "list"),
+            _Field("costs.forward_ms", "Forward, ms: one number, or one per stage", "list", 6),
+            _Field("costs.backward_ms", "Backward, ms", "list", 6),
+            _Field("costs.backward_input_ms", "or its halves: input gradient, ms", "list", 6),
+            _Field("costs.backward_weight_ms", "and weight gradient, ms", "list", 6),
             _Field("costs.optimizer_ms", "Optimizer, ms", "list"),
             _Field("costs.p2p_ms", "Transfer, ms"),
-            _Field("costs.activation_gib", "Activations, GiB", "list"),
+            _Field("costs.activation_gib", "Activations, GiB", "list", 6),
         ],
         "Device": [
             _Field("device", "Type", "choice", 3, tuple(device_names())),

@@ -30,7 +30,8 @@ def _charts(timelines: Mapping[str, Timeline], options: Mapping[str, Any]) -> li
         timeline_chart(timeline, window)
         | {
             "title": title,
-            "caption": f"{duration(timeline.step_ms)} · bubble {percent(timeline.bubble)}",
+            "caption": f"{duration(timeline.step_ms)} from the first job · "
+            f"bubble {percent(timeline.bubble)}",
         }
         for title, timeline in timelines.items()
     ]

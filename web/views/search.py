@@ -6,11 +6,15 @@ from typing import Any, Literal
 from pipeloom.simulator.files.schema import Count, Schema
 from pipeloom.simulator.memory import usable_gib
 from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.result import Result
 from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.searching import search
+from pipeloom.simulator.searching.answer import Ranked, schedule_label
+from pipeloom.simulator.setup import Setup
 from pipeloom.web.figures.frontier import Point, frontier_figure
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import from_panel, to_panel
-from pipeloom.web.views.table import breakdown_legend, result_row
+from pipeloom.web.views.table import result_row
 
 # A search keeps every key that a scenario sets, and the side panel sets most. These are let go
 # unless the user keeps them.
@@ -24,6 +28,16 @@ _KEYS: dict[_Choice, tuple[str, ...]] = {
     "recompute": ("recompute",),
     "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap"),
 }
+# What a table has room for, when the key is not at its default.
+_SWITCH_WORDS = {
+    "recompute": "{} recompute",
+    "zero": "ZeRO",
+    "sequence_parallel": "seq. parallel",
+    "tp_overlap": "overlap {}",
+    "scatter_gather": "no scatter",
+    "p2p_overlap": "blocking p2p",
+    "layer_split": "split {}",
+}
 
 
 class _SearchOptions(Schema):
@@ -33,47 +47,51 @@ class _SearchOptions(Schema):
 
 
 def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
-    from pipeloom.simulator.searching import search
-
     asked = _SearchOptions.parse(options)
     scenario = from_panel(scenario)
     setup = resolve(scenario)
-    keep = set(asked.keep)
+    freed = scenario.replace(**_fixed_keys(setup, set(asked.keep)))
+    found = search(freed, asked.gpus or setup.gpus, framework=asked.framework)
+    plans = {id(plan): plan for plan in found.ranked + found.ranked_frontier}
+    best = found.ranked[0]
+    rows = [_row(plan, best.result) for plan in plans.values()]
+    points = {
+        key: Point(row, rows[row]["label"], plan.result.step_ms, max(plan.result.peak_memory_gib))
+        for row, (key, plan) in enumerate(plans.items())
+    }
+    frontier = [points.pop(id(plan)) for plan in found.ranked_frontier]
+    return {
+        "verdict": found.verdict.replace(best.label, rows[0]["label"]),
+        "fits": best.result.fits,
+        "facts": [
+            f"{found.gpus:,} GPUs",
+            f"global batch {setup.global_batch_size:,}",
+            f"{found.candidates:,} candidates",
+        ],
+        "notes": found.notes,
+        "rows": rows,
+        "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.result.draft)),
+    }
+
+
+def _fixed_keys(setup: Setup, keep: set[_Choice]) -> dict[str, Any]:
+    """Return the values to keep, and `None` for each key that the search may choose."""
     if setup.costs is not None:  # Times per stage hold for these stages alone.
         keep |= {"pp", "tp", "dp", "schedule"} if setup.virtual_stages > 1 else {"pp", "tp", "dp"}
-    keys = {
+    return {"global_batch_size": setup.global_batch_size} | {
         key: getattr(setup, key) if choice in keep else None
-        for choice, group in _KEYS.items()
-        for key in group
+        for choice, keys in _KEYS.items()
+        for key in keys
     }
-    freed = scenario.replace(**keys, global_batch_size=setup.global_batch_size)
-    found = search(freed, asked.gpus or setup.gpus, framework=asked.framework)
-    told = found.to_dict()
-    entries = {
-        entry["label"]: (entry, result)
-        for entry, result in zip(told["results"] + told["frontier"], found.results + found.frontier)
-    }
-    best = found.results[0]
-    rows = [
-        result_row(result, best)
-        | {"label": label, "why_lost": entry["why_lost"], "scenario": to_panel(result.plan.setup)}
-        for label, (entry, result) in entries.items()
-    ]
-    points = {
-        label: Point(row, label, result.step_ms, max(result.peak_memory_gib))
-        for row, (label, (_, result)) in enumerate(entries.items())
-    }
-    frontier = [points.pop(entry["label"]) for entry in told["frontier"]]
-    return {
-        "verdict": told["verdict"],
-        "fits": best.fits,
-        "facts": [
-            f"{told['gpus']:,} GPUs",
-            f"global batch {setup.global_batch_size:,}",
-            f"{told['candidates']:,} candidates",
-        ],
-        "notes": told["notes"],
-        "rows": rows,
-        "legend": breakdown_legend(rows),
-        "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.draft)),
+
+
+def _row(plan: Ranked, best: Result) -> Json:
+    setup = plan.result.plan.setup
+    changed = setup.changed(tuple(_SWITCH_WORDS))
+    return result_row(plan.result, best) | {
+        "label": f"pp {setup.pp} × tp {setup.tp} × dp {setup.dp}, {schedule_label(setup)}",
+        "batch": f"{setup.micro_batches:,} × {setup.micro_batch_size}",
+        "switches": ", ".join(_SWITCH_WORDS[key].format(getattr(setup, key)) for key in changed),
+        "why_lost": plan.why_lost,
+        "scenario": to_panel(setup),
     }

@@ -83,8 +83,12 @@ def sweep_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
 
 def _over_micro_batches(base: Setup) -> _Axis:
     counts = {max(1, round(base.pp * share)) for share in _MICRO_BATCHES_PER_RANK}
-    setups = {n: replace(base, micro_batches=n) for n in sorted({*counts, base.micro_batches})}
-    return _Axis("micro_batches", "Micro-batches", {**setups})
+    counts.add(base.micro_batches)
+    return _Axis(
+        "micro_batches",
+        "Micro-batches",
+        {count: replace(base, micro_batches=count) for count in sorted(counts)},
+    )
 
 
 def _over_link(base: Setup) -> _Axis:

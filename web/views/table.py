@@ -1,10 +1,8 @@
 """A simulated plan as a row of a table, in the words that the command line uses too."""
 
-from collections.abc import Iterable
-
 from pipeloom.simulator.result import Result
 from pipeloom.simulator.wording import duration, memory, percent
-from pipeloom.web.figures.style import STYLES, Json, legend
+from pipeloom.web.figures.style import STYLES, Json
 
 
 def result_row(result: Result, best: Result) -> Json:
@@ -22,15 +20,10 @@ def result_row(result: Result, best: Result) -> Json:
         "step_ms": result.step_ms,
         "fits": result.fits,
         "figures": figures,
-        "breakdown": _breakdown(result),
     }
 
 
-def breakdown_legend(rows: Iterable[Json]) -> dict[str, Json]:
-    return legend({part["style"] for row in rows for part in row["breakdown"]})
-
-
-def _breakdown(result: Result) -> list[Json]:
+def breakdown_parts(result: Result) -> list[Json]:
     """Parts without a style of their own are the collectives that close the step."""
     by_style = dict.fromkeys(STYLES, 0.0)
     for name, ms in result.breakdown_ms.items():

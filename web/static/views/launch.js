@@ -27,7 +27,9 @@ export function launcher(app) {
     } catch ({ message, commands = {} }) {
       show();
       const elsewhere = Object.entries(commands).flatMap(([name, text]) => [el("h3", {}, name), el("pre", {}, text)]);
-      fill(refusal, el("p.bad", {}, message), elsewhere).hidden = false;
+      // The rest of that message repeats the commands, for those who read it in a script.
+      const reason = elsewhere.length ? `${message.split(". ")[0]}. Download the plan, and start it elsewhere:` : message;
+      fill(refusal, el("p.bad", {}, reason), elsewhere).hidden = false;
     }
   }
 

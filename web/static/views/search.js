@@ -4,7 +4,7 @@ import { listed } from "../address.js";
 import { button, el, fill, option } from "../dom.js";
 import { Plot } from "../plot.js";
 import { remembering } from "../service.js";
-import { resultColumns, table, tableFoot } from "../table.js";
+import { resultColumns, table } from "../table.js";
 import { Verdict } from "../verdict.js";
 
 const KEEPABLE = {
@@ -51,19 +51,25 @@ export function searchView(app) {
     for (const box of keep) box.checked = options.keep?.includes(box.value);
     const reply = await fetchSearch(state.scenario, options, signal);
     if (reply === shown) return;
-    const { rows, legend, figure } = (shown = reply);
+    const { rows, figure } = (shown = reply);
     const columns = [
       { title: "#", kind: "number", cell: (row) => `${rows.indexOf(row) + 1}` },
-      { title: "Plan", cell: (row) => button(".link", row.label, null, { title: row.why_lost }) },
-      ...resultColumns(rows, legend),
+      { title: "Plan", cell: (row) => button(".link", row.label) },
+      { title: "Batch", help: "Micro-batches × their size", kind: "number", cell: (row) => row.batch },
+      { title: "Switches", kind: "wide muted", cell: (row) => row.switches },
+      ...resultColumns(),
     ];
-    const clickable = (row) => ({ class: `opens ${row === rows[0] && row.fits ? "best" : ""}`, onclick: () => open(row) });
+    const clickable = (row) => ({
+      class: `opens ${row === rows[0] && row.fits ? "best" : ""}`,
+      title: row.why_lost,
+      onclick: () => open(row),
+    });
     verdict.show(reply);
-    fill(results, table(columns, rows, clickable), tableFoot(legend));
+    fill(results, table(columns, rows, clickable));
     await plot.draw(figure);
   }
 
-  const caption = el("p.hint", {}, "The line joins the plans that no other beats on both time and memory. Click one to open it.");
+  const caption = el("p.hint", {}, "Each plan on the line is the fastest that needs clearly less memory. Click a plan to open it.");
   const frontier = el("section.card.padded", {}, plot.element, caption);
   return { title: "Search", element: el("div.column", {}, controls, verdict.element, frontier, results), refresh };
 }
