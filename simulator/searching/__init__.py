@@ -113,9 +113,9 @@ def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
             f"tp_overlap: best is slow to plan, so only the {tree.planned} most promising plans "
             "were tried with it. Set it in the scenario to try it on all."
         )
-    if ranks := [rank for rank, _ in space.base.slow_ranks + space.base.slow_links]:
-        if "pp" not in space.fixed and max(ranks) and space.base.costs is None:
-            notes.append(f"Rank {max(ranks)} is named as slow, so pp is at least {max(ranks) + 1}.")
+    slow = max((rank for rank, _ in space.base.slow_ranks + space.base.slow_links), default=0)
+    if slow and "pp" not in space.fixed and space.base.costs is None:
+        notes.append(f"Rank {slow} is named as slow, so pp is at least {slow + 1}.")
     memory_keys = ("tp", "pp", "dp", "micro_batch_size", "recompute", "zero", "sequence_parallel")
     if not fits and (fixed := [key for key in (*memory_keys, "schedule") if key in space.fixed]):
         notes.append(f"The scenario fixes {', '.join(fixed)}. Unset, they might save memory.")

@@ -68,7 +68,7 @@ class Search:
 
     @property
     def frontier(self) -> list[Result]:
-        """From the fastest plan on, each is the fastest that needs 10% less memory than the last."""
+        """The best plan, then each time the fastest that needs 10% less memory than the last."""
         return [each.result for each in self.ranked_frontier]
 
     @property

@@ -126,7 +126,7 @@ def _single_changes(space: Space, setup: Setup) -> Iterator[Changes]:
         yield {"micro_batch_size": size, "micro_batches": batches[size]}
     for key, kept in (("tp", "pp"), ("pp", "tp")):
         sizes = {
-            each[key]: each["dp"] for each in space.degrees() if each[kept] == getattr(setup, kept)
+            each[key]: each["dp"] for each in space.degrees if each[kept] == getattr(setup, kept)
         }
         for size in _neighbours(list(sizes), getattr(setup, key)):
             if count := dict(space.batches(sizes[size])).get(setup.micro_batch_size):

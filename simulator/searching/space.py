@@ -3,11 +3,12 @@
 A layout is a setup with everything chosen but the schedule, the stages per rank and the split.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
-from math import isqrt, lcm
+from math import isqrt, lcm, prod
 from typing import Any
 
 from pipeloom.simulator.costs.pricing import price
@@ -20,6 +21,7 @@ from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.schedules import AUTO, SCHEDULES, stages_per_rank
 from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.setup_checks import check_setup
 from pipeloom.simulator.stages import make_stages
 
 # Up to this many stages per rank are always tried; more only if they share the layers evenly.
@@ -33,7 +35,7 @@ class Space:
         self.framework = framework
         self.fixed = {key: getattr(scenario, key) for key in scenario.model_fields_set}
         self.notes: list[str] = []
-        self._refusals: Counter[str] = Counter()
+        self._refusal = ""
         self.gpus = _checked_gpus(scenario, gpus)
         self.base = _base(scenario, self.gpus)
         self.wants_auto = "schedule" in self.fixed and self.base.schedule == AUTO
@@ -51,7 +53,7 @@ class Space:
         if self.base.costs is not None:  # Given times do not say what another layout would take.
             yield self.base
             return
-        for degrees in self.degrees():
+        for degrees in self.degrees:
             for size, count in self.batches(degrees["dp"]):
                 shaped = replace(self.base, micro_batch_size=size, micro_batches=count, **degrees)  # type: ignore[arg-type]
                 if any(self.plan(shaped, order) for order in self.orders(shaped)):
@@ -59,12 +61,19 @@ class Space:
                     for values in product(*switches.values()):
                         yield replace(shaped, **dict(zip(switches, values)))
 
-    def degrees(self) -> Iterator[dict[str, int]]:
-        for tp, pp in product(_divisors(self.gpus), repeat=2):
-            dp, left_over = divmod(self.gpus, tp * pp)
-            sizes = {"tp": tp, "pp": pp, "dp": dp}
-            if not left_over and all(self.fixed.get(key, n) == n for key, n in sizes.items()):
-                yield sizes
+    @cached_property
+    def degrees(self) -> list[dict[str, int]]:
+        """The ways to share out the GPUs that the model allows."""
+        simplest = {"schedule": AUTO, "virtual_stages": 1, "layer_split": "even", "micro_batches": 1}
+        found = []
+        for tp in self._values("tp", _divisors(self.gpus)):
+            for pp in self._values("pp", _divisors(self.gpus // tp)):
+                sizes = {"tp": tp, "pp": pp, "dp": self.gpus // (tp * pp)}
+                if prod(sizes.values()) == self.gpus and sizes["dp"] in self._values("dp", [sizes["dp"]]):
+                    with self._noting_refusals():
+                        check_setup(replace(self.base, **sizes, **simplest))  # type: ignore[arg-type]
+                        found.append(sizes)
+        return found
 
     def batches(self, dp: int) -> list[tuple[int, int]]:
         """Return the pairs of a micro-batch size and a number of micro-batches."""
@@ -130,13 +139,23 @@ class Space:
 
     def plan(self, layout: Setup, order: tuple[str, int]) -> Setup | None:
         """Return the layout under a schedule, as the framework would run it, if it can be run."""
-        try:
-            return self.as_run(with_schedule(layout, *order))
-        except InputError as error:
-            self._refusals[str(error)] += 1
-            return None
+        with self._noting_refusals():
+            return self._as_run(with_schedule(layout, *order))
+        return None
 
-    def as_run(self, setup: Setup) -> Setup:
+    def emptiness(self) -> InputError:
+        """Return the error for a space that turned out to hold no plan."""
+        # A reason that came later is about a candidate that got further.
+        return InputError(f"no plan uses exactly {self.gpus:,} GPUs: {self._refusal}")
+
+    @contextmanager
+    def _noting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._refusal = str(error)
+
+    def _as_run(self, setup: Setup) -> Setup:
         if self.framework is None:
             return setup
         if reason := self.framework.refusal(setup):
@@ -146,11 +165,6 @@ class Space:
                 raise InputError(f"{self.framework.title} {reason}. Leave {key} unset.")
             setup = replace(setup, **{key: value})  # type: ignore[arg-type]
         return setup
-
-    def emptiness(self) -> InputError:
-        """Return the error for a space that turned out to hold no plan."""
-        reasons = [reason for reason, _ in self._refusals.most_common(2)]
-        return InputError(f"no plan uses exactly {self.gpus:,} GPUs: {' Or: '.join(reasons)}")
 
     def _values(self, key: str, options: Sequence[Any]) -> Sequence[Any]:
         return [self.fixed[key]] if key in self.fixed else options

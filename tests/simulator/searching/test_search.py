@@ -1,0 +1,178 @@
+import json
+import shlex
+
+import pytest
+
+from pipeloom.cli.main import main
+from pipeloom.simulator import InputError, Scenario, load_plan, simulate
+from pipeloom.simulator.formats.targets import export
+from pipeloom.simulator.searching import search
+
+SMALL = Scenario(model="llama3-8b", seq_len=2048, global_batch_size=16, tp_overlap="weight_grad")
+
+
+@pytest.fixture(scope="module")
+def found():
+    return search(SMALL.replace(memory_gib=40), 8)
+
+
+def test_every_result_is_whole_and_simulates_to_the_same_time(found):
+    document = json.loads(json.dumps(found.to_dict()))
+    for entry in document["results"] + document["frontier"]:
+        again = simulate(Scenario(**entry["scenario"])).to_dict(jobs=False)
+        assert again.items() <= entry.items() and "jobs" not in entry
+        assert entry["fits"]
+    times = [entry["step_ms"] for entry in document["results"]]
+    assert times == sorted(times) and len(times) == 10
+
+
+def test_ties_are_the_plans_within_the_cost_models_error(found):
+    best, *others = found.to_dict()["results"]
+    limit_ms = best["step_ms"] * (1 + found.results[0].plan.setup.device.typical_error)
+    assert [entry["tie"] for entry in others] == [entry["step_ms"] <= limit_ms for entry in others]
+    assert best["why_lost"] is None and all("slower" in entry["why_lost"] for entry in others)
+
+
+def test_a_near_miss_is_what_its_change_would_give(found):
+    best = found.results[0]
+    for miss in found.near_misses:
+        changed = simulate(best.scenario.replace(layer_split="balanced").replace(**miss.changes))
+        assert (changed.step_ms, changed.fits) == (pytest.approx(miss.step_ms), miss.fits)
+        assert ("does not fit" in miss.reason) == (not miss.fits)
+    reasons = {miss.label: miss.reason for miss in found.near_misses}
+    assert "more recomputation" in reasons["recompute: full"]
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        {"pp": 4, "schedule": "zbv", "recompute": "full"},
+        {"tp": 1, "zero": 0, "micro_batch_size": 1, "p2p_overlap": False},
+        {"virtual_stages": 3, "dp": 2, "sequence_parallel": False},
+        {"layer_split": [9, 9, 8, 6], "tp": 2},
+        {"micro_batches": 4, "pp": 2},
+    ],
+)
+def test_keys_that_are_set_stay_fixed_even_at_their_defaults(fixed):
+    found = search(SMALL.replace(**fixed).replace(**fixed, global_batch_size=16), 8, top=3)
+    for result in found.results + found.frontier:
+        setup = result.plan.setup
+        assert (setup.gpus, setup.global_batch_size) == (8, 16)
+        expected = fixed | ({"schedule": "ZBV"} if "schedule" in fixed else {})
+        assert result.scenario.to_dict().items() >= expected.items()
+
+
+@pytest.mark.parametrize(("framework", "target"), [("megatron",) * 2, ("paddle",) * 2, ("torch", "torch-csv")])
+def test_plans_for_a_framework_export_as_they_were_priced(framework, target):
+    found = search(SMALL.replace(tp_overlap=None, memory_gib=40), 8, framework=framework, top=4)
+    for result in found.results + found.frontier:
+        assert not any("runs this plan with" in note for note in export(result.plan, target).notes)
+
+
+def test_layers_move_off_a_slow_rank():
+    scenario = SMALL.replace(pp=4, tp=1, schedule="1F1B", slow_ranks={1: 2.0})
+    best = search(scenario, 4, top=1).results[0]
+    assert best.layer_split[1] <= 5 and sum(best.layer_split) == 32
+    assert best.step_ms < 0.75 * simulate(best.scenario.replace(layer_split="even")).step_ms
+
+
+def test_without_a_global_batch_all_plans_share_one_and_a_note_says_which():
+    found = search(SMALL.replace(global_batch_size=None), 6, top=4)
+    assert {result.plan.setup.global_batch_size for result in found.results} == {24}
+    assert "24 sequences" in found.notes[0]
+
+
+def test_with_only_micro_batches_fixed_plans_are_ranked_by_throughput():
+    results = search(SMALL.replace(micro_batches=4), 4, top=6).results
+    rates = [result.tokens_per_s for result in results]
+    assert rates == sorted(rates, reverse=True)
+    assert len({result.plan.setup.global_batch_size for result in results}) > 1
+
+
+def test_given_costs_leave_the_schedule_to_choose():
+    scenario = Scenario(costs={"activation_gib": 1}, micro_batches=8, memory_gib=4, virtual_stages=1)
+    times = {result.schedule: result.step_ms for result in search(scenario, 4).results}
+    assert times == {"ZBH1": 27, "1F1B": 33}
+
+
+def test_a_schedule_file_fixes_its_shape(tmp_path):
+    path = tmp_path / "own.csv"
+    path.write_text("0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n")
+    for result in search(SMALL.replace(schedule=path), 8, top=2).results:
+        assert result.jobs[0] == ["0F0", "0F1", "0B0", "0B1"]
+        assert result.plan.setup.global_batch_size == 16
+
+
+def test_auto_is_no_slower_than_the_best_named_schedule():
+    scenario = SMALL.replace(pp=4, tp=1, global_batch_size=8)
+    auto = search(scenario.replace(schedule="Auto"), 4).results[0]
+    assert auto.schedule == "Auto"
+    assert auto.step_ms <= search(scenario, 4, top=1).results[0].step_ms * (1 + 1e-9)
+    assert simulate(auto.scenario).step_ms == auto.step_ms
+
+
+def test_a_large_search_plans_pairs_for_its_most_promising_candidates():
+    scenario = SMALL.replace(tp_overlap=None, tp=4, pp=4, global_batch_size=32)
+    best = search(scenario, 16, top=1).results[0]
+    assert best.scenario.tp_overlap == "best" and best.plan.pairs
+    assert best.step_ms < search(scenario.replace(tp_overlap="weight_grad"), 16, top=1).results[0].step_ms
+
+
+def test_progress_only_rises_and_can_stop_the_search():
+    seen = []
+    search(SMALL.replace(tp=2), 4, top=2, progress=seen.append)
+    shares = [each.share for each in seen]
+    assert shares == sorted(shares) and shares[0] < shares[-1] == 1
+
+    def stop(_):
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        search(SMALL, 4, progress=stop)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "reason"),
+    [
+        ({}, {}, "how many GPUs"),
+        ({}, {"gpus": 0}, "at least 1"),
+        ({}, {"gpus": 10**9}, "above the limit"),
+        ({}, {"gpus": 8, "top": 0}, "top should be"),
+        ({}, {"gpus": 8, "framework": "megatorn"}, "Did you mean 'megatron'"),
+        ({"model": None, "tp_overlap": None}, {"gpus": 8}, "needs a model"),
+        ({"tp": 3}, {"gpus": 8}, "tp 3, which cannot make 8"),
+        ({"tp": 16}, {"gpus": 16}, "does not divide the model's kv_heads"),
+        ({"dp": 3}, {"gpus": 6}, "global_batch_size 16"),
+        ({"schedule": "ZBV"}, {"gpus": 8, "framework": "megatron"}, "no ZBV schedule"),
+        ({"schedule": "Auto"}, {"gpus": 8, "framework": "paddle"}, "no Auto schedule"),
+        ({"schedule": "1F1B", "virtual_stages": 2}, {"gpus": 8}, "needs virtual_stages 1"),
+        ({"slow_ranks": {9: 2}}, {"gpus": 8}, "no rank 9"),
+    ],
+)
+def test_a_search_that_cannot_be_made_is_refused_with_the_reason(keys, options, reason):
+    with pytest.raises(InputError, match=reason):
+        search(SMALL.replace(**keys), **options)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model llama3-8b --gpus 4 --slow-ranks 1=1.5 --no-dp-overlap --for megatron",
+        "--costs forward_ms=2,p2p_ms=0.1 --gpus 3",
+    ],
+)
+def test_the_command_ends_with_how_to_save_the_winner(flags, capsys, tmp_path, monkeypatch):
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main(list(words))
+        assert stop.value.code == 0
+        return capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    printed, progress = run("search", *flags.split(), "--top", "2", "--json")
+    best = json.loads(printed)["results"][0]
+    assert "Searching: 100%" in progress
+    table = run("search", *flags.split(), "--top", "2").out
+    assert best["schedule"] in table
+    run(*shlex.split(table.split("To save it: pipeloom ")[1]))
+    assert simulate(load_plan("plan.json")).step_ms == best["step_ms"]
