@@ -11,7 +11,7 @@ from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.simulator.analysis import Analysis, analyze
-from pipeloom.simulator.scenario_file import save_scenario
+from pipeloom.simulator.files.storing import write_document
 from pipeloom.simulator.wording import duration
 
 _COLUMNS = {
@@ -36,7 +36,7 @@ def command(
     """Explain a real run: its bubble, its slow rank or link, and what balance would gain."""
     analysis = analyze(paths)
     if output is not None:
-        save_scenario(analysis.scenario, output)
+        write_document(output, analysis.scenario.to_dict())
     if as_json:
         print_json(analysis.to_dict())
         return

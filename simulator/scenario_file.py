@@ -9,12 +9,10 @@ from warnings import warn
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.files.documents import (
     format_of,
-    format_yaml,
     parse_document,
     read_document_text,
 )
 from pipeloom.simulator.files.schema import input_errors
-from pipeloom.simulator.files.storing import write_atomically, write_json
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_script import is_megatron_script
@@ -29,16 +27,6 @@ def load_scenario(path: StrPath) -> Scenario:
     """Read a scenario from YAML, JSON or TOML, from a saved plan, or from Megatron's flags."""
     found = load_scenario_or_plan(path)
     return found.scenario if isinstance(found, Plan) else found
-
-
-def save_scenario(scenario: Scenario, path: StrPath) -> None:
-    """Write the keys that are set, as JSON if the name ends so, and otherwise as YAML."""
-    if format_of(path) == "toml":
-        raise InputError(f"{path}: scenarios are written as YAML or JSON. Change the ending.")
-    if format_of(path) == "json":
-        write_json(path, scenario.to_dict())
-    else:
-        write_atomically(path, format_yaml(scenario.to_dict()))
 
 
 def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -> Scenario | Plan:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.documents import format_of, format_yaml
 from pipeloom.simulator.files.text import StrPath
 
 
@@ -38,6 +39,20 @@ def write_atomically(path: StrPath, content: str | bytes) -> None:
 
 def write_json(path: StrPath, document: object) -> None:
     write_atomically(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+
+
+def write_document(path: StrPath, document: object) -> None:
+    """Write a file that people may edit: JSON if its name ends so, and otherwise YAML."""
+    check_writable_format(path)
+    if format_of(path) == "json":
+        write_json(path, document)
+    else:
+        write_atomically(path, format_yaml(document))
+
+
+def check_writable_format(path: StrPath) -> None:
+    if format_of(path) == "toml":
+        raise InputError(f"{path}: Pipeloom writes YAML or JSON, not TOML. Change the ending.")
 
 
 def check_format_version(document: object, newest: int, what: str) -> int:

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from pipeloom.simulator import InputError, Scenario, load_scenario, simulate
 from pipeloom.simulator.files import text
 from pipeloom.simulator.files.documents import parse_document
-from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.files.storing import write_atomically, write_document
 from pipeloom.simulator.formats.torch_csv import parse_csv
-from pipeloom.simulator.scenario_file import save_scenario
 from tests.strategies import mutated
 
 EXPECTED = Scenario(pp=2, micro_batches=1000, recompute="full", model="tiny", slow_ranks={1: 1.5})
@@ -104,7 +103,7 @@ def test_a_path_counts_from_the_scenarios_folder(tmp_path):
 
 @pytest.mark.parametrize("name", ["s.yaml", "s.json"])
 def test_a_saved_scenario_reads_back(tmp_path, name):
-    save_scenario(EXPECTED, tmp_path / name)
+    write_document(tmp_path / name, EXPECTED.to_dict())
     assert load_scenario(tmp_path / name) == EXPECTED
 
 

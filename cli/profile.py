@@ -1,0 +1,89 @@
+"""`pipeloom profile`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import console, log, print_json, say, table
+from pipeloom.cli.source import Source
+from pipeloom.simulator import InputError, Scenario
+from pipeloom.simulator.costs.device import device_to_dict, load_device
+from pipeloom.simulator.costs.link_fit import link_constants, with_constants
+from pipeloom.simulator.files.storing import check_writable_format, write_document
+from pipeloom.simulator.files.text import read_text
+from pipeloom.simulator.formats.nccl_tests import parse_nccl_tests
+from pipeloom.simulator.wording import duration
+
+if TYPE_CHECKING:
+    from pipeloom.executor.profiling.profiler import Profile
+
+_LONGEST_S = 3600
+
+
+@takes_scenario()
+def command(
+    source: Source,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The device file to write: JSON or YAML.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to time the compute for.")] = 8.0,
+    nccl_tests: Annotated[
+        list[Path] | None,
+        typer.Option(help="nccl-tests output to take link rates from. One file for each tier."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a scenario's ops, optimizer and links on this machine, and write a device file."""
+    if not 0 <= seconds <= _LONGEST_S:
+        raise InputError(f"--seconds should be from 0 to {_LONGEST_S}; it is {seconds}.")
+    if output is not None:
+        check_writable_format(output)
+    scenario, links = source.scenario(), _links(nccl_tests or [])
+    if scenario.model is None and not links:
+        raise InputError("there is nothing to time. Give a model, or --nccl-tests.", "model")
+    measured = None if scenario.model is None else _measure(scenario, seconds)
+    device = with_constants(measured.device if measured else load_device(scenario.device), links)
+    if output is not None:
+        write_document(output, device_to_dict(device))
+    if as_json:
+        print_json(device_to_dict(device))
+        return
+    if measured:
+        _print_ops(measured)
+    say(
+        f"Links: {device.intra_node_gb_s * device.intra_node_efficiency:.3g} GB/s inside a node, "
+        f"{device.inter_node_gbit_s * device.inter_node_efficiency:.3g} Gbit/s per GPU between nodes."
+    )
+    say(f"Wrote {output}. Use it with --device {output}." if output else "Add -o FILE to keep this.")
+
+
+def _links(files: list[Path]) -> dict[str, float]:
+    constants: dict[str, float] = {}
+    for file in files:
+        tier = link_constants(*parse_nccl_tests(read_text(file), str(file)))
+        if tier.keys() & constants.keys():
+            raise InputError(f"{file} measures the same links as an earlier file. Keep one.")
+        constants |= tier
+    return constants
+
+
+def _measure(scenario: Scenario, seconds: float) -> "Profile":
+    from pipeloom.executor.local_device import plan_for_this_machine
+    from pipeloom.executor.profiling.profiler import profile
+
+    # The job order has no bearing on an op's time, so none is searched for.
+    setup = plan_for_this_machine(scenario.replace(auto_budget_s=0)).setup
+    log(f"Timing {setup.model_name or 'the model'} in {setup.dtype} on {setup.device.name} ...")
+    return profile(setup, seconds)
+
+
+def _print_ops(measured: "Profile") -> None:
+    shown = table("Op", "Shape", "Measured", "Before", "Ratio")
+    for op, us, before_us in measured.ops:
+        times = (duration(us / 1e3), duration(before_us / 1e3), f"{us / before_us:.2f}")
+        shown.add_row(op.name, "×".join(map(str, op.shape)), *times)
+    console().print(shown)
+    if measured.ranks == 1:
+        say("One rank has no links to time. Give --nccl-tests, or keep the preset's:")

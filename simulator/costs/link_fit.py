@@ -1,0 +1,64 @@
+"""A device's link constants, from measured times of messages and collectives."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import log
+from typing import Literal, NamedTuple
+
+from pipeloom.simulator.actions import CollectiveKind
+from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.costs.topology import Group
+
+_ROUNDS = 24
+
+
+class LinkSample(NamedTuple):
+    kind: CollectiveKind | Literal["message"]
+    ranks: int
+    size_bytes: int  # Of the whole, unsharded tensor.
+    us: float
+
+
+def link_constants(samples: Sequence[LinkSample], nodes: int = 1) -> dict[str, float]:
+    """Return the device file's keys for the tier that samples over this many nodes cross."""
+    latency_us, bytes_per_us = _fit(samples)
+    if nodes == 1:
+        return {
+            "intra_node_gb_s": bytes_per_us / 1e3,
+            "intra_node_efficiency": 1.0,
+            "intra_node_latency_us": latency_us,
+        }
+    # The GPUs of a node pool their network rates in a collective, but not in a message.
+    pooled = 1 if samples[0].kind == "message" else samples[0].ranks // nodes
+    return {
+        "inter_node_gbit_s": 8 * bytes_per_us / 1e3 / pooled,
+        "inter_node_efficiency": 1.0,
+        "inter_node_latency_us": latency_us / (nodes - 1).bit_length(),  # Per level of a tree.
+    }
+
+
+def with_constants(device: Device, measured: Mapping[str, float]) -> Device:
+    """Return the device with measured constants, at the four digits that they can support."""
+    return Device.parse(dict(device) | {key: float(f"{value:.4g}") for key, value in measured.items()})
+
+
+def _fit(samples: Sequence[LinkSample]) -> tuple[float, float]:
+    """Minimise the relative errors of the cost model's own formulas, on a shrinking grid."""
+
+    def error(constants: tuple[float, float]) -> float:
+        return sum(log(_predicted_us(sample, *constants) / sample.us) ** 2 for sample in samples)
+
+    best = min(sample.us for sample in samples), max(each.size_bytes / each.us for each in samples)
+    factor = 2.0
+    for _ in range(_ROUNDS):
+        around = [(value / factor, value, value * factor) for value in best]
+        best = min(product(around[0], around[1]), key=error)
+        factor **= 0.75
+    return best
+
+
+def _predicted_us(sample: LinkSample, latency_us: float, bytes_per_us: float) -> float:
+    group = Group(sample.ranks, latency_us, bytes_per_us)
+    if sample.kind == "message":
+        return group.message_us(sample.size_bytes)
+    return group.collective_us(sample.kind, sample.size_bytes)
