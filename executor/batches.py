@@ -25,8 +25,8 @@ def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch
     micro_batches = {}
     for index, (x, y) in enumerate(_cut(inputs, targets, count) if ready is None else ready):
         if rows := _rows(x):
-            weight = next((target.numel() for target in leaves(Tensor, y)), rows)
-            micro_batches[index] = MicroBatch(x, y, weight)
+            tensors = leaves(Tensor, y)
+            micro_batches[index] = MicroBatch(x, y, tensors[0].numel() if tensors else rows)
     return micro_batches
 
 
@@ -55,8 +55,12 @@ def _cut(inputs: Tree, targets: Tree, count: int) -> list[tuple[Tree, Tree]]:
             f"inputs and targets are split along their first dimension, but it differs: {shapes}."
         )
     _rows(inputs)
-    pieces = zip(*(tensor.tensor_split(count) for tensor in tensors))
-    return [with_leaves(Tensor, (inputs, targets), own) for own in pieces]
+    return list(zip(_pieces(inputs, count), _pieces(targets, count)))
+
+
+def _pieces(tree: Tree, count: int) -> list[Tree]:
+    split = [tensor.tensor_split(count) for tensor in leaves(Tensor, tree)]
+    return [with_leaves(Tensor, tree, own) for own in zip(*split)] if split else [tree] * count
 
 
 def _rows(inputs: Tree) -> int:

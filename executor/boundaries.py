@@ -4,14 +4,15 @@ Neither end holds on to the activation itself, so its data goes as soon as the t
 stage's own layers are done with it.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from pipeloom.executor.trees import TensorSpec, Tree, map_leaves
+from pipeloom.executor.trees import Layout, TensorSpec, Tree, leaves, map_leaves
 from pipeloom.simulator.errors import InputError
 
 
@@ -19,39 +20,25 @@ class Tape:
     """What one forward leaves for its backward."""
 
     def __init__(self) -> None:
-        self.grad_layout: list[TensorSpec] = []  # Of the gradients that the backward receives.
+        self._inlets: list[Tensor] = []
         self._edges: list[GradientEdge] = []
-        self._seeds: list[Tensor] | None = None
-        self._inlets: list[_Inlet] = []
+        self._grad_specs: list[TensorSpec] = []
+        self._seed: Tensor | None = None
 
-    def enter(self, received: Tree, anchor: Tensor) -> Tree:
-        """Return the stage's input. `anchor` is any leaf that requires a gradient."""
+    def enter(self, received: Tree) -> Tree:
+        """Return the stage's input."""
+        return map_leaves(Tensor, self._track, received)
 
-        def track(tensor: Tensor) -> Tensor:
-            if not tensor.requires_grad:
-                return tensor
-            self._inlets.append(_Inlet(tensor))
-            tracked: Tensor = _Enter.apply(anchor, [tensor], self._inlets[-1])
-            return tracked
-
-        return map_leaves(Tensor, track, received)
-
-    def leave(self, output: Tree) -> Tree:
-        """Return the stage's output, cut from its graph but still saying what needs a gradient."""
-
-        def cut(tensor: Tensor) -> Tensor:
+    def end_in(self, output: Tree) -> None:
+        for tensor in leaves(Tensor, output):
             if hasattr(tensor, "placements"):
                 raise InputError("a DTensor cannot pass between stages. Return its to_local().")
-            if not tensor.requires_grad:
-                return tensor
-            self._edges.append(get_gradient_edge(tensor))
-            self.grad_layout.append(TensorSpec(tuple(tensor.shape), tensor.dtype))
-            return tensor.detach().requires_grad_()
-
-        return map_leaves(Tensor, cut, output)
+            if tensor.requires_grad:
+                self._edges.append(get_gradient_edge(tensor))
+                self._grad_specs.append(TensorSpec(tensor.shape, tensor.dtype))
 
     def end_in_loss(self, loss: Tensor, seed: Tensor) -> None:
-        self._seeds = [seed]
+        self._seed = seed
         if loss.requires_grad:
             self._edges.append(get_gradient_edge(loss))
 
@@ -59,38 +46,50 @@ class Tape:
     def has_backward(self) -> bool:
         return bool(self._edges)
 
-    def backward(self, grads: Sequence[Tensor] | None) -> list[Tensor]:
+    @property
+    def grad_layout(self) -> Layout:
+        """Of the gradients that the backward receives: one for each output that needs one."""
+        return _as_tree(self._grad_specs)
+
+    def backward(self, grads: Tree) -> Tree:
         """Return the gradients of the inputs that need one."""
         if self._edges:
-            torch.autograd.backward(self._edges, self._seeds or grads)
-        return [inlet.take() for inlet in self._inlets]
+            seeds = leaves(Tensor, grads) if self._seed is None else [self._seed]
+            # `torch.autograd.backward` would first repeat, in Python, the engine's own checks.
+            Variable._execution_engine.run_backward(
+                tuple(self._edges),
+                tuple(seeds),
+                keep_graph=False,
+                create_graph=False,
+                inputs=(),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
+        return _as_tree([_grad_of(inlet) for inlet in self._inlets])
+
+    def _track(self, tensor: Tensor) -> Tensor:
+        """The gradient collects in a zero that is added to the input.
+
+        As a leaf itself, the input would stay until the backward, and no layer could work in place.
+        """
+        if not tensor.requires_grad:
+            return tensor
+        inlet = _zeros(tensor.shape, tensor.dtype, tensor.device).detach().requires_grad_()
+        self._inlets.append(inlet)
+        return tensor.detach() + inlet
 
 
-class _Inlet:
-    """Collects the gradient of one input."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.grad: Tensor | None = None
-        self._like = tensor.shape, tensor.dtype, tensor.device
-
-    def take(self) -> Tensor:
-        grad, self.grad = self.grad, None
-        if grad is not None:
-            return grad
-        shape, dtype, device = self._like  # The stage did not use it, but its sender waits.
-        return torch.zeros(shape, dtype=dtype, device=device)
+@lru_cache(maxsize=64)
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Takes one element of memory, whatever the shape."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-class _Enter(torch.autograd.Function):
-    """A leaf would pin the input's data, and forbid a first layer that works in place."""
+def _grad_of(inlet: Tensor) -> Tensor:
+    grad, inlet.grad = inlet.grad, None
+    # An input that the stage did not use has none, but its sender waits for one.
+    return inlet.new_zeros(inlet.shape) if grad is None else grad
 
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, untracked: list[Tensor], inlet: _Inlet) -> Tensor:
-        ctx.inlet = inlet
-        return untracked[0].detach()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        inlet = ctx.inlet
-        inlet.grad = grad if inlet.grad is None else inlet.grad + grad
-        return None, None, None
+def _as_tree(parts: list[Any]) -> Tree:
+    return parts[0] if len(parts) == 1 else parts

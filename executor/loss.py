@@ -37,27 +37,27 @@ class StepLoss:
     ) -> None:
         self._groups = groups
         self._rank = rank
-        self._totals = torch.zeros(3, dtype=torch.float64, device=groups.device)
-        self._sum, self._count, _ = self._totals
+        self._sum = torch.zeros((), device=groups.device)
+        self._count = self._sum.double()
         self._host_count = 0.0
         self._seeds: dict[tuple[int, torch.dtype], Tensor] = {}
         if rank == groups.pp.position:
             weight = sum(micro_batch.weight for micro_batch in micro_batches.values())
             # A power of two costs no precision.
             guess = 2.0 ** -max(0, self._over_replicas(weight).bit_length() - 1)
-            self._scale = self._totals.new_full((), guess).mul_(loss_scale)
+            self._scale = self._count.new_full((), guess).mul_(loss_scale)
 
     def add(self, returned: object, weight: int) -> tuple[Tensor, Tensor]:
         """Count what `loss_fn` returned. Return the loss, and the gradient to start from."""
         loss, count = returned, weight
-        if isinstance(returned, tuple | list) and len(returned) == 2:
+        if isinstance(returned, (tuple, list)) and len(returned) == 2:
             (loss, count), weight = returned, 1
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(f"loss_fn must return a scalar mean or (sum, count), not {found}.")
         if loss.dim():
             loss = loss.reshape(())
-        self._sum.add_(loss.detach(), alpha=weight)
+        self._sum = torch.add(self._sum, loss.detach(), alpha=weight)
         if isinstance(count, Tensor):
             self._count.add_(count.detach().reshape(()))
         else:
@@ -68,13 +68,16 @@ class StepLoss:
 
     def finish(self) -> Totals:
         """Return the same totals on every rank. With nothing counted, loss and gradient are 0."""
-        totals, pp, dp = self._totals, self._groups.pp, self._groups.dp
+        pp, dp = self._groups.pp, self._groups.dp
         if self._rank == pp.position:
-            self._count.add_(self._host_count)
+            sums = torch.stack([self._sum.double(), self._count + self._host_count])
             if dp.size > 1:
-                dist.all_reduce(totals, group=dp.group)
-            share = torch.where(self._count > 0, 1 / self._count, 0.0)
-            totals = torch.stack([self._sum * share, self._count, share / self._scale])
+                dist.all_reduce(sums, group=dp.group)
+            total, count = sums
+            share = torch.where(count > 0, 1 / count, 0.0)
+            totals = torch.stack([total * share, count, share / self._scale])
+        else:
+            totals = self._count.new_empty(len(Totals._fields))
         if pp.size > 1:
             dist.broadcast(totals, pp.ranks[self._rank], pp.group)
         return Totals(*totals)

@@ -64,7 +64,6 @@ class Passes:
         self._loss = loss
         self._wire = wire
         self._last_stage = len(shop.plan.stages) - 1
-        self._anchor = torch.empty(0, device=shop.device, requires_grad=True)
         self._final_jobs = {job.stage: job for job in program if isinstance(job, Job)}
         # All three are by stage and micro-batch.
         self._tapes: dict[tuple[int, int], Tape] = {}
@@ -112,7 +111,7 @@ class Passes:
         if stage == self._last_stage:
             tape.end_in_loss(*self._loss.add(output, self._micro_batches[micro_batch].weight))
             return None
-        output = tape.leave(output)
+        tape.end_in(output)
         if stage + 1 not in self._shop.runners:
             self._shapes.note(Message(stage, "F", micro_batch), layout_of(output))
             self._check_replicated(output)
@@ -125,12 +124,12 @@ class Passes:
             return self._on_device(self._micro_batches[micro_batch].inputs)
         if self._shapes.strict and stage - 1 not in self._shop.runners:
             self._shapes.note(Message(stage - 1, "F", micro_batch), layout_of(received))
-        return tape.enter(received, self._anchor)
+        return tape.enter(received)
 
     def _apply_loss(self, micro_batch: int, output: Tree) -> object:
         return self._shop.loss_fn(output, self._on_device(self._micro_batches[micro_batch].targets))
 
-    def _backward(self, job: Job, grads: Tree, fetch: Fetch) -> list[Tensor]:
+    def _backward(self, job: Job, grads: Tree, fetch: Fetch) -> Tree:
         tape = self._tapes.pop((job.stage, job.micro_batch))
         with self._overlap(job, fetch) if tape.has_backward else nullcontext():
             input_grads = tape.backward(grads)
@@ -164,9 +163,13 @@ class Passes:
         return paired.under_backward(self._shop.runners[backward.stage].module)
 
     def _on_device(self, tree: Tree) -> Tree:
+        return map_leaves(Tensor, self._move, tree)
+
+    def _move(self, tensor: Tensor) -> Tensor:
         device = self._shop.device
-        to_cuda = device.type == "cuda"
-        return map_leaves(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), tree)
+        if tensor.device == device:
+            return tensor
+        return tensor.to(device, non_blocking=device.type == "cuda")
 
     def _check_replicated(self, outgoing: Tree) -> None:
         if self._wire is not None:

@@ -130,7 +130,7 @@ class Pipeline:
         )
 
     def owned_rows(self, parameter: Tensor) -> slice:
-        """Return the rows whose gradient this replica has. With `shard_gradients` the rest are 0."""
+        """Return the rows whose gradient is here. With `shard_gradients`, the others are 0."""
         return self._gradients.owned_rows(parameter)
 
     def gather_parameters(self) -> None:

@@ -28,7 +28,8 @@ class ShapeMemory:
         self._known: dict[str, _Layouts] = {}
         self._varying: set[str] = set()  # Inputs whose values, not shapes, decide the layouts.
         self._state: object = None
-        self._keys: dict[int, str] = {}  # By micro-batch.
+        self._input_layouts: dict[int, Layout] = {}  # By micro-batch, as the next.
+        self._keys: dict[int, str] = {}
 
     def begin_step(self, micro_batches: Mapping[int, MicroBatch], state: object) -> None:
         """Agree on the mode with the pipeline's other ranks.
@@ -37,7 +38,10 @@ class ShapeMemory:
         """
         if state != self._state or len(self._known) > _MOST_REMEMBERED:
             self._state, self._known, self._varying = state, {}, set()
-        self._keys = {index: repr(layout_of(own.inputs)) for index, own in micro_batches.items()}
+        layouts = {index: layout_of(own.inputs) for index, own in micro_batches.items()}
+        if layouts != self._input_layouts:
+            self._input_layouts = layouts
+            self._keys = {index: repr(layout) for index, layout in layouts.items()}
         keys = set(self._keys.values())
         new = any(key not in self._known or key in self._varying for key in keys)
         self.strict = self._any_rank(new or self._always_strict)

@@ -65,7 +65,7 @@ class StageRunner:
     def _call(self, inputs: Tree, micro_batch: int) -> Tree:
         self.micro_batch = micro_batch
         try:
-            if isinstance(inputs, tuple | list) and self._takes(len(inputs), *inputs):
+            if isinstance(inputs, (tuple, list)) and self._takes(len(inputs), *inputs):
                 return self.module(*inputs)
             if isinstance(inputs, dict) and self._takes(tuple(inputs), **inputs):
                 return self.module(**inputs)

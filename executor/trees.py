@@ -4,9 +4,8 @@ Its layout is the same tree with a `TensorSpec` in each tensor's place, which is
 must know in advance. Any other leaf, such as None or a number, belongs to the layout.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,15 +15,14 @@ Layout = Any
 Leaf = TypeVar("Leaf")
 
 
-@dataclass(frozen=True, slots=True)
-class TensorSpec:
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool = False
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorSpec":
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+        return cls(tensor.shape, tensor.dtype, tensor.requires_grad)
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -35,21 +33,25 @@ def map_leaves(kind: type[Leaf], function: Callable[[Leaf], object], tree: Tree)
     """Return the tree with `function` applied to its leaves of one kind."""
     if isinstance(tree, kind):
         return function(tree)
+    if isinstance(tree, (tuple, list)):
+        branches = [map_leaves(kind, function, branch) for branch in tree]
+        return branches if isinstance(tree, list) else tuple(branches)
     if isinstance(tree, Mapping):
         return {key: map_leaves(kind, function, value) for key, value in tree.items()}
-    if not isinstance(tree, tuple | list):
-        return tree
-    branches = [map_leaves(kind, function, branch) for branch in tree]
-    return branches if isinstance(tree, list) else tuple(branches)
+    return tree
 
 
 def leaves(kind: type[Leaf], tree: Tree) -> list[Leaf]:
+    if isinstance(tree, kind):
+        return [tree]
     found: list[Leaf] = []
     map_leaves(kind, found.append, tree)
     return found
 
 
-def with_leaves(kind: type[Leaf], tree: Tree, replacements: Iterable[object]) -> Tree:
+def with_leaves(kind: type[Leaf], tree: Tree, replacements: Sequence[object]) -> Tree:
+    if isinstance(tree, kind):
+        return replacements[0]
     remaining = iter(replacements)
     return map_leaves(kind, lambda _: next(remaining), tree)
 

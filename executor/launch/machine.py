@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.mesh import Backend, choose_backend
@@ -32,7 +33,7 @@ class Seat(NamedTuple):
         return self.rank - self.local_rank
 
 
-def join_process_group(task: Task, seat: Seat, store: dist.Store) -> Backend:
+def join_process_group(task: Task, seat: Seat, store: Store) -> Backend:
     """Make the default process group, on the fastest backend that every rank can use."""
     backend = choose_backend(task.cpu_only)
     if backend.device.type == "cuda":
@@ -43,7 +44,7 @@ def join_process_group(task: Task, seat: Seat, store: dist.Store) -> Backend:
     _share_cores(seat.local_size, backend)
     dist.init_process_group(
         backend.name,
-        store=dist.PrefixStore("group", store),
+        store=PrefixStore("group", store),
         rank=seat.rank,
         world_size=seat.size,
         timeout=timedelta(seconds=task.group_timeout_s),

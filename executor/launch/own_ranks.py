@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.multiprocessing.spawn import start_processes
 
 from pipeloom.executor.launch.line import LOOPBACK, Address, Listener, listen
@@ -47,7 +47,7 @@ def start_ranks(task: Task, on_event: Callable[[Any], None]) -> Any:
             stack.enter_context(_sigterm_exits())
         supervisor = Supervisor(task, task.size, listener, on_event, children)
         stack.enter_context(closing(supervisor))
-        store = dist.TCPStore(
+        store = TCPStore(
             LOOPBACK,
             port,
             is_master=True,
@@ -88,7 +88,7 @@ def _child(rank: int, task: Task, address: Address, store_port: int, parent: int
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(task.size)))
     timeout = timedelta(seconds=2 * task.start_timeout_s)
-    run_rank(task, address, lambda: dist.TCPStore(LOOPBACK, store_port, timeout=timeout))
+    run_rank(task, address, lambda: TCPStore(LOOPBACK, store_port, timeout=timeout))
 
 
 def _can_fork() -> bool:

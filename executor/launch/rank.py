@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
 
 from pipeloom.executor.launch import diagnosis
 from pipeloom.executor.launch.line import Address, Done, Event, Hello, Line, Process, Verdict
@@ -28,7 +29,7 @@ _LAST_WORDS_S = 2.0
 def run_rank(
     task: Task,
     address: Address,
-    open_store: Callable[[], dist.Store],
+    open_store: Callable[[], Store],
     host: Process | None = None,
 ) -> None:
     """Return once every rank is done, or end the process. `host` is the rank that supervises."""
@@ -92,9 +93,9 @@ class _Watchdog(threading.Thread):
         answered, heard_s = True, 0.0
         signalled, deadline_s = 0, float("inf")
         while clock.now_s < deadline_s:
-            ready, _, _ = select.select([self._line, self._signals], [], [], beat_s)
+            ready, _, _ = select.select([self._line.fileno(), self._signals], [], [], beat_s)
             clock.tick(beat_s)
-            if self._line in ready:
+            if self._line.fileno() in ready:
                 if isinstance(message := self._line.receive(), Verdict):
                     return message
                 answered, heard_s = True, clock.now_s

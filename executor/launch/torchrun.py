@@ -8,6 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from pipeloom.executor.launch.line import Listener, Process
 from pipeloom.executor.launch.machine import Seat
@@ -33,7 +35,7 @@ def join_torchrun(task: Task, on_event: Callable[[Any], None]) -> Any:
             listener = Listener(os.environ["MASTER_ADDR"])
             supervisor = Supervisor(task, seat.size, listener, on_event)
             threading.Thread(target=_supervise, args=(supervisor, values), daemon=True).start()
-            store.set("supervisor", pickle.dumps((listener.address, Process.current())))  # type: ignore[arg-type]
+            store.set("supervisor", pickle.dumps((listener.address, Process.current())))
         address, host = pickle.loads(store.get("supervisor"))
         run_rank(task, address, lambda: store, host)
     except (dist.DistError, OSError) as error:
@@ -44,12 +46,12 @@ def join_torchrun(task: Task, on_event: Callable[[Any], None]) -> Any:
     return values[-1]
 
 
-def _open_store(task: Task, seat: Seat) -> dist.Store:
+def _open_store(task: Task, seat: Seat) -> Store:
     timeout = timedelta(seconds=task.start_timeout_s)
-    store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.size, timeout=timeout))
+    store, _, _ = next(rendezvous("env://", seat.rank, seat.size, timeout=timeout))
     # The agent's store keeps the keys of earlier attempts.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"pipeloom/{attempt}", store)
+    return PrefixStore(f"pipeloom/{attempt}", store)
 
 
 def _supervise(supervisor: Supervisor, values: list[Any]) -> None:

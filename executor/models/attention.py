@@ -41,6 +41,10 @@ def _fused(
 ) -> State:
     if context.cache is not None:
         key, value = context.cache.store(layer, key, value)
+    group = query.size(1) // key.size(1)
+    if group > 1 and query.is_cuda and (context.visible is not None or query.itemsize > 2):
+        # The CUDA kernel that takes a mask or fp32 knows no groups; torch would store the scores.
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     mixed = functional.scaled_dot_product_attention(
         query,
         key,

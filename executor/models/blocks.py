@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeloom.executor.models.lean import rms_norm
 from pipeloom.executor.models.steps import Context, State, Step
 from pipeloom.executor.parallel.boundaries import start_sum
 from pipeloom.executor.parallel.linear import ShardedLayer, column_product
@@ -41,7 +42,7 @@ class Norm(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         gain = self.weight.to(hidden.dtype)
         if self.bias is None:
-            normed = functional.rms_norm(hidden, gain.shape, gain, self.eps)
+            normed = rms_norm(hidden, gain, self.eps)
         else:
             bias = self.bias.to(hidden.dtype)
             normed = functional.layer_norm(hidden, gain.shape, gain, bias, self.eps)

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from pipeloom.executor.models.attention import attention_steps
 from pipeloom.executor.models.blocks import Build, Norm, column_steps, hidden_norm, sum_steps
+from pipeloom.executor.models.lean import swiglu
 from pipeloom.executor.models.names import qkv_sections, up_sections
 from pipeloom.executor.models.positions import rotate
 from pipeloom.executor.models.steps import Context, Segment, State, Step
@@ -81,6 +82,8 @@ class Layer(nn.Module):
 
 def _rotary(context: Context, residual: Tensor, query: Tensor, key: Tensor, value: Tensor) -> State:
     assert context.rotation is not None
+    # As a view, the values would keep the unrotated queries and keys alive until the backward.
+    value = value.contiguous()
     return residual, rotate(query, *context.rotation), rotate(key, *context.rotation), value
 
 
@@ -89,5 +92,4 @@ def _gelu(context: Context, residual: Tensor, hidden: Tensor) -> State:
 
 
 def _swiglu(context: Context, residual: Tensor, fused: Tensor) -> State:
-    gate, up = fused.chunk(2, -1)
-    return residual, functional.silu(gate) * up
+    return residual, swiglu(fused)

@@ -1,6 +1,6 @@
 """Tensor and sequence parallelism: sharded layers, their loss, and norms of sharded tensors."""
 
-from pipeloom.executor.parallel.converting import parallelize
+from pipeloom.executor.parallel.converting import parallelize, sum_replicated_gradients
 from pipeloom.executor.parallel.linear import ColumnParallelLinear, RowParallelLinear
 from pipeloom.executor.parallel.norm import p_norm
 from pipeloom.executor.parallel.sharding import (
@@ -22,6 +22,7 @@ __all__ = [
     "p_norm",
     "parallelize",
     "sharding_of",
+    "sum_replicated_gradients",
     "vocab_parallel_cross_entropy",
     "whole_of",
 ]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ from pipeloom.executor.parallel.linear import (
     ShardedLayer,
     gather_once,
 )
-from pipeloom.executor.parallel.peers import Group, Peers
+from pipeloom.executor.parallel.peers import Group, Peers, process_group
 from pipeloom.executor.parallel.sharding import allocate, load_whole
 from pipeloom.simulator.errors import InputError
 
@@ -36,6 +37,7 @@ class _Kind(NamedTuple):
 _ATTENTION = _Kind(("qkv_proj", "q_proj", "k_proj", "v_proj"), ("o_proj", "out_proj"))
 _FUSED_MLP = ("gate_up_fused_proj", "gate_up_proj")
 _MLP = _Kind((*_FUSED_MLP, "gate_proj", "up_proj"), ("down_proj",))
+_SUMMED = "pipeloom_grad_is_summed"
 _HEAD_NORMS = ("q_norm", "k_norm")
 _HEAD_COUNT = re.compile(r"(num_|n_)?(attention_|key_value_|kv_)?heads?")
 
@@ -84,9 +86,32 @@ def parallelize(
         _change_output(layers[-1], partial(gather_sequence, peers=peers))
     # These see only some of the tokens, or only some of the heads.
     partly_seen = _head_norms(blocks) if sharded_region is None else [sharded_region]
-    for parameter in _replicated_parameters(partly_seen):
-        _sum_gradients(parameter, peers)
+    sum_replicated_gradients(nn.ModuleList(partly_seen), mesh)
     return model
+
+
+def sum_replicated_gradients(module: nn.Module, mesh: Group) -> None:
+    """From now on, sum the gradients of `module`'s unsharded parameters over the peers.
+
+    That is what norms need when they see only a sequence shard. The tensor-parallel layers inside
+    `module` are left alone. Each backward sums its own gradients, so accumulating them is safe.
+    """
+    group = process_group(mesh)
+
+    def total(grad: Tensor) -> Tensor:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(grad, group=group)
+        return grad
+
+    plain = (part for part in module.modules() if not isinstance(part, ShardedLayer))
+    for parameter in (parameter for part in plain for parameter in part.parameters(recurse=False)):
+        if _SUMMED in vars(parameter) or not parameter.is_floating_point():
+            continue
+        # A frozen parameter takes no hook, but may be thawed later.
+        trained = parameter.requires_grad
+        parameter.requires_grad_().register_hook(total)
+        parameter.requires_grad_(trained)
+        vars(parameter)[_SUMMED] = True
 
 
 def _find_blocks(model: nn.Module) -> list[_Block]:
@@ -208,24 +233,6 @@ def _is_only_attention(block: _Block) -> bool:
     """A module that also holds a layer's norms or MLP must go on seeing the shard."""
     own = {*block.columns, block.row_name, *_HEAD_NORMS}
     return all(name.partition(".")[0] in own for name, _ in block.module.named_parameters())
-
-
-def _replicated_parameters(modules: list[nn.Module]) -> list[nn.Parameter]:
-    parts = (part for module in modules for part in module.modules())
-    plain = (part for part in parts if not isinstance(part, ShardedLayer))
-    return list(dict.fromkeys(p for part in plain for p in part.parameters(recurse=False)))
-
-
-def _sum_gradients(parameter: nn.Parameter, peers: Peers) -> None:
-    def total(grad: Tensor) -> Tensor:
-        grad = grad.contiguous().clone()
-        dist.all_reduce(grad, group=peers.group)
-        return grad
-
-    # A frozen parameter takes no hook, but may be thawed later.
-    trained = parameter.requires_grad
-    parameter.requires_grad_().register_hook(total)
-    parameter.requires_grad_(trained)
 
 
 def _change_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

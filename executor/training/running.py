@@ -139,8 +139,11 @@ def execute(run: Run, on_event: Callable[[Started | Metrics], None]) -> Summary 
         cpu_only=run.request.rehearse or is_cpu(run.plan.setup.device),
         on_event=on_event,
     )
-    if outcome is None:
-        return None
+    return outcome and sum_up(run, outcome)
+
+
+def sum_up(run: Run, outcome: Outcome) -> Summary:
+    """Return the summary, which also completes the run's folder."""
     summary = Summary(run, outcome)
     if run.folder and outcome.metrics:
         run.folder.finish(summary.to_dict(), outcome.timelines)

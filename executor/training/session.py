@@ -83,7 +83,7 @@ def _steps(
 ) -> Iterator[tuple[int, Metrics]]:
     """Take the run's steps, and publish each one's metrics."""
     # Only now is an earlier run's folder touched: nothing can refuse this run any more.
-    folder = run.folder if world.rank == 0 else None
+    folder = run.folder if world.rank == 0 and run.steps else None
     if folder:
         settings = run.settings.model_dump(mode="json") if not run.request.rehearse else {}
         record = RunRecord(kind=run.request.kind, steps=run.last_step, settings=settings)

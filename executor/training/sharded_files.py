@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -38,10 +41,10 @@ class Sharded(NamedTuple):
 def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> set[str]:
     """Return the names of all ranks' files. A piece that several ranks hold is written once."""
     try:
-        metadata = dcp.save(
-            {}, storage_writer=dcp.FileSystemWriter(folder), planner=_Saver(tensors)
+        metadata = save(
+            {}, storage_writer=FileSystemWriter(folder), planner=_Saver(tensors)
         )
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise RunError(f"rank {rank} could not write {folder}: {cause}") from None
     return {".metadata", *(place.relative_path for place in metadata.storage_data.values())}
@@ -49,7 +52,7 @@ def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> set[str]:
 
 def read_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:
     """Fill the pieces in. A rank reads by itself, and only the parts that it needs."""
-    reader = dcp.FileSystemReader(folder)
+    reader = FileSystemReader(folder)
     try:
         metadata = reader.read_metadata()
         reader.set_up_storage_reader(metadata, is_coordinator=True)
@@ -70,7 +73,7 @@ def read_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:
         raise InputError(f"{folder} is damaged: {cause}", "resume") from None
 
 
-class _Saver(dcp.DefaultSavePlanner):
+class _Saver(DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, Sharded]) -> None:
         super().__init__(flatten_state_dict=False)
         self._shapes = {key: torch.Size(tensor.whole_shape) for key, tensor in tensors.items()}
@@ -92,7 +95,7 @@ class _Saver(dcp.DefaultSavePlanner):
         return self._pieces[index].values
 
 
-class _Loader(dcp.DefaultLoadPlanner):
+class _Loader(DefaultLoadPlanner):
     def __init__(self, tensors: Mapping[str, Sharded]) -> None:
         super().__init__()
         self._tensors = tensors

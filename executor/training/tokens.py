@@ -59,7 +59,7 @@ class TokenWindows:
     @property
     def digest(self) -> str:
         ends = self._checked(self.tokens[:_SAMPLED_TOKENS], self.tokens[-_SAMPLED_TOKENS:])
-        return f"{len(self.tokens)}-{hashlib.sha256(ends.astype('<i8')).hexdigest()[:16]}"
+        return f"{len(self.tokens)}-{hashlib.sha256(ends.astype('<i8').data).hexdigest()[:16]}"
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.seq_len)

@@ -54,7 +54,7 @@ class Transfer:
             raise PeerError(self._peer, error) from error
         buffers, self.buffers = self.buffers, []
         if self._wire is not None:
-            tensors = map(self._wire.unpack, buffers, leaves(TensorSpec, self._layout))
+            tensors = [*map(self._wire.unpack, buffers, leaves(TensorSpec, self._layout))]
             self._received, self._wire = with_leaves(TensorSpec, self._layout, tensors), None
         return self._received
 

@@ -28,9 +28,12 @@ class Wire:
         self._parts = groups.tp.size if scatter_gather else 1
         self._device = groups.device
         self._via_host = groups.device.type == "cuda" and groups.backend.name == "gloo"
+        self._changes_nothing = not (fp32 or self._parts > 1 or self._via_host)
 
     def pack(self, tensor: Tensor) -> Tensor:
         packed = tensor.detach().contiguous()
+        if self._changes_nothing and packed.device == self._device:
+            return packed
         if self._is_scattered(packed.numel(), packed.dtype):
             # The copy lets the whole tensor go while its part is on the way.
             packed = self._own_part(packed).clone()
@@ -38,6 +41,8 @@ class Wire:
 
     def buffer(self, spec: TensorSpec) -> Tensor:
         """Return room for what `pack` makes of such a tensor."""
+        if self._changes_nothing:
+            return torch.empty(spec.shape, dtype=spec.dtype, device=self._device)
         shape, dtype = spec.shape, self._type(spec.dtype)
         if self._is_scattered(prod(shape), dtype):
             shape = (prod(shape) // self._parts,)
@@ -46,10 +51,12 @@ class Wire:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
     def unpack(self, buffer: Tensor, spec: TensorSpec) -> Tensor:
-        tensor = buffer.to(self._device, spec.dtype, non_blocking=True)
-        if self._is_scattered(prod(spec.shape), spec.dtype):
-            tensor = self._gathered(tensor, spec.shape)
-        return tensor.requires_grad_(spec.requires_grad)
+        tensor = buffer
+        if not self._changes_nothing:
+            tensor = buffer.to(self._device, spec.dtype, non_blocking=True)
+            if self._is_scattered(prod(spec.shape), spec.dtype):
+                tensor = self._gathered(tensor, spec.shape)
+        return tensor.requires_grad_() if spec.requires_grad else tensor
 
     def check_replicated(self, tensor: Tensor) -> None:
         """Refuse a tensor that scattering would change. This waits for the device."""

@@ -9,6 +9,7 @@ import torch
 
 from pipeloom.executor.models import build_stage, build_whole, tied_groups
 from pipeloom.simulator import InputError, Scenario, make_plan
+from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.models.parameters import parameter_count
 from tests.executor.models.families import (
     GPT,
@@ -74,26 +75,24 @@ def test_dropout_changes_with_the_sequence_and_stops_in_evaluation():
     torch.testing.assert_close(whole.eval()(inputs), build_whole(plan_for(GPT))(inputs))
 
 
-def saved_bytes(**keys):
-    sizes = {}
+@pytest.mark.parametrize("model", [GPT | {"dropout": 0.1}, LLAMA], ids=["gpt", "llama"])
+@pytest.mark.parametrize("flash", [True, False])
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_a_forward_saves_what_the_cost_model_charges(model, flash, recompute):
+    keys = {"seq_len": 64, "flash_attention": flash, "recompute": recompute}
+    plan = plan_for(model | {"hidden": 64, "context": 64}, pp=3, layer_split=[0, 2, 0], **keys)
+    stage, saved = build_stage(plan, 1), {}
 
     def pack(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    stage = build_stage(plan_for(GPT | {"context": 64}, pp=3, layer_split=[0, 2, 0], **keys), 1)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        output = stage(torch.ones(2, 64, 16, requires_grad=True))
-    return sum(sizes.values()), output
-
-
-def test_recomputation_saves_less():
-    none, selective, full = (
-        saved_bytes(flash_attention=False, recompute=mode)[0]
-        for mode in ("none", "selective", "full")
-    )
-    assert none - selective >= 2 * (2 * 4 * 64 * 64) * 4  # Two layers' attention weights.
-    assert full == 2 * (2 * 64 * 16) * 4  # Two layers' inputs.
+        stage(torch.ones(2, 64, 64, requires_grad=True))
+    for parameter in stage.parameters():
+        saved.pop(parameter.data_ptr(), None)
+    charged = sum(op.saved_bytes for op in stage_ops(plan.setup, plan.stages[1], "F"))
+    assert sum(map(len, saved.values())) == pytest.approx(charged, rel=0.05)
 
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])

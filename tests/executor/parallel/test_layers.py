@@ -15,6 +15,7 @@ from pipeloom.executor.parallel import (
     Sharding,
     VocabParallelEmbedding,
     sharding_of,
+    sum_replicated_gradients,
     vocab_parallel_cross_entropy,
     whole_of,
 )
@@ -71,6 +72,23 @@ def test_a_column_and_a_row_layer_equal_two_linear_layers():
 def test_the_layers_on_cuda():
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"
     run_on_ranks(2, check_mlp, "cuda", backend=backend)
+
+
+def check_own_norm():
+    group, whole = dist.group.WORLD, torch.randn(2, 4, 6)
+    column = ColumnParallelLinear(6, 8, group, sequence_parallel=True)
+    sharded = nn.Sequential(nn.LayerNorm(6), column)
+    plain = nn.Sequential(nn.LayerNorm(6), plain_copy(column, nn.Linear(6, 8)))
+    for _ in range(2):  # A second call adds no second sum.
+        sum_replicated_gradients(sharded, group)
+    sharded(own(whole)).square().sum().backward()
+    plain(whole).square().sum().backward()
+    torch.testing.assert_close(sharded[0].weight.grad, plain[0].weight.grad)
+    assert_same_grads(column, plain[1])
+
+
+def test_e8_a_norm_beside_the_layers_can_have_its_gradient_summed():
+    run_on_ranks(2, check_own_norm)
 
 
 def check_mixed_dtypes():

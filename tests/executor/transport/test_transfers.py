@@ -1,0 +1,102 @@
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pipeloom.executor.groups import Groups
+from pipeloom.executor.transport import Incoming, Outgoing, Transport, Wire
+from pipeloom.executor.transport.links import separate_links
+from pipeloom.executor.trees import TensorSpec, layout_of
+from pipeloom.simulator import RunError
+from tests.ranks import run_on_ranks
+
+CHAIN = [(0, 1), (1, 0), (1, 2), (2, 1)]
+
+
+def _groups(tp=1):
+    return Groups(torch.arange(dist.get_world_size()).view(-1, 1, tp), torch.device("cpu"), 60)
+
+
+def _every_pairing(strict, group_per_link):
+    """Rank 1 fuses every subset of its four transfers, and its neighbours do the other ends."""
+    groups = _groups()
+    transport = Transport(groups, CHAIN)
+    if group_per_link:  # As on NCCL.
+        transport._links = separate_links(groups, CHAIN)
+    rank, peers = transport.rank, (transport.previous, transport.next)
+    for number, chosen in enumerate(product([False, True], repeat=4)):
+        used = {ends for ends, is_used in zip(CHAIN, chosen) if is_used}
+        parts, expected = [], []
+        for peer in peers:
+            if peer is None or (rank, peer) in used:
+                parts.append(Outgoing(peer, torch.tensor([number, rank, peer or 0]), number))
+                expected.append(None)
+            if peer is None or (peer, rank) in used:
+                parts.append(Incoming(peer, TensorSpec((3,), torch.int64), number))
+                expected.append(None if peer is None else [number, peer, rank])
+        if strict:
+            received = transport.exchange(*parts)
+        else:
+            received = [future.wait() for future in transport.post(*parts)]
+        assert [None if tensor is None else tensor.tolist() for tensor in received] == expected
+    return peers
+
+
+@pytest.mark.parametrize(("strict", "group_per_link"), list(product([False, True], repeat=2)))
+def test_every_pairing_of_sends_and_receives_and_nothing_at_the_ends(strict, group_per_link):
+    peers = run_on_ranks(3, _every_pairing, strict, group_per_link)
+    assert peers == [(None, 1), (0, 2), (1, None)]
+
+
+def _second_sender_goes_first():
+    """Rank 0 sends only once rank 2's blocking send to rank 1 is through."""
+    transport, one = Transport(_groups(), [(0, 1), (2, 1), (2, 0)]), torch.ones(1)
+    if transport.rank == 1:
+        return transport.exchange(Incoming(0), Incoming(2))
+    if transport.rank == 2:
+        return transport.exchange(Outgoing(1, 2 * one)) + transport.exchange(Outgoing(0, one))
+    return transport.exchange(Outgoing(1, *transport.exchange(Incoming(2))))
+
+
+def test_no_fused_receive_waits_behind_another_in_strict_mode():
+    assert run_on_ranks(3, _second_sender_goes_first, timeout_s=60)[1] == [1, 2]
+
+
+def _through_wire(tree, tp, **form):
+    groups = _groups(tp)
+    transport = Transport(groups, [(0, 1)], Wire(groups, **form))
+    part = Outgoing(1, tree) if transport.rank == 0 else Incoming(0, layout_of(tree))
+    (future,) = transport.post(part)
+    on_wire = [(buffer.numel(), buffer.dtype) for buffer in future.buffers]
+    received = future.wait()
+    assert future.wait() is received  # A second wait must not reach gloo.
+    if transport.rank == 1:
+        torch.testing.assert_close(received, tree, rtol=0, atol=0)
+        assert layout_of(received) == layout_of(tree)
+    return on_wire
+
+
+def test_16_bit_tensors_travel_as_fp32_when_asked():
+    tree = torch.randn(2, 3).bfloat16().t(), torch.tensor([True, False])
+    on_wire = [(6, torch.float32), (2, torch.bool)]
+    assert run_on_ranks(2, _through_wire, tree, 1, fp32=True) == [on_wire] * 2
+
+
+def test_scatter_gather_sends_a_share_or_else_the_whole():
+    tree = torch.randn(2, 3, 4, requires_grad=True), torch.randn(3, 3)
+    on_wire = [(12, torch.float32), (9, torch.float32)]
+    assert run_on_ranks(4, _through_wire, tree, 2, scatter_gather=True) == [on_wire] * 4
+
+
+def _out_of_order():
+    transport = Transport(_groups(), [(0, 1)])
+    if transport.rank == 0:
+        transport.exchange(Outgoing(1, None, "the second"))
+        return
+    with pytest.raises(RunError, match="rank 0 sent the second in place of the first"):
+        transport.exchange(Incoming(0, identity="the first"))
+
+
+def test_strict_mode_verifies_each_messages_identity():
+    run_on_ranks(2, _out_of_order)
