@@ -80,7 +80,7 @@ class Interpreter:
 
     def run(self, program: Sequence[Instruction]) -> None:
         # A label costs more than all else that the interpreter does for a job.
-        run = self._run_labelled if torch.autograd._profiler_enabled() else self._worker.run
+        run = self._run_labelled if torch._C._autograd._profiler_enabled() else self._worker.run
         for instruction in program:
             if isinstance(instruction, Job):
                 self._run_job(instruction, run)

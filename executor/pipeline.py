@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.agreement import check_same_plan
-from pipeloom.executor.batches import MicroBatch, split_batch
 from pipeloom.executor.faults import Activity, naming_faults
-from pipeloom.executor.gradients import Gradients
+from pipeloom.executor.gradients.summing import Gradients
+from pipeloom.executor.gradients.tied import as_members, find_ties
 from pipeloom.executor.groups import Groups
 from pipeloom.executor.interpreter import Instruction, Interpreter, instructions, links_of
-from pipeloom.executor.loss import LossFunction, StepLoss, Totals
 from pipeloom.executor.measuring import measure_timeline
 from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid, world_has_nccl
-from pipeloom.executor.passes import Passes, Workshop
+from pipeloom.executor.passes.batches import MicroBatch, split_batch
+from pipeloom.executor.passes.loss import LossFunction, StepLoss, Totals
+from pipeloom.executor.passes.shapes import ShapeMemory
+from pipeloom.executor.passes.stages import StageRunner
+from pipeloom.executor.passes.worker import Passes, Workshop
 from pipeloom.executor.recording import Recording
-from pipeloom.executor.shapes import ShapeMemory
-from pipeloom.executor.stages import StageRunner
-from pipeloom.executor.tied import as_members, find_ties
 from pipeloom.executor.transport import Transport, Wire
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.errors import InputError

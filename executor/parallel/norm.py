@@ -28,13 +28,12 @@ def p_norm(
         raise InputError(f"p_norm: the tensor should hold floats, not {shard.dtype}.")
     if dim is not None and not -shard.ndim <= dim < shard.ndim:
         raise InputError(f"p_norm: there is no dim {dim} in a tensor of {shard.ndim} dimensions.")
-    norm: Tensor
     if dim is not None and dim % shard.ndim:
-        norm = torch.linalg.vector_norm(shard, p, dim, keepdim, dtype=_wide(shard))
-        return norm.to(shard.dtype)
+        own: Tensor = torch.linalg.vector_norm(shard, p, dim, keepdim, dtype=_wide(shard))
+        return own.to(shard.dtype)
     # Either way, the norm runs down the first dimension of `rows`.
     rows = shard.reshape(-1) if dim is None else shard
-    norm = (_Extreme if math.isinf(p) else _PowerSum).apply(rows, p, process_group(group))
+    norm: Tensor = (_Extreme if math.isinf(p) else _PowerSum).apply(rows, p, process_group(group))
     if not keepdim:
         return norm
     return norm.reshape([1] * shard.ndim) if dim is None else norm.unsqueeze(0)

@@ -152,7 +152,8 @@ class _CrossEntropy(Function):
         # softmax − one-hot, all but its division by `total`.
         scores.scatter_add_(1, columns, -total * ~foreign)
         ctx.save_for_backward(scores, counted.unsqueeze(1) / total)
-        return (total.log() - picked).squeeze(1).masked_fill_(~counted, 0).sum()
+        losses: Tensor = (total.log() - picked).squeeze(1)
+        return losses.masked_fill_(~counted, 0).sum()
 
     @staticmethod
     @once_differentiable

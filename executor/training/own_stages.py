@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from pipeloom.executor.loss import LossFunction
+from pipeloom.executor.passes.loss import LossFunction
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.slots import Tied
 from pipeloom.simulator.errors import InputError, suggest

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipeloom.executor.batches import split_batch
 from pipeloom.executor.launch import World
-from pipeloom.executor.stages import StageRunner
+from pipeloom.executor.passes.batches import split_batch
+from pipeloom.executor.passes.stages import StageRunner
 from pipeloom.executor.training.batches import read_batch
 from pipeloom.executor.training.checkpoint import load_slots
 from pipeloom.executor.training.run import Run, Verification

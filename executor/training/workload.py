@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from pipeloom.executor.loss import LossFunction
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.building import DTYPES
+from pipeloom.executor.passes.loss import LossFunction
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.own_stages import load_own_stages
 from pipeloom.executor.training.run import Run

@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from pipeloom.executor import Pipeline, buckets
+from pipeloom.executor import Pipeline
+from pipeloom.executor.gradients import buckets
 from pipeloom.executor.parallel.sharding import mark_partial_grad
 from tests.ranks import run_on_ranks
 from tests.toy_stages import (
@@ -189,7 +190,10 @@ def _dtensor_stages(plan):
     def build_sharded(index):
         return parallelize_module(build(index), mesh["tp"], styles)
 
-    pipeline, whole = Pipeline(plan, build_sharded, squared_error, mesh=mesh), OneProcess(plan, build)
+    pipeline, whole = (
+        Pipeline(plan, build_sharded, squared_error, mesh=mesh),
+        OneProcess(plan, build),
+    )
     data = batch(4, 3)
     for _ in range(2):
         pipeline.step(*own_share(plan, *data))

@@ -204,7 +204,7 @@ def _odd_layers(plan):
     """The first layer works in place, one stage has no parameters, and one layer is never used."""
 
     def build(index):
-        stage = nn.Sequential(nn.LeakyReLU(inplace=index > 0))
+        stage = nn.Sequential(nn.LeakyReLU(inplace=index in (1, 2)))
         if index != 2:
             stage.extend([nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH)])
         stage[0].unused = nn.Linear(1, 1)

@@ -18,7 +18,7 @@ from pipeloom.executor.mesh import build_mesh
 from pipeloom.executor.models import build_stage, make_loss, tied_groups
 from pipeloom.executor.models.steps import Step
 from pipeloom.executor.parallel import linear
-from pipeloom.executor.passes import Passes
+from pipeloom.executor.passes.worker import Passes
 from pipeloom.simulator import Scenario, make_plan
 from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.jobs import Cuts

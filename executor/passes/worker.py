@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from pipeloom.executor.batches import MicroBatch
-from pipeloom.executor.boundaries import Tape
-from pipeloom.executor.gradients import Gradients
+from pipeloom.executor.gradients.summing import Gradients
 from pipeloom.executor.interpreter import Fetch, Instruction
-from pipeloom.executor.loss import LossFunction, StepLoss
-from pipeloom.executor.shapes import ShapeMemory
-from pipeloom.executor.stages import StageRunner
+from pipeloom.executor.passes.batches import MicroBatch
+from pipeloom.executor.passes.boundaries import Tape
+from pipeloom.executor.passes.loss import LossFunction, StepLoss
+from pipeloom.executor.passes.shapes import ShapeMemory
+from pipeloom.executor.passes.stages import StageRunner
 from pipeloom.executor.transport import Wire
 from pipeloom.executor.trees import Layout, Tree, layout_of, leaves, map_leaves
 from pipeloom.executor.weight_grads import Deferred, WeightGrads

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeloom.executor.buckets import Bucket, rows_of_shard
 from pipeloom.executor.collectives import all_gather_single, reduce_scatter_single
+from pipeloom.executor.gradients.buckets import Bucket, rows_of_shard
+from pipeloom.executor.gradients.local import local, take_grad, zero_grad_of
 from pipeloom.executor.groups import Line
-from pipeloom.executor.local_grads import local, take_grad, zero_grad_of
 
 
 class _Started(NamedTuple):

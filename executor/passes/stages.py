@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pipeloom.executor.deferring_linear import defer_linear_layers
+from pipeloom.executor.passes.deferring_linear import defer_linear_layers
 from pipeloom.executor.trees import Tree
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.errors import InputError

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeloom.executor.batches import MicroBatch
 from pipeloom.executor.groups import Groups
+from pipeloom.executor.passes.batches import MicroBatch
 from pipeloom.simulator.errors import InputError
 
 LossFunction = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor | float]]

@@ -10,7 +10,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from pipeloom.executor.local_grads import local
+from pipeloom.executor.gradients.local import local
 from pipeloom.executor.weight_grads import grad_dtype
 
 # The default of torch's DistributedDataParallel.

@@ -9,8 +9,8 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor.batches import MicroBatch
 from pipeloom.executor.groups import Line
+from pipeloom.executor.passes.batches import MicroBatch
 from pipeloom.executor.trees import Layout, layout_of
 from pipeloom.simulator.actions import Message
 from pipeloom.simulator.errors import InputError

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeloom.executor.parallel.function import Function
 from pipeloom.executor.weight_grads import WeightGrads
 
 
@@ -37,7 +38,7 @@ def _is_plain(parameter: Tensor) -> bool:
     )
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, weight_grads: WeightGrads

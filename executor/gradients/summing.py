@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipeloom.executor.buckets import Bucket, fill_buckets
+from pipeloom.executor.gradients.buckets import Bucket, fill_buckets
+from pipeloom.executor.gradients.local import as_grad, local, take_grad
+from pipeloom.executor.gradients.replicas import Reduction, gather_parameters, owned_rows
+from pipeloom.executor.gradients.tied import Tie
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.local_grads import as_grad, local, take_grad
 from pipeloom.executor.parallel import has_partial_grad
 from pipeloom.executor.recording import Recording
-from pipeloom.executor.replicas import Reduction, gather_parameters, owned_rows
-from pipeloom.executor.tied import Tie
 from pipeloom.executor.weight_grads import Deferred, WeightGrads
 from pipeloom.simulator.plan import Plan
 

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipeloom.executor.gradients.local import local, zero_grad_of
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.local_grads import local, zero_grad_of
 from pipeloom.executor.trees import TensorSpec
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.plan import Plan

@@ -1,0 +1,1 @@
+"""Sums gradients over data-parallel replicas, tensor-parallel peers and tied copies."""
