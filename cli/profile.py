@@ -52,11 +52,12 @@ def command(
         return
     if measured:
         _print_ops(measured)
+    inside = device.intra_node_gb_s * device.intra_node_efficiency
+    between = device.inter_node_gbit_s * device.inter_node_efficiency
+    say(f"Links: {inside:.3g} GB/s inside a node, {between:.3g} Gbit/s per GPU between nodes.")
     say(
-        f"Links: {device.intra_node_gb_s * device.intra_node_efficiency:.3g} GB/s inside a node, "
-        f"{device.inter_node_gbit_s * device.inter_node_efficiency:.3g} Gbit/s per GPU between nodes."
+        f"Wrote {output}. Use it with --device {output}." if output else "Add -o FILE to keep this."
     )
-    say(f"Wrote {output}. Use it with --device {output}." if output else "Add -o FILE to keep this.")
 
 
 def _links(files: list[Path]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
-from pipeloom.cli.output import print_json
+from pipeloom.cli.output import log, print_json
 from pipeloom.cli.source import Source
 from pipeloom.simulator import Plan
 
@@ -40,6 +40,9 @@ def command(
     ] = False,
     eval: Annotated[
         bool, _option(_RUN, "Report loss and perplexity, forward only.", "--eval")
+    ] = False,
+    no_profile: Annotated[
+        bool, _option(_RUN, "Predict from the device preset, without timing.", "--no-profile")
     ] = False,
     timeout: Annotated[
         float | None, _option(_RUN, "Seconds without progress that end the run. Default: 300.")
@@ -88,6 +91,7 @@ def command(
     flags = {key: value for key, value in locals().items() if key not in ("source", "as_json")}
     # These import torch.
     from pipeloom.cli.run_report import print_summary, showing_progress
+    from pipeloom.executor.profiling.quick import needs_profile, with_quick_profile
     from pipeloom.executor.training.preparing import prepare, source_to_resume
     from pipeloom.executor.training.request import Request
     from pipeloom.executor.training.running import execute
@@ -98,6 +102,9 @@ def command(
     else:
         is_plan = isinstance(source.content, Plan)
         run = prepare(source.plan() if is_plan else source.scenario(), request)
+    if needs_profile(run):
+        log("Profiling this machine for the prediction (--no-profile skips this) ...")
+        run = with_quick_profile(run)
     with showing_progress(run) as on_event:
         summary = execute(run, on_event)
     if summary is None:

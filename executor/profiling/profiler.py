@@ -1,20 +1,18 @@
-"""Starts a profile's ranks, and gives a run a prediction that means something."""
+"""Starts a profile's ranks, and returns the device that they measured."""
 
 import os
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from pipeloom.executor.launch import launch, torchrun_rank
 from pipeloom.executor.local_device import check_memory, is_cpu
-from pipeloom.executor.profiling.measuring import QUICK_S, measure
+from pipeloom.executor.profiling.measuring import measure
 from pipeloom.executor.profiling.miniature import miniature_of
 from pipeloom.executor.profiling.tables import OpTime, measured_device, op_times
-from pipeloom.simulator.costs.device import Device, is_device_preset
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.planner import draft_of
 from pipeloom.simulator.setup import Setup
 
@@ -27,7 +25,9 @@ class Profile(NamedTuple):
     ranks: int
 
 
-def profile(setup: Setup, seconds: float, ranks: int | None = None) -> Profile:
+def profile(
+    setup: Setup, seconds: float, ranks: int | None = None, label: str = "(profiled)"
+) -> Profile:
     """Measure this machine's devices of the kind that `setup` names."""
     if torchrun_rank() is not None:
         raise InputError("profile starts its own ranks on one machine. Run it without torchrun.")
@@ -41,22 +41,4 @@ def profile(setup: Setup, seconds: float, ranks: int | None = None) -> Profile:
     assert measured is not None
     times = op_times(setup, miniature, measured)
     name = "cpu" if on_cpu else torch.cuda.get_device_name(0)
-    return Profile(measured_device(setup, times, measured, f"{name} (profiled)"), times, ranks)
-
-
-def needs_profile(setup: Setup) -> bool:
-    """A device file is taken as a profile already. torchrun's ranks must all see the same plan."""
-    is_preset = setup.device_name is not None and is_device_preset(setup.device_name)
-    return is_preset and setup.costs is None and torchrun_rank() is None
-
-
-def with_quick_profile(plan: Plan) -> tuple[Plan, str]:
-    """Return the same programs priced on fresh measurements, and a note on where they are from."""
-    setup = plan.setup
-    try:
-        found = profile(setup, QUICK_S, setup.gpus)
-    except (InputError, RunError) as error:  # The run itself may well succeed.
-        return plan, f"The prediction is the {setup.device.name} preset's; profiling failed: {error}"
-    profiled = replace(setup, device=found.device, device_name=None)
-    note = "The prediction comes from a quick profile. `pipeloom profile` takes a closer one to keep."
-    return replace(plan, setup=profiled, bound=None), note
+    return Profile(measured_device(setup, times, measured, f"{name} {label}"), times, ranks)

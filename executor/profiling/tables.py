@@ -54,7 +54,9 @@ def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, n
     for op, us, _ in times:
         inner_us = sum(peers.collective_us(kind, size) for kind, _, size in op.inner)
         whole_us = overlapped_us(us, inner_us, device) if op.flops else us + inner_us
-        entries.append({"op": op.name, "shape": op.shape, "dtype": setup.dtype, "us": round(whole_us, 2)})
+        entries.append(
+            {"op": op.name, "shape": op.shape, "dtype": setup.dtype, "us": round(whole_us, 2)}
+        )
     return Device.parse(dict(device) | {"ops": entries})
 
 
@@ -89,7 +91,11 @@ def _formula_constants(setup: Setup, times: list[OpTime]) -> dict[str, float]:
 
     def speedup(belongs: Callable[[Op], object]) -> float:
         chosen = [each for each in times if belongs(each.op)]
-        return sum(each.preset_us for each in chosen) / sum(each.us for each in chosen) if chosen else 1.0
+        return (
+            sum(each.preset_us for each in chosen) / sum(each.us for each in chosen)
+            if chosen
+            else 1.0
+        )
 
     device = setup.device
     matmul = device.matmul_efficiency * speedup(lambda op: op.outputs)

@@ -18,7 +18,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 _OPTIMIZER_FLAGS = ("lr", "clip_norm", "weight_decay", "lr_schedule", "warmup_steps", "decay_steps")
 _SAVING_FLAGS = ("checkpoint_every", "keep_checkpoints", "no_save")
 _TRAINING_FLAGS = (*_OPTIMIZER_FLAGS, *_SAVING_FLAGS, "verify", "export")
-_MODEL_FLAGS = ("data", "seed", "stages", "resume", "eval")
+_MODEL_FLAGS = ("data", "seed", "stages", "resume", "eval", "no_profile")
 
 
 class Request(Schema):
@@ -35,6 +35,7 @@ class Request(Schema):
     verify: bool = False
     rehearse: bool = False
     eval: bool = False
+    no_profile: bool = False
     out: Path | None = None
     overwrite: bool = False
     checkpoint_every: Steps | None = None

@@ -39,7 +39,9 @@ def link_constants(samples: Sequence[LinkSample], nodes: int = 1) -> dict[str, f
 
 def with_constants(device: Device, measured: Mapping[str, float]) -> Device:
     """Return the device with measured constants, at the four digits that they can support."""
-    return Device.parse(dict(device) | {key: float(f"{value:.4g}") for key, value in measured.items()})
+    return Device.parse(
+        dict(device) | {key: float(f"{value:.4g}") for key, value in measured.items()}
+    )
 
 
 def _fit(samples: Sequence[LinkSample]) -> tuple[float, float]:

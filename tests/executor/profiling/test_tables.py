@@ -1,0 +1,47 @@
+"""From made-up measurements to a device, so that the arithmetic is exact."""
+
+from collections import defaultdict
+
+import pytest
+
+from pipeloom.executor.profiling.measuring import Measurements
+from pipeloom.executor.profiling.miniature import miniature_of
+from pipeloom.executor.profiling.tables import measured_device, op_times
+from pipeloom.simulator import Scenario, make_plan, simulate
+from pipeloom.simulator.costs.device import device_to_dict
+from pipeloom.simulator.memory import peak_memory_gib
+from pipeloom.simulator.planner import draft_of
+
+MODEL = {"layers": 6, "hidden": 64, "heads": 4, "vocab": 128}
+
+
+@pytest.mark.parametrize("keys", [{}, {"flash_attention": False}, {"dtype": "bf16"}])
+@pytest.mark.parametrize("gated_mlp", [False, True])
+def test_a_stage_costs_what_its_parts_were_measured_to(keys, gated_mlp):
+    model = MODEL | {"gated_mlp": gated_mlp}
+    scenario = Scenario(model=model, device="cpu", seq_len=32, pp=2, layer_split=[4, 2], **keys)
+    setup = make_plan(scenario).setup
+    miniature = miniature_of(setup, 2)
+    assert miniature.layer_split == (0, 3, 0)
+    embedding, three_layers, head = (100, 1, 199), (3000, 3000, 1500), (500, 400, 300)
+    job_us = {
+        (stage, kind): us
+        for stage, (f, i, w) in enumerate([embedding, three_layers, head])
+        for kind, us in {"F": f, "I": i, "W": w, "B": i + w}.items()
+    }
+    measured = Measurements(job_us, defaultdict(lambda: 1.0), 2.0, 0.0, [])
+    device = measured_device(setup, op_times(setup, miniature, measured), measured, "made up")
+    result = simulate(scenario.replace(device=device_to_dict(device)))
+    first_ms = {
+        (span.job.stage, span.job.kind): span.end_ms - span.start_ms
+        for spans in result.timeline.jobs
+        for span in spans
+    }
+    expected = {(0, "F"): 4.1, (0, "B"): 6.2, (1, "F"): 2.5, (1, "B"): 3.7}
+    assert first_ms == pytest.approx(expected, rel=1e-3)
+
+
+def test_one_gpu_holds_the_miniature_of_a_model_that_needs_hundreds():
+    scenario = Scenario(model="llama3-405b", device="h100", pp=16, tp=8, seq_len=8192)
+    miniature = miniature_of(make_plan(scenario).setup, 1)
+    assert max(peak_memory_gib(draft_of(miniature))) < 40
