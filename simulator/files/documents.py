@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipeloom.simulator.limits import (
 )
 
 _FORMATS = {".json": "json", ".toml": "toml", ".yaml": "yaml", ".yml": "yaml"}
+_SURROGATE_ESCAPE = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
 
 
 def read_document(path: StrPath) -> Any:
@@ -64,7 +66,7 @@ def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
         raise
     except ValueError:
         raise LimitError(f"{source}: holds a number with thousands of digits.") from None
-    return _check_nesting(document, source)
+    return _check_characters(_check_nesting(document, source), text, source)
 
 
 def parse_toml(text: str, source: str) -> Any:
@@ -87,7 +89,8 @@ def parse_yaml(text: str, source: str) -> Any:
     check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
     try:
         _check_expansion(YAML(typ="safe", pure=True).parse(text), source)
-        return _check_nesting(YAML(typ="safe", pure=True).load(text), source)
+        document = _check_nesting(YAML(typ="safe", pure=True).load(text), source)
+        return _check_characters(document, text, source)
     except MarkedYAMLError as error:
         problem = str(error.problem).split(" with value")[0]
         hint = " Keep one." if "duplicate key" in problem else ""
@@ -151,6 +154,17 @@ def _check_nesting(document: Any, source: str) -> Any:
         ]
     if level:
         raise _too_deep(source)
+    return document
+
+
+def _check_characters(document: Any, text: str, source: str) -> Any:
+    """An escape can spell half of a surrogate pair, which no later message or file could hold."""
+    if _SURROGATE_ESCAPE.search(text):
+        try:
+            json.dumps(document, ensure_ascii=False, default=str, skipkeys=True).encode()
+        except UnicodeEncodeError as error:
+            escape = ascii(error.object[error.start]).strip("'")
+            raise InputError(f"{source}: {escape} is not a Unicode character.") from None
     return document
 
 
