@@ -1,5 +1,6 @@
 """`pipeloom export`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,9 @@ import typer
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json
 from pipeloom.cli.source import Source
+from pipeloom.simulator import Export, simulate_inference
 from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 
 TargetOption = Annotated[str, typer.Option("--to", metavar="TARGET", help=", ".join(TARGETS) + ".")]
@@ -24,7 +27,11 @@ def command(
 ) -> None:
     """Write a plan for torch, Megatron, Paddle, Slurm or Perfetto."""
     target = find_target(to).name
-    text, notes = export(source.plan(), target)
+    if target == "trace" and source.is_inference:
+        timeline = simulate_inference(source.scenario()).timeline
+        text, notes = Export(json.dumps(chrome_trace(timeline, "Inference")) + "\n", [])
+    else:
+        text, notes = export(source.plan(), target)
     if output is not None:
         write_atomically(output, text)
     for note in notes:

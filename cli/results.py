@@ -10,14 +10,14 @@ from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.wording import duration, memory, percent
 
 
-def heading(setup: Setup) -> str:
+def heading(setup: Setup, tokens: str | None = None) -> str:
     layout = ", ".join(f"{axis} {size}" for axis, size in setup.mesh if size > 1 or axis == "pp")
     batch = f"{setup.micro_batches} micro-batches"
     if setup.costs is not None:
         return f"Given costs · {layout} · {batch}"
     return (
         f"{setup.model_name or 'Inline model'} on {setup.gpus} × {setup.device.name} · {layout} · "
-        f"{batch} of {setup.micro_batch_size} × {setup.seq_len} tokens"
+        f"{batch} of {setup.micro_batch_size} × {tokens or setup.seq_len} tokens"
     )
 
 

@@ -1,26 +1,46 @@
 """`pipeloom simulate`."""
 
+import json
 from collections import Counter
+from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich.console import Group
 
 from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.inference_report import print_inference
 from pipeloom.cli.output import console, print_json, say
 from pipeloom.cli.results import breakdown_table, heading, results_table, say_notes
 from pipeloom.cli.source import Source
-from pipeloom.simulator import Result, simulate
+from pipeloom.simulator import Result, simulate, simulate_inference
+from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.timeline_file import timeline_to_dict
 from pipeloom.simulator.verdict import verdict_on
 from pipeloom.simulator.wording import duration, memory, percent
 
+TimelineOption = Annotated[
+    Path | None, typer.Option(help="Also write the timeline as JSON.", metavar="FILE")
+]
+
 
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
-def command(source: Source, as_json: JsonFlag = False) -> None:
-    """Predict one step of a plan: its time, its bubble and its memory."""
-    result = simulate(source.plan())
+def command(source: Source, timeline: TimelineOption = None, as_json: JsonFlag = False) -> None:
+    """Predict a training step, or a generation: its time, its bubble and its memory."""
+    inference = source.is_inference
+    result = simulate_inference(source.scenario()) if inference else simulate(source.plan())
+    if timeline is not None:
+        write_atomically(timeline, json.dumps(timeline_to_dict(result.timeline)))
     if as_json:
         print_json(result.to_dict())
-        return
+    elif isinstance(result, Result):
+        _print_step(result)
+    else:
+        print_inference(result)
+
+
+def _print_step(result: Result) -> None:
     out = console()
     say(heading(result.plan.setup), "bold")
     out.print(Group("", results_table([result]), "", timeline_chart(result.timeline, out.width)))

@@ -28,6 +28,10 @@ class Source:
         content = self.content
         return (content.scenario if isinstance(content, Plan) else content).replace(**self.flags)
 
+    @property
+    def is_inference(self) -> bool:
+        return not isinstance(self.content, Plan) and self.scenario().mode == "inference"
+
     def plan(self) -> Plan:
         """Return the saved plan, or make the scenario's."""
         if not isinstance(self.content, Plan):

@@ -7,6 +7,7 @@ from pipeloom.simulator.analysis import Analysis, analyze
 from pipeloom.simulator.comparison import Comparison, compare
 from pipeloom.simulator.errors import InputError, RunError
 from pipeloom.simulator.formats.targets import Export, export
+from pipeloom.simulator.inference.result import InferenceResult, simulate_inference
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import load_plan, save_plan
 from pipeloom.simulator.planner import make_plan
@@ -20,6 +21,7 @@ __all__ = [
     "Analysis",
     "Comparison",
     "Export",
+    "InferenceResult",
     "InputError",
     "Plan",
     "Result",
@@ -36,4 +38,5 @@ __all__ = [
     "save_plan",
     "search",
     "simulate",
+    "simulate_inference",
 ]

@@ -33,6 +33,10 @@ class Explanation:
         self._timeline = timeline
         self._stages = 1 + max(span.job.stage for spans in timeline.jobs for span in spans)
         self._transfers = {span.message: span for span in timeline.transfers}
+        # In inference the last stage returns tokens, which feed all but the first stage's prompts.
+        tokens = [span for span in timeline.transfers if span.message.target_stage == self._stages]
+        fed = reversed(timeline.jobs[0])
+        self._tokens = {span.job: transfer for span, transfer in zip(fed, reversed(tokens))}
 
     def idle(self, rank: int) -> list[IdleSpan]:
         """Return spans that fill all of a rank's time that is not busy."""
@@ -46,6 +50,8 @@ class Explanation:
             for rank, spans in enumerate(jobs)
             for index, span in enumerate(spans)
         }
+        for sent in self._tokens.values():
+            makers[sent.message] = sent.source, sent.message.micro_batch
         rank = max(range(len(jobs)), key=lambda rank: jobs[rank][-1].end_ms)
         index = len(jobs[rank]) - 1
         path: dict[Job, None] = {}
@@ -91,7 +97,7 @@ class Explanation:
         yield IdleSpan("overhead", arrived_ms, end_ms, job)
 
     def _incoming(self, job: Job) -> TransferSpan | None:
-        return self._transfer(input_of(job, self._stages))
+        return self._transfer(input_of(job, self._stages)) or self._tokens.get(job)
 
     def _free_ms(self, span: JobSpan) -> float:
         """Return when the rank could go on after a job."""

@@ -26,6 +26,12 @@ def resolve(
     jobs: JobLists | None = None,
 ) -> Setup:
     """Return the checked setup. A stored plan passes what it holds, so that nothing is fetched."""
+    if scenario.mode != "training":  # All that plans, compares or runs training comes through here.
+        raise InputError(
+            "mode: inference has no training step to plan, compare or run. Use `simulate` "
+            "(in Python, simulate_inference), `export --to trace` or `generate`.",
+            "mode",
+        )
     device = device or load_device(scenario.device)
     model = model or _model(scenario)
     if is_csv_name(scenario.schedule):

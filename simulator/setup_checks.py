@@ -23,9 +23,8 @@ def check_setup(setup: Setup) -> None:
 
 def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
     """Refuse a setting that nothing would read."""
-    if setup.mode == "training":
-        for key in setup.changed(("prompt_len", "new_tokens")):
-            raise InputError(f"{key} applies only with mode: inference.", key)
+    for key in setup.changed(("prompt_len", "new_tokens")):
+        raise InputError(f"{key} applies only with mode: inference.", key)
     if setup.costs is None:
         return
     unread = [*PRICING_KEYS]

@@ -37,7 +37,7 @@ def price_modelled(setup: Setup, stages: Sequence[Stage]) -> StepCosts:
     ends = pp_group(setup, stages[0].rank, stages[-1].rank)
     rank_costs = {share: _rank_cost(setup, work, blocks, share, ends) for share in set(shares)}
     links = [pp_group(setup, before.rank, after.rank) for before, after in pairwise(stages)]
-    link_ms = {link: _transfer_us(setup, work, link) / 1e3 for link in set(links)}
+    link_ms = {link: transfer_us(setup, work, link) / 1e3 for link in set(links)}
     return StepCosts(
         stages=tuple(
             stage_cost(blocks, len(stage.layers), stage.has_embedding, stage.has_head)
@@ -81,7 +81,7 @@ def _shares(setup: Setup, stages: Sequence[Stage]) -> list[_Share]:
     ]
 
 
-def _transfer_us(setup: Setup, work: Workload, link: Group) -> float:
+def transfer_us(setup: Setup, work: Workload, link: Group) -> float:
     """Return the time of one activation or gradient between two ranks."""
     size = _message_bytes(work)
     if work.sequence_parallel or not setup.scatter_gather:
