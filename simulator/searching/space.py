@@ -64,12 +64,19 @@ class Space:
     @cached_property
     def degrees(self) -> list[dict[str, int]]:
         """The ways to share out the GPUs that the model allows."""
-        simplest = {"schedule": AUTO, "virtual_stages": 1, "layer_split": "even", "micro_batches": 1}
+        simplest = {
+            "schedule": AUTO,
+            "virtual_stages": 1,
+            "layer_split": "even",
+            "micro_batches": 1,
+        }
         found = []
         for tp in self._values("tp", _divisors(self.gpus)):
             for pp in self._values("pp", _divisors(self.gpus // tp)):
                 sizes = {"tp": tp, "pp": pp, "dp": self.gpus // (tp * pp)}
-                if prod(sizes.values()) == self.gpus and sizes["dp"] in self._values("dp", [sizes["dp"]]):
+                if prod(sizes.values()) == self.gpus and sizes["dp"] in self._values(
+                    "dp", [sizes["dp"]]
+                ):
                     with self._noting_refusals():
                         check_setup(replace(self.base, **sizes, **simplest))  # type: ignore[arg-type]
                         found.append(sizes)
@@ -86,10 +93,10 @@ class Space:
             (size, int(n)) for size, n in counts if self.fixed.get("micro_batches", int(n)) == n
         ]
         if not found:
-            self._refusals[
+            self._refusal = (
                 f"global_batch_size {self._batch} is not dp {dp} × micro_batch_size × "
                 "micro_batches for any values that the scenario allows."
-            ] = 1
+            )
         return found
 
     def switches(self, setup: Setup) -> dict[str, Sequence[Any]]:
