@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from statistics import median
 
 from rich.text import Text
 
@@ -17,6 +18,7 @@ _COLOURS = {
 }
 _MOST_ROWS = 8
 _LABEL_WIDTH = 10
+_COLUMNS_TO_NUMBER = 2.5  # Where jobs are narrower, the few numbers that fit are clutter.
 LEGEND = (
     "F forward  B backward  I input gradient  W weight gradient  O optimizer, reductions  · idle"
 )
@@ -29,18 +31,21 @@ def timeline_chart(timeline: Timeline, width: int, axis_ms: float | None = None)
     ranks = len(timeline.jobs)
     shown = sorted({round(row * (ranks - 1) / (_MOST_ROWS - 1)) for row in range(_MOST_ROWS)})
     drawn = round(timeline.step_ms / column_ms) if column_ms else 0
+    typical_ms = median(span.end_ms - span.start_ms for span in timeline.jobs[0])
+    numbered = typical_ms >= _COLUMNS_TO_NUMBER * column_ms
+    moments_ms = [(column + 0.5) * column_ms for column in range(drawn)]
     chart = Text(no_wrap=True)
     for rank in shown:
         chart.append(f"rank {rank}".ljust(_LABEL_WIDTH - 1) + " ", "dim")
         spans: list[JobSpan | ClosingSpan] = [*timeline.jobs[rank], *timeline.closing[rank]]
-        chart.append(_row(spans, [(column + 0.5) * column_ms for column in range(drawn)]))
+        chart.append(_row(spans, moments_ms, numbered))
         chart.append("\n")
     end = duration(timeline.step_ms)
     chart.append(" " * _LABEL_WIDTH + "0" + end.rjust(max(drawn - 1, len(end) + 1)), "dim")
     return chart
 
 
-def _row(spans: Sequence[JobSpan | ClosingSpan], moments_ms: list[float]) -> Text:
+def _row(spans: Sequence[JobSpan | ClosingSpan], moments_ms: list[float], numbered: bool) -> Text:
     starts = [span.start_ms for span in spans]
     row, previous, label = Text(), None, ""
     for moment_ms in moments_ms:
@@ -55,7 +60,7 @@ def _row(spans: Sequence[JobSpan | ClosingSpan], moments_ms: list[float]) -> Tex
             if span is not previous:
                 room = sum(moment_ms <= later < span.end_ms for later in moments_ms)
                 label = f"{kind}{micro_batch}".ljust(room, "-")
-                label = label if len(label) == room else kind * room
+                label = label if numbered and len(label) == room else kind * room
             row.append(label[0], f"black on {_COLOURS[kind][micro_batch % 2]}")
             label = label[1:]
         previous = span

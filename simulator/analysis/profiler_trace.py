@@ -13,6 +13,7 @@ from pipeloom.simulator.analysis.steps import (
     Replica,
     TracedStep,
     handovers,
+    moved,
     observed_delays,
     placement_of,
     traced_timeline,
@@ -28,7 +29,7 @@ class _RankStep(NamedTuple):
 
     def shifted(self, ms: float) -> "_RankStep":
         return _RankStep(
-            [JobSpan(job, start + ms, end + ms) for job, start, end, _, _ in self.jobs],
+            [moved(span, ms) for span in self.jobs],
             [ClosingSpan(name, start + ms, end + ms) for name, start, end in self.closing],
         )
 

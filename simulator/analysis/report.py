@@ -124,8 +124,9 @@ class Analysis:
     def summary(self) -> list[str]:
         """The findings, as sentences."""
         error = self.replayed_step_ms / self.measured_step_ms - 1 if self.measured_step_ms else 0.0
+        which = f"median of {len(self._steps)} steps" if len(self._steps) > 1 else "step"
         sentences = [
-            f"The median of {len(self._steps)} steps takes {duration(self.measured_step_ms)}, with "
+            f"The {which} takes {duration(self.measured_step_ms)}, with "
             f"a bubble of {percent(self.bubble)}. Replayed from its job times it takes "
             f"{duration(self.replayed_step_ms)} ({error:+.1%}).",
             self._on_ranks(),

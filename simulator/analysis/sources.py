@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from pipeloom.simulator.analysis.events import HOW_TO_RECORD, Trace, parse_trace
+from pipeloom.simulator.analysis.exported_trace import is_exported_trace, read_exported_trace
 from pipeloom.simulator.analysis.profiler_trace import read_profiler_traces
 from pipeloom.simulator.analysis.report import Analysis
 from pipeloom.simulator.analysis.steps import Replica, TracedStep, observed_delays, placement_of
@@ -49,6 +50,8 @@ def _analyze_traces(traces: Sequence[Trace]) -> Analysis:
         raise InputError(f"there is no run or trace to read. {HOW_TO_RECORD}")
     if all(map(is_worker_trace, traces)):
         return Analysis(read_worker_traces(traces))
+    if len(traces) == 1 and is_exported_trace(traces[0]):
+        return Analysis([read_exported_trace(traces[0])])
     return Analysis(read_profiler_traces(traces))
 
 
@@ -58,7 +61,10 @@ def _run_steps(folder: RunFolder) -> list[TracedStep]:
     steps = list(folder.timelines().values())
     if not steps:
         raise InputError(f"{folder.path} has no timelines. A run writes them when it ends.")
-    delays = [observed_delays([timeline.jobs for timeline in own]) for own in zip(*steps)]
+    delays = [
+        observed_delays([timeline.jobs for timeline in own], own[0].blocking_sends)
+        for own in zip(*steps)
+    ]
     return [
         TracedStep(
             max(timeline.step_ms for timeline in step),

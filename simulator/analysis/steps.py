@@ -52,24 +52,33 @@ def handovers(jobs: JobSpans) -> Iterator[tuple[Message, int, int, JobSpan, JobS
                 yield message, makers[message][0], rank, makers[message][1], span
 
 
-def observed_delays(steps: Sequence[JobSpans]) -> tuple[dict[int, float], dict[int, float]]:
+def observed_delays(
+    steps: Sequence[JobSpans], blocking_sends: bool = False
+) -> tuple[dict[int, float], dict[int, float]]:
     """Return the typical transfer time by boundary, and the typical host overhead by rank.
 
     A transfer shows only where its receiver was already idle, and overhead only where it was not.
+    The gap after a blocking send is that send's, not overhead.
     """
     transfers: defaultdict[int, list[float]] = defaultdict(list)
     overheads: defaultdict[int, list[float]] = defaultdict(list)
     for jobs in steps:
         made = {user.job: (message, maker) for message, _, _, maker, user in handovers(jobs)}
+        held = {maker.job for _, maker in made.values() if blocking_sends}
         for rank, spans in enumerate(jobs):
             for before, span in zip([None, *spans], spans):
                 message, maker = made.get(span.job, (None, None))
                 if message and maker and (before is None or maker.end_ms > before.end_ms):
                     transfers[message.boundary].append(span.start_ms - maker.end_ms)
-                elif before is not None:
+                elif before is not None and before.job not in held:
                     overheads[rank].append(span.start_ms - before.end_ms)
     overhead_ms = {rank: max(0.0, median(gaps)) for rank, gaps in overheads.items()}
     return {boundary: max(0.0, median(gaps)) for boundary, gaps in transfers.items()}, overhead_ms
+
+
+def moved(span: JobSpan, ms: float) -> JobSpan:
+    stall = span.stall and (span.stall[0] + ms, span.stall[1] + ms)
+    return span._replace(start_ms=span.start_ms + ms, end_ms=span.end_ms + ms, stall=stall)
 
 
 def traced_timeline(
@@ -80,10 +89,7 @@ def traced_timeline(
 ) -> Timeline:
     """Return a timeline that starts at 0, with each transfer drawn at its typical length."""
     origin_ms = min(spans[0].start_ms for spans in jobs)
-    shifted = [
-        [JobSpan(job, start - origin_ms, end - origin_ms) for job, start, end, _, _ in spans]
-        for spans in jobs
-    ]
+    shifted = [[moved(span, -origin_ms) for span in spans] for spans in jobs]
     transfers = [
         TransferSpan(
             message,
