@@ -52,7 +52,11 @@ def is_cpu(device: Device) -> bool:
     return device.default_dtype == "fp32"
 
 
-def check_memory(setup: Setup, needed_gib: float) -> None:
+def check_memory(
+    setup: Setup,
+    needed_gib: float,
+    advice: str = "Lower seq_len or the model's size, check the plan with --rehearse",
+) -> None:
     """Refuse a run whose ranks, all on this machine, would exhaust it."""
     if is_cpu(setup.device) or not torch.cuda.is_available():
         has_gib, kind = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB, "memory"
@@ -63,8 +67,7 @@ def check_memory(setup: Setup, needed_gib: float) -> None:
     if needed_gib > has_gib:
         raise InputError(
             f"this plan needs about {memory(needed_gib)} of {kind}, and this machine has "
-            f"{memory(has_gib)}. Lower seq_len or the model's size, check the plan with "
-            "--rehearse, or start it on a cluster with torchrun."
+            f"{memory(has_gib)}. {advice}, or start it on a cluster with torchrun."
         )
 
 

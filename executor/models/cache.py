@@ -31,15 +31,18 @@ class Cache:
         self._mask.fill_(True)
         self._masked = False
 
-    def add_tokens(self, batch: int, tokens: int, mask: Tensor | None) -> Tensor | None:
-        """Claim the next places. Return the mask of all tokens so far, if any call gave one."""
-        if batch != self.batch:
-            raise InputError(f"this cache is for {self.batch} sequences, not {batch}.")
+    def check_room(self, tokens: int) -> None:
         if self.length + tokens > self.max_length:
             raise InputError(
                 f"{tokens} more tokens after {self.length} are past the cache's maximum length, "
                 f"{self.max_length}. Allocate a longer one."
             )
+
+    def add_tokens(self, batch: int, tokens: int, mask: Tensor | None) -> Tensor | None:
+        """Claim the next places. Return the mask of all tokens so far, if any call gave one."""
+        if batch != self.batch:
+            raise InputError(f"this cache is for {self.batch} sequences, not {batch}.")
+        self.check_room(tokens)
         self.length += tokens
         if mask is not None:
             self._mask[:, self.length - mask.size(1) : self.length] = mask

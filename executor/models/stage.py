@@ -69,14 +69,18 @@ class TransformerStage(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: Cache | None = None,
+        last_only: bool = False,
     ) -> Tensor:
         """Map [batch, tokens] ids or hidden states to hidden states, or to this peer's logits.
 
         `mask` is 0 at padding, and covers the new tokens or all so far. `positions` default to
-        counting the tokens that are not padding.
+        counting the tokens that are not padding. With `last_only`, the head sees one token a row.
         """
         context = self.make_context(inputs, micro_batch, positions, mask, cache)
-        (state,) = deque(walk(self.segments, context, (inputs,)), maxlen=1)
+        segments = self.segments
+        if last_only and self.stage.has_head:
+            segments = [*segments[:-1], Segment([Step("last_token", _last_token)]), segments[-1]]
+        (state,) = deque(walk(segments, context, (inputs,)), maxlen=1)
         return self.output(context, state)
 
     def pair_with(
@@ -166,6 +170,10 @@ class TransformerStage(nn.Module):
 
     def _final_norm(self, context: Context, hidden: Tensor) -> State:
         return (self.final_norm(hidden),)
+
+
+def _last_token(context: Context, hidden: Tensor) -> State:
+    return (hidden[:, -1:],)
 
 
 def _check_shape(name: str, given: Tensor | None, allowed: list[tuple[int, int]]) -> None:

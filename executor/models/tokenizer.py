@@ -10,6 +10,7 @@ from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.setup import Setup
 
 TOKENIZER_FILE = "tokenizer.json"
+BYTES = "bytes"  # The name of the tokenizer of a model that brings none.
 
 
 class Tokenizer(Protocol):
@@ -36,7 +37,7 @@ def find_tokenizer(setup: Setup) -> Tokenizer:
 
 class _Bytes:
     def __init__(self, vocab: int) -> None:
-        self.name = "bytes"
+        self.name = BYTES
         self.end_tokens: frozenset[int] = frozenset()
         self._vocab = vocab
 

@@ -1,0 +1,139 @@
+"""`pipeloom generate`."""
+
+import json
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeloom.cli.flags import JsonFlag, takes_scenario
+from pipeloom.cli.output import log, print_json
+from pipeloom.cli.prompts import Transcript, read_prompts
+from pipeloom.cli.source import Source
+from pipeloom.simulator import InputError, Plan
+from pipeloom.simulator.wording import duration
+
+if TYPE_CHECKING:
+    from pipeloom.executor.inference.command import Prepared
+
+_KEYS = (
+    "model",
+    "device",
+    "pp",
+    "tp",
+    "dp",
+    "layer_split",
+    "micro_batch_size",
+    "micro_batches",
+    "dtype",
+    "fp32_residual",
+    "flash_attention",
+    "scatter_gather",
+)
+_TEXT, _SAMPLING = "Text", "Sampling (greedy without any of the first three)"
+
+
+def _option(panel: str, help_text: str, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, rich_help_panel=panel, show_default=False)
+
+
+@takes_scenario("A scenario file or a saved plan, for its model and layout.", _KEYS)
+def command(
+    source: Source,
+    prompt: Annotated[list[str] | None, _option(_TEXT, "A prompt. Repeat it for more.")] = None,
+    prompts_file: Annotated[
+        Path | None, _option(_TEXT, "One prompt a line, or a .json or .jsonl file.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, _option(_TEXT, "Per prompt. Default: 64.")] = None,
+    ignore_end: Annotated[
+        bool, _option(_TEXT, "Go on past the model's end token.", "--ignore-end")
+    ] = False,
+    stream: Annotated[bool, _option(_TEXT, "Print tokens as they are chosen.", "--stream")] = False,
+    temperature: Annotated[float | None, _option(_SAMPLING, "Divides the logits.")] = None,
+    top_k: Annotated[int | None, _option(_SAMPLING, "Keep this many likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, _option(_SAMPLING, "Keep the likeliest tokens that add up to this.")
+    ] = None,
+    seed: Annotated[
+        int, _option(_SAMPLING, "For sampling, and for a model without weights. Default: 0.")
+    ] = 0,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="The --out of a run: use its model and latest weights.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds without progress that end it. Default: 300.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Continue prompts on a pipeline, on this machine or under torchrun.
+
+    By default the prompts are cut into one micro-batch per rank, of at most 16.
+    """
+    prompts = [*(prompt or ()), *(read_prompts(prompts_file) if prompts_file else ())]
+    if not prompts:
+        raise InputError("there are no prompts. Give --prompt TEXT or --prompts-file FILE.")
+    # These import torch.
+    from pipeloom.executor.inference.command import Request, prepare
+    from pipeloom.executor.inference.sampling import Sampling
+
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    request = Request.parse(
+        {"prompts": prompts, "max_new_tokens": max_new_tokens, "sampling": Sampling.parse(sampling)}
+        | {"ignore_end": ignore_end, "stream": stream, "checkpoint": checkpoint, "timeout": timeout}
+    )
+    is_plan = isinstance(source.content, Plan)
+    _generate(prepare(source.plan() if is_plan else source.scenario(), request), as_json)
+
+
+def _generate(prepared: "Prepared", as_json: bool) -> None:
+    from pipeloom.executor.inference.command import execute
+    from pipeloom.executor.launch import torchrun_rank
+
+    work, tokenizer, notes = prepared
+    rank, request, setup = torchrun_rank(), work.request, work.plan.setup
+    for note in notes if not rank else ():
+        log(f"Note: {note}")
+    with ExitStack() as stack:
+        out = sys.stdout
+        if rank == 0:  # This process is about to be a rank, whose stdout goes to stderr.
+            out = stack.enter_context(os.fdopen(os.dup(out.fileno()), "w", encoding=out.encoding))
+        ending = work.end_tokens, work.max_new_tokens
+        transcript = Transcript(out, request.prompts, tokenizer.decode, *ending)
+        outcome = execute(work, _log_token if as_json else transcript.add)
+        if outcome is None:
+            return
+        (texts, token_ids, elapsed_ms), backend = outcome
+        for number, tokens in enumerate(token_ids if not (as_json or request.stream) else ()):
+            transcript.add(number, *tokens)
+    count = sum(map(len, token_ids))
+    tokens_per_s = 1e3 * count / elapsed_ms
+    if not as_json:
+        ranks = "1 rank" if setup.gpus == 1 else f"{setup.gpus} ranks over {backend}"
+        log(
+            f"{count:,} tokens in {duration(elapsed_ms)}, {tokens_per_s:,.1f} a second, on {ranks}."
+        )
+        return
+    print_json(
+        {
+            "texts": texts,
+            "token_ids": token_ids,
+            "finish_reasons": [
+                "end" if ids[-1] in work.end_tokens else "length" for ids in token_ids
+            ],
+            "prompt_tokens": [*map(len, work.prompts)],
+            "elapsed_ms": elapsed_ms,
+            "tokens_per_s": tokens_per_s,
+            "backend": backend,
+            "micro_batch_size": setup.micro_batch_size,
+            "layer_split": list(work.plan.layer_split),
+            "notes": notes,
+        }
+    )
+
+
+def _log_token(number: int, token: int) -> None:
+    """stdout is kept for the one JSON document."""
+    print(json.dumps({"prompt": number, "token_id": token}), file=sys.stderr, flush=True)

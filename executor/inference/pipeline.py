@@ -1,0 +1,210 @@
+"""`InferencePipeline` runs forward steps and generation on this rank's stages."""
+
+import operator
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from pipeloom.executor.agreement import check_same_plan
+from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.faults import Activity
+from pipeloom.executor.groups import Groups
+from pipeloom.executor.inference.decoding import Rules, check_prompts, decode
+from pipeloom.executor.inference.forward import KeyValueCache, check_step, cut_batch, forward_step
+from pipeloom.executor.inference.sampling import Sampling
+from pipeloom.executor.inference.stages import find_run_checkpoint, new_stages, views_of
+from pipeloom.executor.inference.stream import Stream
+from pipeloom.executor.local_device import local_device
+from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
+from pipeloom.executor.models import Tokenizer, find_tokenizer
+from pipeloom.executor.models.source import runnable_model
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.text import StrPath
+from pipeloom.simulator.inference.planning import plan_inference, resolve_inference
+from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.planner import make_plan
+from pipeloom.simulator.scenario import Scenario
+
+
+class Generation(NamedTuple):
+    """The new tokens of each prompt. An end token is in `token_ids`, but not in `texts`."""
+
+    texts: list[str]
+    token_ids: list[list[int]]
+    elapsed_ms: float
+
+
+class InferencePipeline:
+    """Every rank makes one together, after `init_process_group`. One rank alone needs no group.
+
+    Args:
+        plan: A training plan, or a scenario of either mode. It needs a `model`.
+        micro_batch_size: In place of the plan's.
+        checkpoint: The `--out` of a run, whose latest weights replace the model's own.
+        stages: A `Pipeline`'s stages of the built-in model. Their weights are shared, not copied.
+        mesh: Has axes named pp, dp and tp. By default tp peers are neighbours, and pp is outermost.
+        device: Where new stages go. By default the current GPU under NCCL, else the CPU.
+        seed: For a model that has no weights of its own.
+        strict: Make every transfer block, and verify its identity.
+        timeout_s: How long to wait for another rank.
+    """
+
+    def __init__(
+        self,
+        plan: Plan | Scenario,
+        *,
+        micro_batch_size: int | None = None,
+        checkpoint: StrPath | None = None,
+        stages: Mapping[int, nn.Module] | None = None,
+        mesh: DeviceMesh | None = None,
+        device: torch.device | str | None = None,
+        seed: int = 0,
+        strict: bool = False,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        if stages is not None and (checkpoint is not None or device is not None):
+            raise InputError("stages bring their own weights and device. Give them alone.")
+        self._alone = not dist.is_initialized()
+        self.device = _device(stages, device, self._alone)
+        self._plan = plan = _as_plan(plan, self.device)
+        self._model = runnable_model(plan.setup)
+        size = plan.setup.micro_batch_size if micro_batch_size is None else micro_batch_size
+        self._size = _count("micro_batch_size", size)
+        saved = None if checkpoint is None else find_run_checkpoint(checkpoint)
+        self._agree({"size": size, "seed": seed, "checkpoint": saved and saved.path.name})
+        groups = self._groups = (
+            None if self._alone else Groups(rank_grid(plan.setup, mesh), self.device, timeout_s)
+        )
+        rank = groups.pp.position if groups else 0
+        if stages is None:
+            peers = groups.tp.group if groups and plan.setup.tp > 1 else None
+            own = new_stages(plan, rank, peers, self.device, seed, saved)
+        else:
+            own = views_of(plan, rank, stages)
+        self._stream = Stream(plan, own, groups, strict)
+
+    def make_cache(self, batch_size: int, max_length: int) -> KeyValueCache:
+        """Allocate this rank's keys and values for `max_length` tokens a sequence, with padding."""
+        cuts = self._cuts(_count("batch_size", batch_size))
+        return KeyValueCache(self._stream, cuts, _count("max_length", max_length))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        cache: KeyValueCache | None = None,
+    ) -> Tensor | None:
+        """Return fp32 logits, [batch, tokens, vocab], on the last stage's ranks, and else None.
+
+        Every rank passes its replica's batch. `mask` is 0 at padding, and covers these tokens or
+        all so far. `positions` default to counting the tokens that are not padding. With a `cache`,
+        the tokens follow those of its earlier calls.
+        """
+        check_step(self._stream, self._model, tokens, positions, mask, cache)
+        return forward_step(self._stream, self._cuts(len(tokens)), tokens, positions, mask, cache)
+
+    def generate(
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        end_tokens: Collection[int] | None = None,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> Generation:
+        """Continue each prompt: greedily, unless `temperature`, `top_k` or `top_p` is given.
+
+        Every rank passes all prompts, which the replicas share out, and gets all results.
+        `end_tokens` default to the model's. `on_token(prompt's index, token)` is called as each
+        token is chosen, on one rank of the last stage.
+        """
+        sampling = Sampling.parse(
+            {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        )
+        encoded, tokenizer = self._encoded(prompts), self._tokenizer
+        check_prompts(encoded, _count("max_new_tokens", max_new_tokens), self._model)
+        ends = set(tokenizer.end_tokens if end_tokens is None else end_tokens)
+        asked = {"prompts": encoded, "max_new_tokens": max_new_tokens, "end_tokens": sorted(ends)}
+        self._agree(asked | dict(sampling))
+        start_s, setup = time.perf_counter(), self._plan.setup
+        replica = self._groups.dp.position if self._groups else 0
+        own = {number: encoded[number] for number in range(replica, len(encoded), setup.dp)}
+        in_flight = setup.micro_batches if setup.pp > 1 else 1
+        rules = Rules(max_new_tokens, sampling, ends, on_token)
+        new = decode(self._stream, own, rules, self._size, in_flight)
+        if setup.dp > 1:
+            new = {number: ids for theirs in gather_objects(new) for number, ids in theirs.items()}
+        elapsed_ms = 1e3 * (time.perf_counter() - start_s)
+        token_ids = [new[number] for number in range(len(encoded))]
+        texts = [tokenizer.decode(ids[:-1] if ids[-1] in ends else ids) for ids in token_ids]
+        return Generation(texts, token_ids, elapsed_ms)
+
+    @property
+    def activity(self) -> Activity | None:
+        """What this rank is doing or waiting for; None between calls. Any thread may read it."""
+        return self._stream.activity
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return find_tokenizer(self._plan.setup)
+
+    def _cuts(self, batch: int) -> list[slice]:
+        return cut_batch(batch, self._size if self._plan.setup.pp > 1 else batch)
+
+    def _agree(self, options: Mapping[str, object]) -> None:
+        if not self._alone or self._plan.setup.gpus > 1:
+            check_same_plan(self._plan, options)
+
+    def _encoded(self, prompts: Sequence[str | Sequence[int]]) -> list[list[int]]:
+        def encode(prompt: str | Sequence[int]) -> list[int]:
+            if isinstance(prompt, str):
+                return self._tokenizer.encode(prompt)
+            return [*map(operator.index, prompt)]
+
+        try:
+            if not isinstance(prompts, str):
+                return [*map(encode, prompts)]
+        except TypeError:
+            pass
+        raise InputError("prompts should be a list of texts, or of lists of token ids.", "prompt")
+
+
+def _device(
+    stages: Mapping[int, nn.Module] | None, wanted: torch.device | str | None, alone: bool
+) -> torch.device:
+    for stage in (stages or {}).values():
+        for parameter in stage.parameters():
+            return parameter.device
+    default = "cuda" if not alone and world_has_nccl() else "cpu"
+    return torch.empty(0, device=wanted or default).device  # Fills in the current GPU's index.
+
+
+def _as_plan(source: Plan | Scenario, device: torch.device) -> Plan:
+    if isinstance(source, Plan):
+        return source
+    if not isinstance(source, Scenario):
+        raise InputError(
+            f"InferencePipeline takes a Plan or a Scenario, not a {type(source).__name__}."
+        )
+    if "device" not in source.model_fields_set:
+        source = source.replace(device=local_device(cpu_only=device.type == "cpu"))
+    if source.mode == "training":
+        return make_plan(source)
+    return plan_inference(resolve_inference(source))
+
+
+def _count(name: str, value: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise InputError(f"{name} should be a whole number of at least 1; it is {value!r}.", name)
+    return value
