@@ -31,6 +31,12 @@ SCENARIOS: Examples = {
         },
     ),
 }
+INFERENCE: Examples = {
+    "inference": (
+        "Generation",
+        {"mode": "inference", "model": "llama3-8b", "pp": 2, "prompt_len": 512, "new_tokens": 16},
+    ),
+}
 SEARCHES: Examples = {
     "model": (
         "Everything open but the batch",

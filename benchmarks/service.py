@@ -6,7 +6,6 @@ Starts its own server on a free loopback port. Reads memory from /proc, so it ne
 """
 
 import argparse
-import random
 import statistics
 import sys
 import tempfile
@@ -17,9 +16,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.api.load import CLIENTS, mixed_round
 from tests.api.serving import resident_mib, serving
 
-CLIENTS = 16
 HEALTH_TARGET_MS = 100
 GROWTH_TARGET = 0.05  # What the allocator may add or give back without a leak.
 LARGE_SEARCH = {"model": "llama3-70b", "global_batch_size": 1024}
@@ -59,63 +58,28 @@ def during_a_search(client):
     return met
 
 
-def mixed_request(chance, plan_id):
-    """Return a method, a path and a body. Few bodies repeat, so a cache without bound would show."""
-    shape = {"pp": chance.choice([2, 4]), "micro_batches": chance.randint(4, 16)}
-    timed = shape | {"costs": {"forward_ms": chance.uniform(1, 9), "p2p_ms": chance.random()}}
-    modelled = shape | {"model": "llama3-8b", "tp": 4, "seq_len": chance.randint(256, 4096)}
-    small = {"model": "tiny", "global_batch_size": 4, "seq_len": chance.randint(16, 128)}
-    weighted = [
-        (20, "POST", "/v1/simulate", timed),
-        (15, "POST", "/v1/simulate", modelled),
-        (10, "POST", "/v1/compare", timed),
-        (10, "POST", "/v1/timeline", timed),
-        (1, "POST", "/v1/overlap", modelled),
-        (1, "POST", "/v1/search?gpus=2", small),
-        (3, "POST", "/v1/export?to=torch-csv", timed),
-        (10, "POST", "/v1/plans", timed),
-        (10, "GET", f"/v1/plans/{plan_id}", None),
-        (5, "GET", "/v1/plans", None),
-        (5, "GET", "/v1/runs", None),
-        (5, "GET", "/healthz", None),
-        (5, "GET", "/metrics", None),
-    ]
-    [(_, *request)] = chance.choices(weighted, [weight for weight, *_ in weighted])
-    return request
-
-
 def under_load(server, count, rounds):
-    client, chance = server.client, random.Random(0)
-    plan_id = client.post("/v1/plans", json={"pp": 4}).json()["id"]
-
-    def send(request):
-        method, path, body = request
-        reply, ms = timed_ms(client.request, method, path, json=body)
-        return reply.status_code, ms
-
     print(f"{CLIENTS} clients, {count:,} mixed requests a round. The first starts the workers:")
     errors, totals_mib = 0, []
     for number in range(1, rounds + 1):
-        requests = [mixed_request(chance, plan_id) for _ in range(count)]
-        with ThreadPoolExecutor(CLIENTS) as threads:
-            answers, round_ms = timed_ms(lambda each: list(threads.map(send, each)), requests)
-        statuses = Counter(status for status, _ in answers)
+        answers, round_ms = timed_ms(mixed_round, server.client, count, seed=number)
+        statuses = Counter(answer.reply.status_code for answer in answers)
         errors += sum(times for status, times in statuses.items() if status >= 400)
-        own_mib, workers_mib = (
-            resident_mib({server.process.pid}),
-            resident_mib(server.descendants()),
-        )
+        own_mib = resident_mib({server.process.pid})
+        workers_mib = resident_mib(server.descendants())
         totals_mib.append(own_mib + workers_mib)
+        times = spread([answer.ms for answer in answers])
         print(
-            f"  round {number}: {count / round_ms * 1000:.0f}/s, {spread([ms for _, ms in answers])}"
-            f"; {dict(statuses)}; then server {own_mib:.1f} + workers {workers_mib:.1f} MiB"
+            f"  round {number}: {count / round_ms * 1000:.0f}/s, {times}; {dict(statuses)}; "
+            f"then server {own_mib:.1f} + workers {workers_mib:.1f} MiB"
         )
     before_mib, after_mib = totals_mib[-2:]
     steady = after_mib <= (1 + GROWTH_TARGET) * before_mib
     print(f"  errors  {errors}   target 0: {verdict(errors == 0)}")
     print(
         f"  memory  {before_mib:.1f} MiB before the last round, {after_mib:.1f} after "
-        f"({after_mib / before_mib - 1:+.1%})   target within {GROWTH_TARGET:.0%}: {verdict(steady)}"
+        f"({after_mib / before_mib - 1:+.1%})   target within {GROWTH_TARGET:.0%}: "
+        f"{verdict(steady)}"
     )
     return errors == 0 and steady
 

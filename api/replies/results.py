@@ -40,8 +40,8 @@ class Prediction(Reply):
     tokens_per_s: float | None = None
     resident_gib: list[dict[str, float]] | None = None
     """Per rank: what stays in memory through the step."""
-    cost_sources: dict[str, float] | None = None
-    """Where the op times came from."""
+    cost_sources: dict[str, str] | None = None
+    """Where each op's time came from."""
     lower_bound_ms: float | None = None
     """For Auto, as are the next two."""
     bound_holds_for: str | None = None
@@ -53,6 +53,34 @@ class Prediction(Reply):
 class ResultReply(Prediction):
     jobs: list[list[str]] | None = None
     """Per rank, such as `0F0`."""
+
+
+class InferenceReply(Reply):
+    """For `mode: inference`: a batch of prompts, and then their new tokens."""
+
+    mode: Literal["inference"]
+    scenario: Scenario
+    """Resolved, and valid as input."""
+    time_to_first_token_ms: float
+    """The mean over the prompts."""
+    time_per_token_ms: float | None
+    """Between two tokens of one sequence; null if it gets only one."""
+    tokens_per_s: float
+    step_ms: float
+    """From the first prompt's start to the last token."""
+    bubble: float
+    cache_gib: list[float]
+    """Keys and values. Per rank, as are the next two."""
+    weights_gib: list[float]
+    peak_memory_gib: list[float]
+    fits: bool
+    headroom_gib: float
+    layer_split: list[int]
+    parameters: int
+    best_micro_batch_size: int | None
+    """The size at which the same batch is done soonest; null if none fits."""
+    best_tokens_per_s: float | None
+    notes: list[str]
 
 
 class Skipped(Reply):

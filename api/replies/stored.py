@@ -63,6 +63,8 @@ class RunResult(Reply):
 class RunReply(Reply):
     id: str
     plan_id: str
+    schedule: str
+    """The plan's."""
     status: Status
     request: RunRequest
     ranks: int

@@ -11,6 +11,7 @@ from pipeloom.api.replies.catalogue import ConvertedConfig, Presets
 from pipeloom.api.replies.results import (
     AnalysisReply,
     ComparisonReply,
+    InferenceReply,
     OverlapReply,
     ResultReply,
     SearchReply,
@@ -32,6 +33,7 @@ from pipeloom.simulator.timeline_file import TimelineDocument
 router = APIRouter(prefix="/v1", tags=["planning"])
 
 SCENARIO_BODY = json_body(Scenario, examples.SCENARIOS)
+_EITHER_MODE = json_body(Scenario, examples.SCENARIOS | examples.INFERENCE)
 
 _Jobs = Annotated[bool, Query(description="Whether results list each rank's jobs.")]
 Target = Annotated[
@@ -39,9 +41,9 @@ Target = Annotated[
 ]
 
 
-@router.post("/simulate", response_model=ResultReply, openapi_extra=SCENARIO_BODY)
+@router.post("/simulate", response_model=ResultReply | InferenceReply, openapi_extra=_EITHER_MODE)
 async def simulate(scenario: ScenarioBody, work: Work, jobs: _Jobs = True) -> Response:
-    """Predict one step: its time, its bubble and its memory."""
+    """Predict a training step or, with `mode: inference`, a generation."""
     return await work.on(scenario).reply(tasks.simulation, scenario, jobs)
 
 
@@ -69,9 +71,9 @@ async def compare(
     return await runner.reply(tasks.comparison, scenario, names, jobs)
 
 
-@router.post("/timeline", response_model=TimelineDocument, openapi_extra=SCENARIO_BODY)
+@router.post("/timeline", response_model=TimelineDocument, openapi_extra=_EITHER_MODE)
 async def timeline(scenario: ScenarioBody, window: WindowQuery, work: Work) -> Response:
-    """Predict every job, transfer, idle span and memory change of one step."""
+    """Predict every job, transfer, idle span and memory change of a step or a generation."""
     return await work.on(scenario).reply(tasks.timeline, scenario, window)
 
 

@@ -68,10 +68,9 @@ class _Work:
             return self.slow
         if isinstance(scenario.model, str) and is_hub_id(scenario.model):
             return self.slow  # It may wait for the network.
-        at_once = scenario.dp * scenario.micro_batch_size
-        micro_batches = scenario.micro_batches or (scenario.global_batch_size or 0) // at_once
-        stages = scenario.pp * (scenario.virtual_stages or 1)
-        jobs = 3 * stages * (micro_batches or 4 * scenario.pp)
+        jobs = _job_count(scenario)
+        if scenario.mode == "inference":  # Its best micro-batch size may be as small as 1.
+            plans *= scenario.micro_batch_size
         is_quick = plans * jobs <= _MOST_QUICK_JOBS or jobs > MAX_JOBS  # A refusal is quick too.
         return self.quick if is_quick else self.slow
 
@@ -87,6 +86,15 @@ class _Work:
                 f"{self._time_limit_s:g} s.",
                 "auto_budget_s",
             )
+
+
+def _job_count(scenario: Scenario) -> int:
+    """An estimate that looks up no model or file."""
+    at_once = scenario.dp * scenario.micro_batch_size
+    micro_batches = scenario.micro_batches or (scenario.global_batch_size or 0) // at_once
+    stages = scenario.pp * (scenario.virtual_stages or 1)
+    passes = (scenario.new_tokens or 1) if scenario.mode == "inference" else 3
+    return passes * stages * (micro_batches or 4 * scenario.pp)
 
 
 async def _work(service: TheService, request: Request) -> _Work:

@@ -17,6 +17,7 @@ from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Ending, Run, Runs
 from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.run_folder import RunFolder
 from pipeloom.simulator.scenario import Scenario
 
 _CANCELLED = Ending("cancelled")
@@ -91,11 +92,20 @@ class RunQueue:
 
     async def _admit(self, request: RunRequest) -> Need:
         if request.resume is not None:
-            await self._runs.get(request.resume)
+            self._check_resumable(await self._runs.get(request.resume))
         plan = await self._plans.summary(request.plan_id)
         self._folder.check_scenario(Scenario.parse(plan["scenario"]))
         input_paths(self._folder, request)
         return admit(self._machine, plan, request)
+
+    def _check_resumable(self, earlier: Run) -> None:
+        """One that is still under way may yet save a checkpoint."""
+        if earlier.has_ended and not RunFolder(self._folder.run_dir(earlier.id)).checkpoints():
+            raise InputError(
+                f"resume: run {earlier.id} left no checkpoint. Training saves one after its last "
+                "step, and on the way with checkpoint_every.",
+                "resume",
+            )
 
     async def _start_due_runs(self) -> None:
         for run in [] if self._closed else await self._runs.with_status("queued"):

@@ -36,6 +36,8 @@ class RunRequest(Schema):
     """Check the gradients against one process."""
     eval: bool = False
     """Only measure the loss."""
+    no_profile: bool = False
+    """Predict from the device preset, without first timing this machine."""
     checkpoint_every: Steps | None = None
     keep_checkpoints: Steps | None = None
     no_save: bool = False

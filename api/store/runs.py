@@ -11,7 +11,9 @@ from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "interrupted"]
 
 _COLUMNS = (
-    "position, id, plan_id, status, request, ranks, created_at, started_at, finished_at, error"
+    "position, id, plan_id, status, request, ranks, created_at, started_at, finished_at, error, "
+    "(SELECT json_extract(CAST(summary AS TEXT), '$.schedule') FROM plans WHERE id = plan_id) "
+    "AS schedule"
 )
 _SELECT = f"SELECT {_COLUMNS}, result FROM runs"
 _WITHOUT_STEPS = "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms') AS result"
@@ -20,6 +22,7 @@ _WITHOUT_STEPS = "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms') A
 class Run(NamedTuple):
     id: str
     plan_id: str
+    schedule: str
     status: Status
     request: dict[str, Any]
     ranks: int
@@ -47,7 +50,7 @@ class Runs:
     async def add(self, request: dict[str, Any], ranks: int, idempotency_key: str | None) -> Run:
         [row] = await self.database.query(
             "INSERT INTO runs (id, plan_id, idempotency_key, status, request, ranks, created_at) "
-            "VALUES (?, ?, ?, 'queued', ?, ?, ?) RETURNING *",
+            f"VALUES (?, ?, ?, 'queued', ?, ?, ?) RETURNING {_COLUMNS}, result",
             *(new_id(), request["plan_id"], idempotency_key, json.dumps(request), ranks, now()),
         )
         return _run(row)

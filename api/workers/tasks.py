@@ -8,15 +8,24 @@ import json
 from collections.abc import Mapping
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from pipeloom.api.limits import MAX_TIMELINE_JOBS
 from pipeloom.api.machine import Machine
 from pipeloom.api.workers.uploads import files_in
-from pipeloom.simulator import Plan, Scenario, Timeline, compare, make_plan, simulate
+from pipeloom.simulator import (
+    Plan,
+    Scenario,
+    Timeline,
+    compare,
+    make_plan,
+    simulate,
+    simulate_inference,
+)
 from pipeloom.simulator.analysis import analyze_uploads
 from pipeloom.simulator.costs.device import device_names, load_device
 from pipeloom.simulator.errors import InputError, LimitError, suggest
+from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.parameters import parameter_count
@@ -61,6 +70,8 @@ def encode(document: object) -> bytes:
 
 
 def simulation(scenario: Scenario, jobs: bool) -> bytes:
+    if _is_inference(scenario):
+        return encode(simulate_inference(scenario).to_dict())
     return encode(simulate(scenario).to_dict(jobs))
 
 
@@ -82,18 +93,21 @@ def new_plan(scenario: Scenario) -> MadePlan:
 
 
 def exported(source: Source, target: str) -> Download:
-    plan = make_plan(source) if isinstance(source, Scenario) else _opened(source)
     if target == "plan":
-        return Download(encode(plan_to_dict(plan)), "plan.json", "application/json", [])
-    text, notes = export(plan, target)
+        return Download(encode(plan_to_dict(_plan_of(source))), "plan.json", "application/json", [])
     found = find_target(target)
+    if found.name == "trace" and _is_inference(source):
+        trace = chrome_trace(simulate_inference(source).timeline, "Inference")
+        return Download(encode(trace), found.file_name, found.media_type, [])
+    text, notes = export(_plan_of(source), target)
     return Download(text.encode(), found.file_name, found.media_type, notes)
 
 
 def timeline(source: Source, window: Window) -> bytes:
-    return _windowed(
-        _predicted(resolve(source) if isinstance(source, Scenario) else source), window
-    )
+    if _is_inference(source):
+        return _windowed(simulate_inference(source).timeline, window)
+    resolved = resolve(source) if isinstance(source, Scenario) else source
+    return _windowed(_predicted(resolved), window)
 
 
 def run_timeline(folder: Path, plan_file: bytes, side: Side, window: Window) -> bytes:
@@ -144,14 +158,18 @@ def dashboard_run_view(folder: Path, plan_file: bytes, options: Mapping[str, Any
     return encode(run_view(_predicted_by_run(folder, plan_file), _measured(folder), options))
 
 
-def _opened(plan_file: bytes) -> Plan:
-    return plan_from_dict(json.loads(plan_file))
+def _is_inference(source: Source) -> TypeGuard[Scenario]:
+    return isinstance(source, Scenario) and source.mode == "inference"
+
+
+def _plan_of(source: Source) -> Plan:
+    return make_plan(source) if isinstance(source, Scenario) else plan_from_dict(json.loads(source))
 
 
 @functools.lru_cache(maxsize=1)  # A large timeline is asked for window after window.
 def _predicted(source: Setup | bytes) -> Timeline:
     if isinstance(source, bytes):
-        return simulate(_opened(source)).timeline
+        return simulate(_plan_of(source)).timeline
     return simulate_draft(make_draft(source)).timeline
 
 

@@ -1,11 +1,14 @@
 """Which runs a machine takes, and on which devices. The machines here are made up."""
 
+import inspect
+
 import pytest
 
 from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.runs.admission import Need, admit, free_devices
 from pipeloom.api.runs.request import RunRequest
+from pipeloom.cli import run
 from pipeloom.simulator import InputError, Scenario, simulate
 
 LAPTOP = Machine(cores=2, memory_gib=8)
@@ -55,3 +58,9 @@ def test_a_run_that_cannot_use_its_settings_is_refused():
         need(LAPTOP, pp=2)
     with pytest.raises(InputError, match="lr has no effect"):
         RunRequest.parse({"plan_id": "p", "rehearse": True, "lr": 0.1})
+
+
+def test_a_request_takes_every_flag_of_run_but_those_that_name_code_or_a_folder():
+    flags = set(inspect.signature(inspect.unwrap(run.command)).parameters) - {"source", "as_json"}
+    assert flags - set(RunRequest.model_fields) == {"stages", "out", "export", "overwrite"}
+    assert set(RunRequest.model_fields) - flags == {"plan_id"}

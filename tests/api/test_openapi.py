@@ -1,6 +1,7 @@
 """The OpenAPI document: complete, with examples that work, and true under schemathesis."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ CONTRACT = {
 }
 CONTRACT["post"] += ["runs/{run_id}/cancel"]
 CONTRACT["get"] += [f"runs/{{run_id}}/{part}" for part in ("events", "timeline", "log")]
+SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
 
@@ -55,7 +57,15 @@ def test_every_example_is_accepted(client, document):
 
 def test_schemathesis_finds_no_failure(tmp_path):
     examples = os.environ.get("PIPELOOM_FUZZ_EXAMPLES", "10")
-    with serving(tmp_path / "data", "--time-limit", "2") as server:
+    data = tmp_path / "data"
+    data.mkdir()
+    shutil.copy(SAMPLES / "pipeloom.db", data)
+    with serving(data, "--time-limit", "2") as server:
+        # With a stored plan and a finished run, the routes that take an id get past their 404.
+        [run] = server.client.get("/v1/runs").json()["items"]
+        shutil.copytree(SAMPLES / "run", data / "runs" / run["id"])
+        ids = f'"path.run_id" = "{run["id"]}"\n"path.plan_id" = "{run["plan_id"]}"'
+        (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{ids}\n")
         command = [
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
             *("--checks", f"{CHECKS},response_schema_conformance", "--phases", "fuzzing"),
@@ -65,5 +75,7 @@ def test_schemathesis_finds_no_failure(tmp_path):
         found = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert found.returncode == 0, found.stdout + found.stderr
         assert server.metric("pipeloom_requests_total") > 100
+        of_runs = 'method="GET",route="/v1/runs/{run_id}/timeline",status="200"'
+        assert server.metric(f"pipeloom_requests_total{{{of_runs}}}") > 0
         # The service reports its own faults as 4xx too, so no 5xx alone would prove little.
         assert server.metric('pipeloom_problems_total{type="internal"}') == 0

@@ -9,19 +9,22 @@ from pipeloom.api.replies.catalogue import ConvertedConfig, Presets
 from pipeloom.api.replies.results import (
     AnalysisReply,
     ComparisonReply,
+    InferenceReply,
     OverlapReply,
     ResultReply,
     SearchReply,
 )
 from pipeloom.api.replies.stored import PlanPage, PlanWithFile, StoredPlan
 from pipeloom.cli.main import main
-from pipeloom.simulator import load_plan, simulate
+from pipeloom.simulator import Scenario, load_plan, simulate
 from pipeloom.simulator.timeline_file import TimelineDocument, timeline_from_dict
 from tests.api.replies import problem, typed
+from tests.worker_traces import worker_trace
 
 COSTS = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5}}
 MODEL = {"model": "tiny-llama", "pp": 2, "tp": 2, "micro_batches": 4}
 TOO_LARGE = {"model": "llama3-8b", "pp": 2, "memory_gib": 70}
+INFERENCE = MODEL | {"mode": "inference", "prompt_len": 8, "new_tokens": 3}
 
 
 @pytest.fixture
@@ -44,6 +47,7 @@ def printed(capsys, tmp_path):
         ("simulate", MODEL, {}, ResultReply),
         ("simulate", TOO_LARGE, {}, ResultReply),
         ("simulate", {"pp": 2, "micro_batches": 2, "schedule": "auto"}, {}, ResultReply),
+        ("simulate", INFERENCE, {}, InferenceReply),
         ("compare", MODEL, {}, ComparisonReply),
         ("compare", COSTS, {"schedules": "gpipe, 1F1B"}, ComparisonReply),
         ("overlap", MODEL, {"policy": "paddle", "window_us": 9}, OverlapReply),
@@ -85,6 +89,22 @@ def test_windows_together_hold_the_whole_timeline(client):
     assert problem(backwards, 422, "invalid-input")["key"] == "end_ms"
 
 
+def test_a_generation_has_a_timeline_and_a_trace_but_no_plan(client):
+    step_ms = client.post("/v1/simulate", json=INFERENCE).json()["step_ms"]
+    timeline = typed(client.post("/v1/timeline", json=INFERENCE), TimelineDocument)
+    assert timeline["step_ms"] == pytest.approx(step_ms)
+    assert [len(rank["jobs"]) for rank in timeline["ranks"]] == [4 * 3] * 2
+    trace = client.post("/v1/export?to=trace", json=INFERENCE).json()
+    assert trace["otherData"]["step_ms"] == timeline["step_ms"]
+    routes = ("compare", "overlap", "search?gpus=4", "plans", "export?to=plan", "export?to=slurm")
+    refusals = [client.post(f"/v1/{route}", json=INFERENCE) for route in routes]
+    refusals.append(client.post("/v1/views/compare", json={"scenario": INFERENCE}))
+    for refusal in refusals:
+        document = problem(refusal, 422, "invalid-input")
+        assert document["key"] == "mode"
+        assert "simulate" in document["detail"]
+
+
 def test_a_stored_plan_reads_back_in_every_form(client, tmp_path):
     created = client.post("/v1/plans", json=MODEL)
     stored, path = typed(created, StoredPlan, 201), created.headers["location"]
@@ -121,11 +141,10 @@ def test_pages_neither_repeat_nor_skip_while_plans_arrive(client):
 
 
 def test_uploaded_traces_are_analysed(client):
-    trace = client.post("/v1/export?to=trace", json=COSTS | {"slow_ranks": {2: 2}}).content
-    step_ms = client.post("/v1/simulate", json=COSTS | {"slow_ranks": {2: 2}}).json()["step_ms"]
+    trace = json.dumps(worker_trace([Scenario(**COSTS, slow_ranks={2: 2})])).encode()
     form = client.post("/v1/analyze", files={"traces": ("trace.json.gz", gzip.compress(trace))})
     found = typed(form, AnalysisReply)
-    assert found["measured_step_ms"] == pytest.approx(step_ms)
+    assert [stage["forward_ms"] for stage in found["stages"]] == pytest.approx([1, 1, 2, 1])
     assert found["slowest"]["pp_rank"] == 2
     assert client.post("/v1/analyze", content=trace).json() == found
     assert client.post("/v1/analyze?view=true", content=trace).status_code == 200

@@ -94,6 +94,8 @@ def test_a_failed_run_says_why(server):
     assert run["status"] == "failed"
     assert "UTF-8" in run["error"]
     problem(client.get(f"{path}/timeline"), 409, "conflict")
+    resumed = client.post("/v1/runs", json=body | {"resume": run["id"]})
+    assert "no checkpoint" in problem(resumed, 422, "invalid-input")["detail"]
 
 
 def test_a_plan_too_large_for_this_machine_is_refused(client):
@@ -122,7 +124,8 @@ def test_runs_wait_their_turn_and_can_be_cancelled(tmp_path):
             assert client.post(f"{path}/cancel").json()["status"] == "cancelled"
         assert len(processes) >= 2
         assert not alive(processes)
-        assert client.get(second).json()["started_at"] is None
+        never_started = client.get(second).json()
+        assert (never_started["schedule"], never_started["started_at"]) == ("1F1B", None)
 
         # A server that is told to stop interrupts its run, and says so to those who follow it.
         following = events(client, third)
@@ -142,7 +145,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
         finished = path_of(rehearse(client, one_rank, 2))
         in_flight = path_of(rehearse(client, plan_id, ENDLESS_STEPS, "in flight"))
         queued = path_of(rehearse(client, one_rank, 2, "queued"))
-        search = threads.submit(client.post, "/v1/search", json={"model": "pipe.json"})
+        search = threads.submit(client.post, "/v1/search?gpus=2", json={"model": "pipe.json"})
         wait_for_a_step(client, in_flight)
         kept = [f"/v1/plans/{plan_id}", finished, f"{finished}/timeline", f"{finished}/log"]
         before = [client.get(path).text for path in kept]

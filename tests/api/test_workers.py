@@ -17,8 +17,9 @@ import pytest
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.settings import Settings
 from pipeloom.api.workers.lane import Lane
+from tests.api.load import mixed_round
 from tests.api.replies import problem
-from tests.api.serving import alive, eventually, serving
+from tests.api.serving import alive, eventually, resident_mib, serving
 
 ENDLESS = {"model": "pipe.json"}
 SLOW_TASKS = 'pipeloom_tasks{lane="slow"}'
@@ -72,12 +73,15 @@ def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):
         assert not alive(workers)
 
 
-def test_sixteen_clients_see_no_error(client):
-    def ask(number):
-        scenario = {"pp": 1 + number % 4, "micro_batches": 1 + number % 7}
-        route = ("simulate", "plans", "timeline")[number % 3]
-        step_ms = client.post(f"/v1/{route}", json=scenario).json()["step_ms"]
-        return step_ms == 3 * (scenario["pp"] + scenario["micro_batches"] - 1)
-
-    with ThreadPoolExecutor(16) as threads:
-        assert all(threads.map(ask, range(160)))
+def test_sixteen_clients_see_no_error_and_the_server_does_not_grow(server):
+    mixed_round(server.client, 200, seed=0)
+    before_mib = resident_mib({server.process.pid})
+    answers = mixed_round(server.client, 1000, seed=1)
+    assert [answer.reply.text for answer in answers if answer.reply.is_error] == []
+    assert resident_mib({server.process.pid}) < 1.1 * before_mib
+    # Each client got the answer to its own question: 1F1B's closed form.
+    for path, body, reply, _ in answers:
+        if path in ("/v1/simulate", "/v1/timeline", "/v1/plans") and "costs" in (body or {}):
+            jobs_ms = body["costs"]["forward_ms"] + 2
+            step_ms = jobs_ms * (body["pp"] + body["micro_batches"] - 1)
+            assert reply.json()["step_ms"] == pytest.approx(step_ms)
