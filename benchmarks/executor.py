@@ -20,6 +20,7 @@ from torch.distributed import pipelining
 
 from pipeloom.executor import Pipeline
 from pipeloom.executor.launch import launch
+from pipeloom.executor.recording import Recording
 from pipeloom.simulator import Scenario, make_plan
 
 RANKS = 2
@@ -113,6 +114,18 @@ class Ours(Contender):
         self.pipeline.step(self.inputs, self.targets)
 
 
+class Unrecorded(Ours):
+    """Also drops the marks that `record=False` keeps, without times, for fault messages."""
+
+    def __init__(self, *args):
+        super().__init__(*args, record=False)
+
+    def step(self):
+        mark, Recording.mark = Recording.mark, lambda *_: None
+        super().step()
+        Recording.mark = mark
+
+
 class Torchs(Contender):
     def __init__(self, work, schedule, device):
         super().__init__(work, schedule, device)
@@ -178,7 +191,10 @@ def transformer(device, rounds):
 
 def split(device, rounds):
     """The jobs' own times, from measured timelines of the same stages."""
-    contenders = {"I + W": Ours(TRANSFORMER, "ZBH1", device), "B": Ours(TRANSFORMER, "1F1B", device)}
+    contenders = {
+        "I + W": Ours(TRANSFORMER, "ZBH1", device),
+        "B": Ours(TRANSFORMER, "1F1B", device),
+    }
     times = {name: [] for name in contenders}
     race(contenders, rounds=0)
     for _ in range(rounds):
@@ -193,7 +209,7 @@ def recording(device, rounds):
     """Tiny stages are the worst case: the recording's cost per job is the same for any stage."""
     contenders = {
         "recorded": Ours(TINY, "1F1B", device),
-        "unrecorded": Ours(TINY, "1F1B", device, record=False),
+        "unrecorded": Unrecorded(TINY, "1F1B", device),
     }
     yield compared("Recording", race(contenders, 20 * rounds), *contenders, 1.02)
 

@@ -2,7 +2,7 @@
 
     pipeloom run --stages examples/own_stages.py:describe --pp 2 --schedule ZBH1 --verify
 
-`describe` gets the plan and returns how to build each stage, the loss, and the data.
+`describe` gets the plan and the mesh, and returns how to build each stage, the loss, and the data.
 """
 
 from collections import OrderedDict
@@ -10,6 +10,8 @@ from collections import OrderedDict
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+
+from pipeloom.executor import parallelize
 
 BLOCKS, WIDTH, SAMPLES = 8, 64, 512
 
@@ -31,7 +33,8 @@ def describe(plan, mesh):
         stages = len(plan.stages)
         numbers = range(index * BLOCKS // stages, (index + 1) * BLOCKS // stages)
         # Names that are unique in the whole model let a checkpoint resume on another split.
-        return nn.Sequential(OrderedDict((f"block{number}", Block(number)) for number in numbers))
+        stage = nn.Sequential(OrderedDict((f"block{number}", Block(number)) for number in numbers))
+        return parallelize(stage, mesh) if plan.setup.tp > 1 and numbers else stage
 
     inputs = torch.randn(SAMPLES, 16, WIDTH, generator=torch.Generator().manual_seed(0))
     return {

@@ -3,22 +3,28 @@
 The names exported here are the public interface. The modules behind them are not.
 """
 
+from pipeloom.executor.inference import Generation, InferencePipeline, KeyValueCache
 from pipeloom.executor.parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
     p_norm,
     parallelize,
+    sum_replicated_gradients,
     vocab_parallel_cross_entropy,
 )
 from pipeloom.executor.pipeline import Pipeline
 
 __all__ = [
     "ColumnParallelLinear",
+    "Generation",
+    "InferencePipeline",
+    "KeyValueCache",
     "Pipeline",
     "RowParallelLinear",
     "VocabParallelEmbedding",
     "p_norm",
     "parallelize",
+    "sum_replicated_gradients",
     "vocab_parallel_cross_entropy",
 ]

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as dist
 
+from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.mesh import check_world_size
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.plan import Plan
@@ -27,8 +27,7 @@ def check_same_plan(plan: Plan, options: Mapping[str, object]) -> None:
         "job order": (plan.programs, sorted(plan.pairs.values())),
         **options,
     }
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, {name: _short(fact) for name, fact in facts.items()})
+    gathered = gather_objects({name: _short(fact) for name, fact in facts.items()})
     for rank, theirs in enumerate(gathered):
         for name, first in gathered[0].items():
             if theirs.get(name) != first:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.groups import Groups, Line
 from pipeloom.executor.recording import Mark, Recording, State
 from pipeloom.simulator.actions import Message, output_of
@@ -35,10 +36,8 @@ def measure_timeline(plan: Plan, groups: Groups, recording: Recording) -> Timeli
     """Every rank of the pipeline calls this, with its recording of one step."""
     offset_ms = clock_offset_ms(groups.pp)
     marks = [mark._replace(time_ms=mark.time_ms + offset_ms) for mark in recording.marks()]
-    gathered: list[Any] = [None] * groups.pp.size
     own = (groups.pp.position, marks, _peak_memory_gib(groups.device))
-    dist.all_gather_object(gathered, own, groups.pp.host_group)
-    _, all_marks, peaks_gib = zip(*sorted(gathered))
+    _, all_marks, peaks_gib = zip(*sorted(gather_objects(own, groups.pp.host_group)))
     return timeline_of(plan, all_marks, peaks_gib)
 
 

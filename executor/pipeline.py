@@ -22,7 +22,7 @@ from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid, wor
 from pipeloom.executor.passes.batches import MicroBatch, split_batch
 from pipeloom.executor.passes.loss import LossFunction, StepLoss, Totals
 from pipeloom.executor.passes.shapes import ShapeMemory
-from pipeloom.executor.passes.stages import StageRunner
+from pipeloom.executor.passes.stages import StageRunner, in_eval_mode
 from pipeloom.executor.passes.worker import Passes, Workshop
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.transport import Transport, Wire
@@ -84,10 +84,8 @@ class Pipeline:
         wire = Wire(groups, setup.fp32_residual, scatters)
         self._transport = Transport(groups, links_of(plan), wire)
         self._unchecked_wire = wire if scatters and setup.tp > 1 else None
-        self._ties = find_ties(plan, groups, self.stages, members)
-        self._gradients = Gradients(
-            plan, groups, self.stages, self._ties, weight_grads, shard_gradients
-        )
+        ties = find_ties(plan, groups, self.stages, members)
+        self._gradients = Gradients(plan, groups, self.stages, ties, weight_grads, shard_gradients)
         self._shop = Workshop(plan, runners, loss_fn, weight_grads, self._gradients, self.device)
         self._shapes = {use: ShapeMemory(groups.pp, use, strict) for use in ("step", "evaluate")}
         self._programs: dict[str, tuple[list[int], list[Instruction]]] = {}
@@ -113,21 +111,21 @@ class Pipeline:
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Tensor:
         """Return the loss as `step` does, from the forwards alone, in evaluation mode."""
-        with self._running(inputs, targets) as micro_batches, _evaluating(self.stages.values()):
-            loss = self._run_program("evaluate", micro_batches, 1.0)
+        with self._running(inputs, targets) as micro_batches, torch.no_grad():
+            with in_eval_mode(self.stages.values()):
+                loss = self._run_program("evaluate", micro_batches, 1.0)
             return self._share(loss).mean.to(self._loss_dtype)
 
     def parameters(self) -> list[nn.Parameter]:
         """Return this rank's parameters, each once."""
         return list(self._gradients.parameters)
 
-    def is_tied_copy(self, parameter: Tensor) -> bool:
-        """Return whether it is tied to an earlier member of its group, which a norm counts."""
-        return any(
-            parameter is copy
-            for tie in self._ties
-            for copy in tie.copies[tie.source == dist.get_rank() :]
-        )
+    def grad_norm(self) -> Tensor:
+        """Return the 2-norm of the whole model's gradient. Every rank calls this together.
+
+        Tied and replicated parameters count once.
+        """
+        return self._gradients.norm()
 
     def owned_rows(self, parameter: Tensor) -> slice:
         """Return the rows whose gradient is here. With `shard_gradients`, the others are 0."""
@@ -239,17 +237,3 @@ def _move_to_device(
         for stage in stages.values():
             stage.to(device)
     return device
-
-
-@contextmanager
-def _evaluating(stages: Iterable[nn.Module]) -> Iterator[None]:
-    stages = list(stages)
-    modes = {module: module.training for stage in stages for module in stage.modules()}
-    try:
-        for stage in stages:
-            stage.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

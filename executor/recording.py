@@ -4,6 +4,7 @@ It is cheap enough to be always on: a clock reading on a CPU, and an event on CU
 for. `measuring.py` turns the ranks' recordings into a timeline, and fault messages read the end.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -18,6 +19,7 @@ from pipeloom.simulator.plan import Plan
 # A state's subject: the job that is running or has just finished; the message that is awaited; the
 # name of a closing span, or of an exchange that is no work, with the ranks that take part in it.
 State = Literal["running", "finished", "receiving", "sending", "closing", "meeting", "idle"]
+_Entry = tuple[State, Any, Any]  # With its subject, and a clock reading or a CUDA event.
 
 
 class Mark(NamedTuple):
@@ -34,7 +36,7 @@ class Recording:
         self._stamp: Callable[[], Any] = self._event if self._on_cuda else perf_counter
         if not timed:
             self._stamp = float
-        self._entries: list[tuple[State, Any, Any]] = []
+        self._entries: list[_Entry] = []
 
     @property
     def has_times(self) -> bool:
@@ -66,12 +68,20 @@ class Recording:
     def activity(self, plan: Plan, world_ranks: tuple[int, ...]) -> Activity | None:
         """Return what the rank is at. Any thread may ask."""
         entries = self._entries[:]
-        if self._on_cuda:  # The host runs ahead, so go by the last event that the device reached.
-            entries = [entry for entry in entries if entry[2].query()] or entries[:1]
         if not entries:
             return None
-        state, subject, _ = entries[-1]
+        state, subject, _ = entries[self._reached(entries) if self._on_cuda else -1]
         return _describe(state, subject, plan, world_ranks)
+
+    def _reached(self, entries: list[_Entry]) -> int:
+        """The host runs ahead, so return the index of the last event that the device has passed."""
+        try:
+            with torch.cuda.device(self._device):
+                return max(
+                    0, bisect_left(entries, True, key=lambda entry: not entry[2].query()) - 1
+                )
+        except RuntimeError:  # After a fault on the device every call fails, but it must be told.
+            return -1
 
     def _event(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

@@ -24,9 +24,16 @@ MAX_RANKS = 8
 _GRACE_S = 2  # How long the other ranks get to report once one has failed.
 
 _context = multiprocessing.get_context("forkserver")
-# Torch imports these on first use, which would otherwise cost every rank seconds.
+# Importing these would otherwise cost every rank seconds.
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor", "pytest"]
+    [
+        "torch._dynamo",
+        "torch.distributed.tensor",
+        "pipeloom.cli.main",
+        "pipeloom.cli.run_report",
+        "pipeloom.executor.training.preparing",
+        "pytest",
+    ]
 )
 _pool = []
 

@@ -69,6 +69,10 @@ class OneProcess:
         loss.backward()
         return loss.detach()
 
+    def grad_norm(self):
+        grads = [parameter.grad for parameter in nn.ModuleList(self.stages).parameters()]
+        return nn.utils.get_total_norm([grad for grad in grads if grad is not None])
+
 
 def assert_same_grads(pipeline, whole, **tolerances):
     for index, stage in pipeline.stages.items():

@@ -16,7 +16,7 @@ from pipeloom.executor.gradients.local import as_grad, local, take_grad
 from pipeloom.executor.gradients.replicas import Reduction, gather_parameters, owned_rows
 from pipeloom.executor.gradients.tied import Tie
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.parallel import has_partial_grad
+from pipeloom.executor.parallel import has_partial_grad, p_norm, sharding_of
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.weight_grads import Deferred, WeightGrads
 from pipeloom.simulator.plan import Plan
@@ -56,6 +56,18 @@ class Gradients:
     def gather_parameters(self) -> None:
         if self._sharded:
             gather_parameters(self._groups.dp, self._current_buckets())
+
+    def norm(self) -> Tensor:
+        """Return the 2-norm of all ranks' gradients, with each element of the model in it once."""
+        repeats = {copy for tie in self._ties for copy in tie.repeats}
+        norms = [torch.zeros(0, device=self._groups.device)]
+        for parameter in self.parameters:
+            if parameter.grad is None or parameter in repeats or not self._counts(parameter):
+                continue
+            rows = torch.atleast_1d(local(parameter.grad).to_dense())[self.owned_rows(parameter)]
+            # Row by row, since one fp32 sum over a whole embedding loses digits on a CPU.
+            norms.append(torch.linalg.vector_norm(rows, dim=-1).flatten())
+        return p_norm(torch.cat(norms).double(), 2, None).float()
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -135,6 +147,13 @@ class Gradients:
         for dtype in {grad.dtype for grad in self._sums.values()}:
             alike = [grad for grad in self._sums.values() if grad.dtype == dtype]
             torch._foreach_mul_(alike, factor.to(dtype))
+
+    def _counts(self, parameter: Tensor) -> bool:
+        """Of the ranks that hold the same values, the first one counts them."""
+        placements = getattr(parameter, "placements", ())
+        is_split = bool(sharding_of(parameter)) or any(p.is_shard() for p in placements)
+        dp, tp = self._groups.dp, self._groups.tp
+        return (self._sharded or dp.position == 0) and (is_split or tp.position == 0)
 
     def _sum_over_tp(self, parameters: Sequence[Tensor]) -> None:
         for bucket in fill_buckets(parameters, shards=1):

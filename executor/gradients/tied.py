@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.gradients.local import local, zero_grad_of
 from pipeloom.executor.groups import Groups
 from pipeloom.executor.trees import TensorSpec
@@ -22,6 +23,11 @@ class Tie(NamedTuple):
     copies: list[Tensor]
     group: dist.ProcessGroup | None  # None when no other rank has a copy.
     source: int  # The world rank that has the group's first member.
+
+    @property
+    def repeats(self) -> list[Tensor]:
+        """This rank's copies but the group's first, which is the one that a norm counts."""
+        return self.copies[1:] if self.source == dist.get_rank() else self.copies
 
     def equalise(self) -> None:
         first = local(self.copies[0])
@@ -79,9 +85,8 @@ def _check_members(
     tied: Sequence[Sequence[Member]],
     stage_count: int,
 ) -> None:
-    gathered: list[Any] = [None] * groups.pp.size
     own = {key: TensorSpec.of(parameter) for key, parameter in parameters.items()}
-    dist.all_gather_object(gathered, own, groups.pp.host_group)
+    gathered = gather_objects(own, groups.pp.host_group)
     specs = {key: spec for own in gathered for key, spec in own.items()}
     group_of: dict[Member, int] = {}
     for number, members in enumerate(tied):

@@ -35,8 +35,8 @@ def join_torchrun(task: Task, on_event: Callable[[Any], None]) -> Any:
             listener = Listener(os.environ["MASTER_ADDR"])
             supervisor = Supervisor(task, seat.size, listener, on_event)
             threading.Thread(target=_supervise, args=(supervisor, values), daemon=True).start()
-            store.set("supervisor", pickle.dumps((listener.address, Process.current())))
-        address, host = pickle.loads(store.get("supervisor"))
+            store.set("supervisor", pickle.dumps((listener.address, Process.current())).hex())
+        address, host = pickle.loads(bytes.fromhex(store.get("supervisor").decode()))
         run_rank(task, address, lambda: store, host)
     except (dist.DistError, OSError) as error:
         raise RunError(

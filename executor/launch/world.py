@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pipeloom.executor.faults import Activity
 from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, Backend
-
-# What a rank's program is at, such as "running 1F3", and the ranks that it waits for.
-Activity = tuple[str, tuple[int, ...]]
 
 _BUSY_CPU_S = 0.02  # Well above what an idle rank's threads use between two reports.
 _COLLECTIVES = "torch.distributed.distributed_c10d"

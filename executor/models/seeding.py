@@ -14,9 +14,12 @@ from pipeloom.simulator.models.spec import Model
 _INITIAL_STD = 0.02  # GPT-2's, which also scales down the projections onto the residual stream.
 
 
+def seed_at(*address: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=7).digest())
+
+
 def _generator(device: torch.device | str, *address: object) -> torch.Generator:
-    digest = hashlib.blake2b(repr(address).encode(), digest_size=7).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest))
+    return torch.Generator(device).manual_seed(seed_at(*address))
 
 
 def seed_weights(stage: nn.Module, model: Model, seed: int) -> None:

@@ -4,8 +4,8 @@ The built-in model applies its own, and says so with the attribute `recomputes`.
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -82,6 +82,20 @@ class StageRunner:
             except TypeError:
                 self._spreads[form] = False
         return self._spreads[form]
+
+
+@contextmanager
+def in_eval_mode(stages: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards each module has its own mode again, which may differ from its stage's."""
+    stages = list(stages)
+    modes = {module: module.training for stage in stages for module in stage.modules()}
+    try:
+        for stage in stages:
+            stage.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _refuse_unusable(setup: Setup) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from pipeloom.executor.parallel import p_norm
 from pipeloom.executor.pipeline import Pipeline
 from pipeloom.executor.training.settings import Settings
 from pipeloom.executor.training.slots import Slot
@@ -56,7 +55,7 @@ class Optimizer:
         """Update the weights, drop the gradients, and return their norm before clipping."""
         pipeline = self._pipeline
         with pipeline.span("grad_norm"):
-            norm = self.gradient_norm()
+            norm = pipeline.grad_norm()
         with pipeline.span("optimizer"):
             # Biases and gains do not decay.
             matrices = [state for state in self.states if state.master.ndim > 1]
@@ -69,14 +68,6 @@ class Optimizer:
             with pipeline.span("parameters"):
                 pipeline.gather_parameters()
         return norm
-
-    def gradient_norm(self) -> Tensor:
-        """Return the norm of the whole model's gradient, on every rank."""
-        grads = _gradients([state for state in self.states if state.slot.counted])
-        # Row by row, since one fp32 sum over a whole embedding loses digits on a CPU.
-        norms = [torch.linalg.vector_norm(grad, dim=-1).flatten() for _, grad in grads]
-        nothing = torch.zeros(0, device=self._pipeline.device)
-        return p_norm(torch.cat([nothing, *norms]).double(), 2, None).float()
 
     def drop_gradients(self) -> None:
         for state in self.states:
@@ -93,7 +84,12 @@ class Optimizer:
         return [(slot, masters.get(slot, slot.own(slot.tensor))) for slot in self._slots]
 
     def _update(self, states: Sequence[AdamState], lr: float, decay: float, norm: Tensor) -> None:
-        clip_norm, grads = self._settings.clip_norm, _gradients(states)
+        clip_norm = self._settings.clip_norm
+        grads = [
+            (state, state.slot.own(grad.to_dense()))
+            for state in states
+            if (grad := state.slot.tensor.grad) is not None  # The step may not have used it.
+        ]
         states = [state for state, _ in grads]
         adamw(
             [state.master for state in states],
@@ -113,15 +109,6 @@ class Optimizer:
             eps=_EPS,
             maximize=False,
         )
-
-
-def _gradients(states: Sequence[AdamState]) -> list[tuple[AdamState, Tensor]]:
-    """Leave out the parameters that the step did not use."""
-    return [
-        (state, state.slot.own(grad))
-        for state in states
-        if (grad := state.slot.tensor.grad) is not None
-    ]
 
 
 def _new_state(slot: Slot, values: Tensor) -> AdamState:

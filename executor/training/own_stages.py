@@ -14,7 +14,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.parallel import sharding_of
+from pipeloom.executor.parallel.linear import ShardedLayer
 from pipeloom.executor.passes.loss import LossFunction
+from pipeloom.executor.pipeline import Pipeline
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.slots import Tied
 from pipeloom.simulator.errors import InputError, suggest
@@ -41,6 +45,36 @@ def load_own_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> OwnStages
     except Exception as error:
         raise _refusal(name, f"raised {type(error).__name__}: {error}") from error
     return _checked(name, described)
+
+
+def check_own_stages_follow_plan(pipeline: Pipeline) -> None:
+    """Only the user's function can apply these settings. Every rank calls this together."""
+    setup, parameters = pipeline.plan.setup, pipeline.parameters()
+    modules = [module for stage in pipeline.stages.values() for module in stage.modules()]
+    own = (
+        any(hasattr(parameter, "placements") for parameter in parameters),
+        any(map(sharding_of, parameters)),
+        any(isinstance(m, ShardedLayer) and m.peers.sequence_parallel for m in modules),
+    )
+    has_dtensors, is_sharded, shards_sequences = map(any, zip(*gather_objects(own)))
+    if has_dtensors:
+        raise InputError(
+            "--stages cannot train DTensor parameters. Shard the stages with "
+            "pipeloom.executor.parallelize, or run them with Pipeline and your own optimizer.",
+            "stages",
+        )
+    if setup.tp > 1 and not is_sharded:
+        raise InputError(
+            f"the plan has tp {setup.tp}, but no stage is sharded. In build_stage, return "
+            "parallelize(stage, mesh).",
+            "tp",
+        )
+    if setup.tp > 1 and setup.sequence_parallel != shards_sequences:
+        raise InputError(
+            f"the plan has sequence_parallel: {str(setup.sequence_parallel).lower()}, but the "
+            "stages do not. Give their layers plan.setup.sequence_parallel.",
+            "sequence_parallel",
+        )
 
 
 def _checked(name: str, described: object) -> OwnStages:

@@ -57,6 +57,13 @@ class Run:
         return bool(folder and resume and folder.resolve() == resume.expanduser().resolve())
 
 
+def diverged(since_step: float | None) -> str:
+    return (
+        f"training has diverged: no gradient since step {since_step} has been finite. "
+        "None of them reached the weights. Lower --lr."
+    )
+
+
 class Started(NamedTuple):
     """The first event of a run. Each later one is a step's `Metrics`."""
 

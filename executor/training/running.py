@@ -10,7 +10,7 @@ from typing import Any
 from pipeloom.executor.launch import launch
 from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
 from pipeloom.executor.local_device import is_cpu
-from pipeloom.executor.training.run import Metrics, Outcome, Run, Started
+from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
 from pipeloom.executor.training.session import run_on_rank
 from pipeloom.simulator.analysis.differences import differences
 from pipeloom.simulator.drafting import draft_jobs
@@ -63,10 +63,7 @@ class Summary:
         final = self.run.steps[-_FINAL_SKIPS_THAT_FAIL:]
         expects_skips = self.run.plan.setup.dtype == "fp16"
         if final and set(final) <= set(self.skipped_steps) and not expects_skips:
-            return (
-                f"training has diverged: no gradient since step {final[0]} has been finite. "
-                "None of them reached the weights. Lower --lr."
-            )
+            return diverged(final[0])
         return None
 
     @property
@@ -77,6 +74,8 @@ class Summary:
             notes.append("Nothing was trained: each job slept for its predicted time.")
         elif run.settings.stages and run.plan.setup.model is None:
             notes.append("The prediction comes from the scenario's costs, 1 ms a job unless given.")
+        if (run.plan.setup.slow_ranks or run.plan.setup.slow_links) and not request.rehearse:
+            notes.append("slow_ranks and slow_links slow only the prediction, and a rehearsal.")
         if skipped := self.skipped_steps:
             notes.append(
                 f"{len(skipped)} of {len(run.steps)} updates were skipped for a non-finite "

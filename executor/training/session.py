@@ -14,7 +14,7 @@ from pipeloom.executor.models import export_model
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.rehearsal import Rehearsal
 from pipeloom.executor.training.checkpoint import save_checkpoint
-from pipeloom.executor.training.run import Metrics, Outcome, Run, Started
+from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
 from pipeloom.executor.training.trainer import Evaluator, Trainer
 from pipeloom.simulator.errors import RunError
 from pipeloom.simulator.run_folder import RunRecord
@@ -82,13 +82,13 @@ def _steps(
     world: World, run: Run, verb: str, take_step: Callable[[int], Metrics]
 ) -> Iterator[tuple[int, Metrics]]:
     """Take the run's steps, and publish each one's metrics."""
-    # Only now is an earlier run's folder touched: nothing can refuse this run any more.
+    dist.barrier()  # An earlier run's folder is touched only once no rank can refuse this run.
     folder = run.folder if world.rank == 0 and run.steps else None
     if folder:
         settings = run.settings.model_dump(mode="json") if not run.request.rehearse else {}
         record = RunRecord(kind=run.request.kind, steps=run.last_step, settings=settings)
         folder.begin(record, run.plan, run.start.step if run.continues_in_place else None)
-    dist.barrier()
+    dist.barrier()  # So that the first step's time does not include that.
     if world.rank == 0:
         world.report(Started(str(world.backend)))
     for step in run.steps:
@@ -116,10 +116,7 @@ def _save_if_due(world: World, run: Run, trainer: Trainer, step: int) -> None:
 def _check_not_diverged(metrics: list[Metrics]) -> None:
     latest = metrics[-_MOST_SKIPS_IN_A_ROW:]
     if sum(row["grad_norm"] is None for row in latest) == _MOST_SKIPS_IN_A_ROW:
-        raise RunError(
-            f"training has diverged: no gradient since step {latest[0]['step']} has been finite. "
-            "None of them reached the weights. Lower --lr."
-        )
+        raise RunError(diverged(latest[0]["step"]))
 
 
 def _timelines_kept(run: Run) -> int:

@@ -1,17 +1,17 @@
 """A slot is the part of one of the model's tensors that a rank answers for.
 
 It knows the tensor's name and shape in the unsharded model, and where the rank's part lies in it.
-Checkpoints, clipping, verification and export all go by slots, so none of them knows the layout.
+Checkpoints, the optimizer, verification and export go by slots, so none knows the layout.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.parallel.sharding import Block, sharding_of
 from pipeloom.executor.pipeline import Pipeline
 
@@ -34,7 +34,6 @@ class Slot:
     name: str  # Tied copies share one.
     tensor: Tensor  # A parameter or a buffer. A scalar counts as one row.
     rows: range  # Of `tensor`: all of them, or this replica's under ZeRO.
-    counted: bool = True  # The counted slots of all ranks hold each element exactly once.
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -62,21 +61,17 @@ class Slot:
         return pieces
 
 
-def slots_of_rank(pipeline: Pipeline, tied: Tied, shards_optimizer: bool) -> list[Slot]:
+def slots_of_rank(pipeline: Pipeline, tied: Tied) -> list[Slot]:
     """Return this rank's slots. Every rank must call it."""
     tensors = _tensors(pipeline.stages)
     keys = {key for listed in gather_objects(list(tensors)) for key in listed}
     names = _names(sorted(keys), tied)
-    first_replica, first_peer = (pipeline.mesh.get_local_rank(axis) == 0 for axis in ("dp", "tp"))
     slots: dict[Tensor, Slot] = {}
     for key, tensor in tensors.items():
-        rows, is_split, is_copy = _all_rows(tensor), False, False
-        if isinstance(tensor, nn.Parameter):
-            is_split = shards_optimizer and tensor.requires_grad
-            is_copy = pipeline.is_tied_copy(tensor)
-            rows = rows[pipeline.owned_rows(tensor)] if is_split else rows
-        counted = (is_split or first_replica) and (bool(sharding_of(tensor)) or first_peer)
-        slots.setdefault(tensor, Slot(names[key], tensor, rows, counted and not is_copy))
+        rows = _all_rows(tensor)
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            rows = rows[pipeline.owned_rows(tensor)]
+        slots.setdefault(tensor, Slot(names[key], tensor, rows))
     return list(slots.values())
 
 
@@ -95,13 +90,6 @@ def whole_shapes(slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
     """Return the shapes of every rank's slots, in one order on all of them."""
     gathered = gather_objects({slot.name: slot.whole_shape for slot in slots})
     return {name: shape for shapes in gathered for name, shape in shapes.items()}
-
-
-def gather_objects(own: object) -> list[Any]:
-    """Return every rank's object."""
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
-    return gathered
 
 
 def _all_rows(tensor: Tensor) -> range:

@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeloom.executor.parallel.vocab import IGNORED
 from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.files.text import read_text
 
 Tokens = NDArray[np.integer[Any]]
 
-NOT_COUNTED = -100  # A target that the loss leaves out.
 _TOKEN_FILES = (".npy", ".bin")
 _CHUNK_CHARACTERS = 1 << 20  # A tokenizer needs about a hundred bytes for each.
 _SAMPLED_TOKENS = 1 << 20  # From each end of a file, to check it and to know it again.
@@ -69,7 +69,7 @@ class TokenWindows:
         window = torch.from_numpy(self._checked(self.tokens[start : start + self.seq_len + 1]))
         padding = (0, self.seq_len + 1 - len(window))
         pad = torch.nn.functional.pad
-        return pad(window[:-1], padding), pad(window[1:], padding, value=NOT_COUNTED)
+        return pad(window[:-1], padding), pad(window[1:], padding, value=IGNORED)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return TokenWindows, (self.path, self.vocab, self.seq_len, self.encoded)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from pipeloom.executor.launch import World
 from pipeloom.executor.mesh import build_mesh
+from pipeloom.executor.passes.stages import in_eval_mode
 from pipeloom.executor.pipeline import Pipeline
 from pipeloom.executor.training.batches import read_batch, replica_numbers
 from pipeloom.executor.training.checkpoint import load_slots, load_training_state
 from pipeloom.executor.training.optimizer import Optimizer
+from pipeloom.executor.training.own_stages import check_own_stages_follow_plan
 from pipeloom.executor.training.run import Metrics, Run, Verification
 from pipeloom.executor.training.slots import slots_of_rank, whole_shapes
 from pipeloom.executor.training.verifying import verify_gradients
@@ -40,7 +42,9 @@ class RankModel:
             shard_gradients=shards_optimizer,
         )
         world.activity = lambda: pipeline.activity
-        self.slots = slots_of_rank(pipeline, workload.tied, shards_optimizer)
+        if run.settings.stages:
+            check_own_stages_follow_plan(pipeline)
+        self.slots = slots_of_rank(pipeline, workload.tied)
 
 
 class Evaluator(RankModel):
@@ -81,37 +85,31 @@ class Trainer(RankModel):
 
     def verify(self) -> Verification:
         """Check the next step's gradients, and leave no trace in the run."""
-        stages = self.pipeline.stages.values()
-        # A user's dropout draws from a stream that depends on the layout.
-        switched = [m for stage in stages for m in stage.modules() if m.training]
-        switched = switched if self.run.settings.stages else []
-        for module in switched:
-            module.training = False
         loss_scale = self._loss_scale
-        while True:
-            self.world.doing("computing the gradients to verify")
-            self._add_gradients(loss_scale)
-            if loss_scale <= 1 or self._gradients_are_finite():
-                break
-            self.optimizer.drop_gradients()
-            loss_scale /= 4
+        # A user's dropout draws from a stream that depends on the layout.
+        with in_eval_mode(self.pipeline.stages.values() if self.run.settings.stages else ()):
+            while True:
+                self.world.doing("computing the gradients to verify")
+                self._add_gradients(loss_scale)
+                if loss_scale <= 1 or self.pipeline.grad_norm().isfinite():
+                    break
+                self.optimizer.drop_gradients()
+                loss_scale /= 4
         verification = verify_gradients(self.world, self.run, self.slots, loss_scale)
         self.optimizer.drop_gradients()
-        for module in switched:
-            module.training = True
         return verification
 
     def gather_weights(self) -> dict[str, Tensor]:
         """Return the whole model in fp32, in host memory, on rank 0."""
-        counted = [(slot, own) for slot, own in self.optimizer.weights() if slot.counted]
-        weights = {}
+        held, weights = self.optimizer.weights(), {}
         for name, shape in whole_shapes(self.slots).items():
             self.world.doing(f"gathering {name}")
-            whole = torch.zeros(shape, device=self.world.device)
-            for slot, own in counted:
+            # The ranks that hold an element all have the same value, so the largest is that value.
+            whole = torch.full(shape, -math.inf, device=self.world.device)
+            for slot, own in held:
                 for piece in slot.pieces(own) if slot.name == name else ():
                     piece.part_of(whole).copy_(piece.values)
-            dist.reduce(whole, 0)
+            dist.all_reduce(whole, dist.ReduceOp.MAX)
             if self.world.rank == 0:
                 weights[name] = whole.cpu()
         return weights
@@ -125,9 +123,6 @@ class Trainer(RankModel):
         self.workload.seed_step(self.pipeline.stages.values(), numbers.start)
         inputs, targets = read_batch(self.workload.dataset, self.run.settings.seed, numbers)
         return self.pipeline.step(inputs, targets, loss_scale=loss_scale)
-
-    def _gradients_are_finite(self) -> bool:
-        return bool(self.optimizer.gradient_norm().isfinite())
 
 
 def _finite(value: Tensor) -> float | None:

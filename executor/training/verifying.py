@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.launch import World
 from pipeloom.executor.passes.batches import split_batch
 from pipeloom.executor.passes.stages import StageRunner
 from pipeloom.executor.training.batches import read_batch
 from pipeloom.executor.training.checkpoint import load_slots
 from pipeloom.executor.training.run import Run, Verification
-from pipeloom.executor.training.slots import Slot, gather_objects, slots_of_stages, whole_shapes
+from pipeloom.executor.training.slots import Slot, slots_of_stages, whole_shapes
 from pipeloom.executor.training.workload import Workload, make_workload
 from pipeloom.executor.trees import map_leaves
 from pipeloom.executor.weight_grads import WeightGrads

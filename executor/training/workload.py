@@ -1,6 +1,5 @@
 """A workload is a run's model, loss and data on one rank, whether built in or the user's own."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.building import DTYPES
+from pipeloom.executor.models.seeding import seed_at
 from pipeloom.executor.passes.loss import LossFunction
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.own_stages import load_own_stages
@@ -103,5 +103,4 @@ class _Own:
         self._seed_torch("step", first_sample, self._pp_rank)
 
     def _seed_torch(self, *address: object) -> None:
-        digest = hashlib.blake2b(repr((self._seed, *address)).encode(), digest_size=7).digest()
-        torch.manual_seed(int.from_bytes(digest))
+        torch.manual_seed(seed_at(self._seed, *address))

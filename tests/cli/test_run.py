@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.executor.launch.commands import command
-from tests.executor.training.runs import STAGES
+from tests.executor.training.runs import EXAMPLE, STAGES
 
-_TINY = ("--model", "tiny", "--seq-len", 16, "--global-batch-size", 4)
+_TINY = ("--model", "tiny", "--seq-len", 16, "--global-batch-size", 4, "--no-profile")
 
 
 def _run(folder, *words):
@@ -21,13 +21,22 @@ def test_a_run_trains_resumes_and_says_how_it_went(tmp_path):
     assert status == 0 and "on 2 ranks over gloo" in log and "step 2/2" in log
     for expected in ("Predicted", "Measured", "Gradients match one process", "The loss went"):
         assert expected in text
-    status, text, _ = _run(tmp_path, "--resume", out, "--pp", 1, "--steps", 4, "--json")
+    status, text, _ = _run(
+        tmp_path, "--resume", out, "--pp", 1, "--steps", 4, "--json", "--no-profile"
+    )
     result = json.loads(text)
     assert status == 0 and result["backend"] == "gloo"
     assert len(result["losses"]) == len(result["grad_norms"]) == 2
     assert result["measured_step_ms"] > 0 and result["predicted_step_ms"] > 0
     status, text, _ = _run(tmp_path, "--resume", out, "--eval", "--steps", 1)
     assert status == 0 and "perplexity" in text
+
+
+def test_the_example_of_own_stages_learns(tmp_path):
+    words = ("--stages", EXAMPLE, "--pp", 2, "--schedule", "ZBH1", "--verify", "--json")
+    result = json.loads(_run(tmp_path, *words)[1])
+    assert result["max_grad_error"] < 1e-4
+    assert result["losses"][-1] < 0.8 * result["losses"][0]
 
 
 def test_a_rehearsal_says_that_nothing_was_trained(tmp_path):

@@ -42,7 +42,9 @@ def _bad_arguments():
     plan, pair = plan_of(pp=2), (0, "1.weight")
     other_mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
     for message, found in {
-        "needs 4 ranks (pp 2 × dp 2 × tp 1), but the world size is 2": _refusal(plan_of(pp=2, dp=2)),
+        "needs 4 ranks (pp 2 × dp 2 × tp 1), but the world size is 2": _refusal(
+            plan_of(pp=2, dp=2)
+        ),
         "takes a Plan, not a Scenario": _refusal(Scenario(pp=2)),
         "not an nn.Module": _refusal(plan, lambda index: None),
         "mesh with the named axes": _refusal(plan, mesh=other_mesh),

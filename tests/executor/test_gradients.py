@@ -50,10 +50,7 @@ def _tied_training(plan):
         pipeline.step(*own_share(plan, tokens, labels))
         whole.step(loss_fn, tokens, labels)
         assert_same_grads(pipeline, whole, rtol=1e-3, atol=1e-5)
-        counted = [p for p in pipeline.parameters() if not pipeline.is_tied_copy(p)]
-        squares = sum((p.grad.square().sum() for p in counted), torch.zeros(()))
-        dist.all_reduce(squares, group=pipeline.mesh.get_group("pp"))
-        torch.testing.assert_close(squares, sum(p.grad.square().sum() for p in every_parameter))
+        torch.testing.assert_close(pipeline.grad_norm(), whole.grad_norm())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -123,6 +120,7 @@ def _branching(plan, sharded):
         for _ in range(2):
             pipeline.step(*data[replica_of(plan)])
             whole.step(loss_fn, *map(list, zip(*data)))
+    torch.testing.assert_close(pipeline.grad_norm(), whole.grad_norm())
     owned = 0
     for index, stage in pipeline.stages.items():
         for ours, theirs in zip(stage.parameters(), whole.stages[index].parameters()):
@@ -198,6 +196,7 @@ def _dtensor_stages(plan):
     for _ in range(2):
         pipeline.step(*own_share(plan, *data))
         whole.step(squared_error, *data)
+    torch.testing.assert_close(pipeline.grad_norm(), whole.grad_norm())
     for index, stage in pipeline.stages.items():
         grads = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in stage.parameters()]
         torch.testing.assert_close(grads, [p.grad for p in whole.stages[index].parameters()])

@@ -62,6 +62,25 @@ def test_every_named_schedule_matches():
     run_on_ranks(3, _all_match, plans)
 
 
+def test_auto_plans_match():
+    costs = {"forward_ms": [1, 3, 2, 1], "p2p_ms": 0.5, "activation_gib": 1}
+    keys = {"pp": 2, "virtual_stages": 2, "micro_batches": 4, "costs": costs, "auto_budget_s": 0}
+    plans = [plan_of(schedule="Auto", memory_gib=cap, **keys) for cap in (2, 3, 8)]
+    assert len({plan.jobs for plan in plans}) == 3
+    run_on_ranks(2, _all_match, plans)
+
+
+def test_a_schedule_that_torch_wrote_matches(tmp_path):
+    """DualPipeV's rows hold overlapped pairs, and B beside I and W."""
+    from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
+
+    rows = get_schedule_ops("DualPipeV", pp_degree=2, num_microbatches=4)
+    text = "\n".join(",".join(str(action or "") for action in row) for row in rows)
+    assert "OVERLAP_F_B" in text
+    (tmp_path / "schedule.csv").write_text(text)
+    run_on_ranks(2, _all_match, [plan_of(schedule=tmp_path / "schedule.csv")])
+
+
 def test_e1_activations_and_gradients_of_one_shape_share_a_link():
     plan = plan_of(pp=2, micro_batches=4, schedule="Interleaved1F1B")
     assert {a.message.direction for a in plan.programs[0] if isinstance(a, Send)} == {"F", "B"}

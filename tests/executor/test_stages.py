@@ -70,7 +70,9 @@ def _with_dropout(plan):
 
 @pytest.mark.parametrize("schedule", ["1F1B", "ZBH2"])
 def test_e11_full_recomputation_gives_the_same_gradients_under_dropout(schedule):
-    plans = [plan_of(pp=2, micro_batches=2, schedule=schedule, recompute=r) for r in ("none", "full")]
+    plans = [
+        plan_of(pp=2, micro_batches=2, schedule=schedule, recompute=r) for r in ("none", "full")
+    ]
     for kept, recomputed in zip(*(run_on_ranks(2, _with_dropout, plan) for plan in plans)):
         torch.testing.assert_close(kept[0], recomputed[0])
         assert (kept[1], recomputed[1]) == ([0, 1], [0, 0, 1, 1])

@@ -61,7 +61,11 @@ def test_a_stages_exception_is_one_line_with_its_job_and_its_place(tmp_path):
 
 @pytest.mark.parametrize(
     ("send", "number", "status"),
-    [(os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGTERM, 143), (os.kill, signal.SIGKILL, -9)],
+    [
+        (os.killpg, signal.SIGINT, 130),
+        (os.kill, signal.SIGTERM, 143),
+        (os.kill, signal.SIGKILL, -9),
+    ],
     ids=["ctrl-c", "sigterm", "sigkill"],
 )
 def test_no_rank_outlives_the_command(send, number, status, tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeloom.simulator import Scenario, make_plan, save_plan
+from pipeloom.simulator import make_plan, save_plan
 from pipeloom.simulator.run_folder import RunFolder
 from tests.executor.launch.commands import (
     PATIENCE_S,

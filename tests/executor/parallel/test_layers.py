@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeloom.executor.mesh import build_mesh
 from pipeloom.executor.parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -22,6 +23,7 @@ from pipeloom.executor.parallel import (
 from pipeloom.simulator import InputError
 from tests.executor.parallel.recording import recorded_collectives
 from tests.ranks import run_on_ranks
+from tests.toy_stages import plan_of
 
 
 def plain_copy(layer, plain):
@@ -43,7 +45,8 @@ def own(whole, sequence_parallel=True):
 
 
 def check_mlp(device="cpu"):
-    mesh = init_device_mesh(device, (1, 2), mesh_dim_names=("dp", "tp"))
+    # On a GPU, `init_device_mesh` would pick NCCL even for ranks that share it.
+    mesh = build_mesh(plan_of(tp=2).setup, device)
     for sharded, bias, overlap, shape in itertools.product(
         (False, True), (False, True), (False, True), ((3, 4, 6), (4, 6))
     ):

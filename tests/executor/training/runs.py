@@ -1,5 +1,8 @@
 """Runs as `pipeloom run` makes them, but on the shared pool of ranks."""
 
+from pathlib import Path
+
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -11,7 +14,7 @@ from pipeloom.executor.training.preparing import prepare, source_to_resume
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.running import sum_up
 from pipeloom.executor.training.session import run_on_rank
-from pipeloom.simulator import Scenario
+from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.run_folder import RunFolder
 from tests.ranks import run_on_ranks
 
@@ -19,6 +22,7 @@ from tests.ranks import run_on_ranks
 GPT = {"layers": 4, "hidden": 16, "heads": 4, "vocab": 53}
 LLAMA = GPT | {"gated_mlp": True, "kv_heads": 2, "ffn_hidden": 24}
 STAGES = "tests.executor.training.stages"
+EXAMPLE = f"{Path(__file__).parents[3]}/examples/own_stages.py:describe"
 
 
 def scenario(model=GPT, **keys):
@@ -37,6 +41,19 @@ def execute(source, **flags):
     """Return the JSON of a run."""
     run = prepare(source, Request(**flags))
     return sum_up(run, run_on_ranks(run.ranks, _on_rank, run)[0]).to_dict()
+
+
+def _refusal_on_rank(run):
+    with pytest.raises(InputError) as refused:
+        _on_rank(run)
+    return str(refused.value)
+
+
+def refusal(source, **flags):
+    """Return the message with which every rank refuses a run."""
+    run = prepare(source, Request(**flags))
+    [message] = set(run_on_ranks(run.ranks, _refusal_on_rank, run))
+    return message
 
 
 def resume(folder, keys=None, **flags):

@@ -5,13 +5,21 @@ import os
 import signal
 import time
 from collections import OrderedDict
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import distribute_module
 from torch.utils.data import TensorDataset
 
-from pipeloom.executor.parallel import parallelize
+from pipeloom.executor import (
+    ColumnParallelLinear,
+    VocabParallelEmbedding,
+    parallelize,
+    sum_replicated_gradients,
+    vocab_parallel_cross_entropy,
+)
 
 WIDTH = 4
 
@@ -55,15 +63,26 @@ def with_dropout_and_buffers(plan, mesh):
     return _described(plan, last)
 
 
-def tensor_parallel(plan, mesh):
+def on_sequence_shards(plan, mesh):
+    """Two stages, from the public layers alone."""
+    keys = {"sequence_parallel": True}
+
     def build_stage(index):
-        layers = {"up_proj": nn.Linear(WIDTH, 8), "act": nn.Tanh(), "down_proj": nn.Linear(8, WIDTH)}
-        stage = nn.Sequential(OrderedDict(layers))
-        if mesh is not None:
-            parallelize(stage, mesh["tp"])
+        layers = {"up_proj": nn.Linear(8, 12), "act": nn.Tanh(), "down_proj": nn.Linear(12, 8)}
+        mlp = parallelize(nn.Sequential(OrderedDict(layers)), mesh, **keys)
+        if index == 0:
+            return nn.Sequential(VocabParallelEmbedding(256, 8, mesh, **keys), mlp)
+        stage = nn.Sequential(mlp, nn.LayerNorm(8), ColumnParallelLinear(8, 256, mesh, **keys))
+        sum_replicated_gradients(stage, mesh)
         return stage
 
-    return _described(plan) | {"build_stage": build_stage}
+    return {"build_stage": build_stage, "loss_fn": partial(vocab_parallel_cross_entropy, mesh=mesh)}
+
+
+def of_dtensors(plan, mesh):
+    return _described(plan) | {
+        "build_stage": lambda _: distribute_module(nn.Linear(2, 2), mesh["tp"])
+    }
 
 
 def on_tokens(plan, mesh):

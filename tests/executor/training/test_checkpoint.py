@@ -11,7 +11,15 @@ from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError, Scenario, make_plan
 from pipeloom.simulator.run_folder import RunFolder
-from tests.executor.training.runs import GPT, STAGES, execute, resume, saved_weights, scenario
+from tests.executor.training.runs import (
+    EXAMPLE,
+    GPT,
+    STAGES,
+    execute,
+    resume,
+    saved_weights,
+    scenario,
+)
 from tests.ranks import RanksFailed
 
 _MODEL = GPT | {"dropout": 0.1, "qkv_bias": False}
@@ -73,18 +81,20 @@ def test_own_stages_go_on_exactly_with_their_buffers_and_dropout(tmp_path):
     layout, stages = Scenario(pp=2, micro_batch_size=4), f"{STAGES}:with_dropout_and_buffers"
     expected = execute(layout, stages=stages, steps=4, out=tmp_path / "whole", verify=True)
     execute(layout, stages=stages, steps=2, out=tmp_path / "half")
-    assert resume(tmp_path / "half", steps=4, checkpoint_every=9)["losses"] == expected["losses"][2:]
+    assert (
+        resume(tmp_path / "half", steps=4, checkpoint_every=9)["losses"] == expected["losses"][2:]
+    )
     # Only evaluation reads the batch norm's running statistics.
     whole, half = (resume(tmp_path / name, eval=True)["loss"] for name in ("whole", "half"))
     assert whole == half
 
 
 def test_own_stages_with_unique_names_resume_on_another_split(tmp_path):
-    stages = f"{Path(__file__).parents[3]}/examples/own_stages.py:describe"
     layout = Scenario(pp=4, micro_batches=2)
-    expected = execute(layout, stages=stages, steps=4)
-    execute(layout, stages=stages, steps=2, out=tmp_path)
-    result = resume(tmp_path, {"pp": 2}, steps=4, verify=True)
+    expected = execute(layout, stages=EXAMPLE, steps=4)
+    execute(layout, stages=EXAMPLE, steps=2, out=tmp_path)
+    result = resume(tmp_path, {"pp": 2, "tp": 2}, steps=4, verify=True)
+    assert result["max_grad_error"] < 1e-5
     assert result["losses"] == pytest.approx(expected["losses"][2:], rel=1e-5)
 
 

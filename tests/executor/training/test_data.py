@@ -45,8 +45,10 @@ def test_a_batch_is_spread_over_a_file_of_any_size():
 def test_every_byte_of_a_text_but_the_first_is_a_target_once(content, tmp_path):
     (tmp_path / "text").write_bytes(content)
     windows = _windows(tmp_path / "text")
-    inputs, targets = (torch.cat(part) for part in zip(*map(windows.__getitem__, range(len(windows)))))
-    counted = targets != tokens.NOT_COUNTED
+    inputs, targets = (
+        torch.cat(part) for part in zip(*map(windows.__getitem__, range(len(windows))))
+    )
+    counted = targets != -100
     assert bytes(targets[counted].tolist()) == _TEXT.encode()[1:]
     assert bytes(inputs[counted].tolist()) == _TEXT.encode()[:-1]
 

@@ -20,6 +20,7 @@ _LAYOUTS = [
     for dp in (1, 2, 3)
     if 1 < pp * tp * dp <= 8
 ]
+_SCHEDULES = [*SCHEDULES, "Auto"]
 _SWITCHES = ("sequence_parallel", "p2p_overlap", "dp_overlap", "scatter_gather", "flash_attention")
 _LOSS_TOLERANCES = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 1e-2}
 
@@ -33,7 +34,7 @@ def _sample(seed):
         "pp": pp,
         "tp": tp,
         "dp": dp,
-        "schedule": [*SCHEDULES][seed % len(SCHEDULES)],
+        "schedule": _SCHEDULES[seed % len(_SCHEDULES)],
         "micro_batch_size": 2 if dp == 1 else rng.choice([1, 2]),
         "zero": rng.randint(0, 1),
         "recompute": rng.choice(["none", "selective", "full"]),
@@ -53,11 +54,19 @@ def test_sampled_layouts_match_one_process(seed):
     keys = _sample(seed)
     expected = _one_rank(keys["model"], keys["flash_attention"])
     keys |= {"model": _MODELS[keys["model"]], "global_batch_size": _BATCH}
+    keys |= {"auto_budget_s": 0} if keys["schedule"] == "Auto" else {}
     result = execute(scenario(**keys), steps=2, verify=True)
     assert result["max_grad_error"] < min(1e-1, 10 * _LOSS_TOLERANCES[keys["dtype"]]), keys
     tolerance = _LOSS_TOLERANCES[keys["dtype"]]
     assert result["losses"] == pytest.approx(expected["losses"], rel=tolerance), keys
     assert result["grad_norms"] == pytest.approx(expected["grad_norms"], rel=5 * tolerance), keys
+
+
+def test_the_built_in_model_runs_a_users_schedule(tmp_path):
+    rows = "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0I1,0B0,0W1\n1F0,2F0,1F1,2F1,2I0,2B1,1B1,1I0,1W0,2W0\n"
+    (tmp_path / "mine.csv").write_text(rows)
+    layout = scenario(schedule=tmp_path / "mine.csv", tp=2, micro_batch_size=2)
+    assert execute(layout, steps=1, verify=True)["max_grad_error"] < 1e-5
 
 
 def test_e11_dropout_gives_the_same_run_with_any_recomputation():

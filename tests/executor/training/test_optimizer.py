@@ -91,7 +91,7 @@ def test_e6_tied_embeddings_stay_equal_and_count_once(schedule):
 def _step_on_gradients(by_rank):
     plan = make_plan(Scenario(pp=2, micro_batches=1, device="cpu"))
     pipeline = Pipeline(plan, lambda index: nn.Linear(1, 1, bias=False), nn.functional.mse_loss)
-    optimizer = Optimizer(pipeline, slots_of_rank(pipeline, (), False), Settings(clip_norm=1), {})
+    optimizer = Optimizer(pipeline, slots_of_rank(pipeline, ()), Settings(clip_norm=1), {})
     [state], [weight] = optimizer.states, pipeline.parameters()
     before = weight.item()
     weight.grad = torch.full((1, 1), by_rank[dist.get_rank()])

@@ -8,7 +8,16 @@ import torch
 from pipeloom.executor.training.tokens import SeededTokens
 from pipeloom.simulator import Scenario, make_plan, simulate
 from pipeloom.simulator.run_folder import RunFolder
-from tests.executor.training.runs import GPT, LLAMA, STAGES, execute, resume, scenario
+from tests.executor.training.runs import (
+    EXAMPLE,
+    GPT,
+    LLAMA,
+    STAGES,
+    execute,
+    refusal,
+    resume,
+    scenario,
+)
 
 _TEXT = b"The quick brown fox jumps over the lazy dog, and then naps."
 
@@ -90,7 +99,7 @@ def test_the_folder_holds_the_plan_metrics_result_and_each_replicas_timelines(tm
     [
         ("sound", {"pp": 2, "dp": 3, "zero": 1, "schedule": "ZBV", "recompute": "full"}),
         ("sound", {"pp": 2, "dtype": "bf16"}),
-        ("tensor_parallel", {"pp": 2, "tp": 2}),
+        ("on_sequence_shards", {"pp": 2, "tp": 2, "sequence_parallel": True, "seq_len": 16}),
         ("on_tokens", {"pp": 2, "seq_len": 16}),
     ],
 )
@@ -99,6 +108,24 @@ def test_own_stages_match_one_process_and_learn(function, keys):
     result = execute(layout, stages=f"{STAGES}:{function}", verify=True, steps=5, lr=0.05)
     assert result["max_grad_error"] < (1e-2 if "dtype" in keys else 1e-5)
     assert result["losses"][-1] < result["losses"][0]
+
+
+@pytest.mark.parametrize(
+    ("stages", "keys", "message"),
+    [
+        (f"{STAGES}:sound", {}, "tp 2, but no stage is sharded"),
+        (EXAMPLE, {"sequence_parallel": True}, "sequence_parallel: true, but the stages do not"),
+        (f"{STAGES}:of_dtensors", {}, "cannot train DTensor parameters"),
+    ],
+    ids=["tp", "sequence_parallel", "dtensor"],
+)
+def test_own_stages_that_ignore_the_plan_are_refused(stages, keys, message):
+    assert message in refusal(Scenario(tp=2, **keys), stages=stages)
+
+
+def test_a_run_says_that_it_slows_no_rank():
+    result = execute(scenario(pp=2, slow_ranks={1: 2}), steps=1)
+    assert any("slow only the prediction" in note for note in result["notes"])
 
 
 def test_verification_finds_a_gradient_that_is_one_percent_off():
