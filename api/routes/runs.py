@@ -24,12 +24,14 @@ from pipeloom.simulator.timeline_file import TimelineDocument
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
+_TAKE_A_RUN = ("get_run", "get_run_events", "get_run_log", "get_run_timeline", "cancel_run")
+
 
 @router.post(
     "",
     status_code=202,
     response_model=RunReply,
-    responses={202: links_to("run_id", "get_run", "get_run_log", "get_run_timeline", "cancel_run")},
+    responses={202: links_to("run_id", *_TAKE_A_RUN)},
     openapi_extra=json_body(RunRequest, examples.RUNS),
 )
 async def create_run(

@@ -22,7 +22,7 @@ def click_marker(page, marker):
 def test_the_overlap_view_shows_three_ways_to_run_a_pair(dashboard, page):
     dashboard.open(**SMALL, view="overlap")
     assert dashboard.titles()[:3] == ["No overlap", "Paddle's cuts", "Pipeloom's cuts"]
-    assert "all_reduce" in dashboard.chart("No overlap").locator("text").all_text_contents()
+    assert "AR" in dashboard.chart("No overlap").locator("text").all_text_contents()
     dashboard.row("Paddle's cuts").get_by_role("button").click()
     dashboard.settle()
     assert dashboard.address()["view"] == "compare"

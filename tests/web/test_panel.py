@@ -69,6 +69,11 @@ def test_p10_an_error_shows_beside_its_field_and_keeps_the_last_good_view(dashbo
     assert dashboard.verdict() == verdict_of(model="gpt2", pp=2, dp=23, micro_batches=2)
 
 
+def test_an_error_at_the_panels_foot_is_scrolled_into_view(dashboard, page):
+    dashboard.open(model="gpt2", pp=2, slow_links={"5": 2})
+    expect(page.locator("#problem-slow_links")).to_be_in_viewport()
+
+
 def test_p11_a_misspelt_key_in_a_link_is_named_and_can_be_removed(dashboard, page):
     dashboard.open(pp=2, micro_batchs=3)
     assert "Did you mean 'micro_batches'?" in page.locator("#problem").inner_text()

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from pipeloom.simulator import Scenario
+from pipeloom.simulator import Scenario, load_plan
 from tests.worker_traces import worker_trace
 
 pytestmark = pytest.mark.browser
@@ -40,6 +40,10 @@ def test_a_plan_too_large_for_this_machine_is_refused_with_the_commands_to_use(d
     dashboard.open(model="gpt2", pp=2, dp=512, view="runs")
     page.get_by_role("button", name="Train").click()
     expect(page.locator(".refusal pre").first).to_contain_text("torchrun")
+    page.get_by_role("button", name="Download").click()
+    with page.expect_download() as started:
+        page.locator(".refusal .menu").get_by_text("plan", exact=True).click()
+    assert load_plan(started.value.path()).scenario.dp == 512
 
 
 def test_a_dropped_trace_is_explained_and_its_times_can_be_compared(dashboard, page):

@@ -58,6 +58,11 @@ def test_a_click_follows_one_micro_batch_in_every_timeline(dashboard, page):
     page.keyboard.press("Escape")
     expect(page.locator(".followed")).to_have_count(0)
 
+    page.get_by_role("spinbutton", name="Follow").fill("7")
+    expect(page.locator(".following")).to_have_count(2)
+    dashboard.type("micro_batches", "7")
+    expect(page.locator(".following")).to_have_count(0)
+
 
 def test_a_large_timeline_comes_by_window_and_numbers_appear_as_they_fit(dashboard, page):
     dashboard.open(pp=2, micro_batches=2200, virtual_stages=3, show="LoopedBFS")

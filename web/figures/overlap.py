@@ -31,8 +31,9 @@ def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
 def _bar(op: Mapping[str, Any]) -> Bar:
     name, half = op["name"], op["half"]
     style, pale = "weight_grad" if name.endswith("_weight_grad") else half, False
+    label = name.removesuffix("_grad").removesuffix("_weight")  # The colour says the rest.
     if op["stream"] == "communication":
         style, pale = "tensor_parallel", half == "forward"
-    label = name.removesuffix("_grad").removesuffix("_weight")  # The colour says the rest.
+        label = "".join(word[0] for word in name.split("_")).upper()  # Collectives are narrow.
     times_ms = op["start_us"] / 1000, op["end_us"] / 1000
     return Bar(*times_ms, style, label, f"{name}, in the {half}", pale=pale)

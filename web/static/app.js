@@ -4,7 +4,7 @@
 // and leaves what it shows alone until it has a good reply.
 
 import { addressOf, readAddress } from "./address.js";
-import { el, fill } from "./dom.js";
+import { el, fill, prose } from "./dom.js";
 import { Latest, wasAborted } from "./latest.js";
 import { Panel } from "./panel.js";
 import { Plans } from "./plans.js";
@@ -104,7 +104,7 @@ class App {
 }
 
 function showProblem(error, remark) {
-  fill(banner, error?.message, remark && el("span.muted", {}, remark)).hidden = !error;
+  fill(banner, error && prose(error.message), remark && el("span.muted", {}, remark)).hidden = !error;
   if (error && !(error instanceof Problem)) reportError(error); // A bug, not bad input.
 }
 

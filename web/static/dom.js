@@ -27,6 +27,11 @@ export function option(value, text = value) {
   return el("option", { value }, text);
 }
 
+/** Returns a sentence of the service's as nodes, with what it has in `backticks` set as code. */
+export function prose(sentence) {
+  return sentence.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
+}
+
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (!isGiven(value)) continue;

@@ -1,6 +1,6 @@
 // One field of the side panel. Text that does not parse is sent as typed: the service words the error.
 
-import { el, fill, option } from "./dom.js";
+import { el, fill, option, prose } from "./dom.js";
 
 const CUSTOM = "custom"; // Stands for a value that is not among the choices, such as a config.json.
 
@@ -56,7 +56,8 @@ export class Field {
 
   showProblem(message) {
     this.#control.input.setAttribute("aria-invalid", Boolean(message));
-    fill(this.#problem, message).hidden = !message;
+    fill(this.#problem, message && prose(message)).hidden = !message;
+    if (message) this.#problem.scrollIntoView({ block: "nearest" });
   }
 }
 

@@ -4,12 +4,18 @@ import { Chart } from "./chart.js";
 import { button, el, fill } from "./dom.js";
 import { Latest } from "./latest.js";
 import { legend } from "./legend.js";
+import { readBar } from "./overlay.js";
 
 const ZOOM_HELP = "Zoom: drag, Ctrl+scroll, + or −. Pan: ← →. Fit: double-click or 0.";
 const JOBS_HELP = "Follow a micro-batch: click a job, [ or ]; Esc stops. A rank's stages are pale and dark in turn.";
-const OPS_HELP = "The forward's collectives are pale.";
+const OPS_HELP = "AR is all-reduce, AG all-gather and RS reduce-scatter; the forward's are pale.";
 const DEEPEST_ZOOM = 1e7;
 const WINDOW_MARGIN = 0.25; // Fetched on either side, so that a short pan needs no request.
+
+/** Following a micro-batch that an edit has removed would dim every bar. */
+function mayHold({ detailed, lanes }, microBatch) {
+  return !detailed || lanes.some(({ bars }) => bars.some((bar) => readBar(bar).microBatches.includes(microBatch)));
+}
 
 export class Stack {
   #entries = new Map(); // By title: {chart, whole, shown, latest}.
@@ -82,6 +88,8 @@ export class Stack {
     const elements = [...this.#entries.values()].map(({ chart }) => chart.element);
     fill(this.#list, charts.length ? elements : el("p.empty", {}, "Tick a row of the table to draw its timeline."));
     fill(this.#legend, legend(Object.assign({}, ...charts.map((chart) => chart.legend))));
+    const { followed } = this.#look;
+    if (followed !== null && !charts.some((chart) => mayHold(chart, followed))) this.#follow(null);
     this.#extent = Math.max(0, ...charts.map((chart) => chart.extent_ms)) || 1;
     return this.zoom(wasWhole || start >= this.#extent ? undefined : [start, end]);
   }

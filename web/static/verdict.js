@@ -1,6 +1,6 @@
 // The answer, in a sentence at the top of a view.
 
-import { el, fill } from "./dom.js";
+import { el, fill, prose } from "./dom.js";
 
 export class Verdict {
   #text = el("div.grow", { "aria-live": "polite" });
@@ -18,7 +18,7 @@ export class Verdict {
       this.#text,
       el("h2", {}, el("strong", {}, answer), reasons),
       el("p.facts", {}, facts.join("  ·  ")),
-      notes.map((note) => el("p.note", {}, note)),
+      notes.map((note) => el("p.note", {}, prose(note))),
     );
   }
 }

@@ -61,7 +61,7 @@ def shown_by_default(comparison: Comparison, *also: str) -> tuple[str, ...]:
 def comparison_summary(comparison: Comparison) -> Json:
     """Return all that the dashboard and the report say about a comparison, but for its charts."""
     best = comparison.results[0]
-    rows = [
+    rows: list[Json] = [
         result_row(result, best)
         | {
             "description": _DESCRIPTIONS.get(result.schedule, "Your own job order."),

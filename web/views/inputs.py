@@ -33,7 +33,9 @@ def from_panel(scenario: Scenario) -> Scenario:
     """Return the scenario to simulate. The panel may ask for stages without naming a schedule."""
     if scenario.mode != "training":
         raise InputError(
-            "the dashboard shows training steps. For inference, use pipeloom simulate.", "mode"
+            "the dashboard shows training steps. For mode: inference, use `pipeloom simulate` or "
+            "POST /v1/simulate.",
+            "mode",
         )
     if "schedule" not in scenario.model_fields_set and (scenario.virtual_stages or 1) > 1:
         return scenario.replace(schedule=_WITH_VIRTUAL_STAGES)

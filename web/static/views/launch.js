@@ -1,6 +1,7 @@
 // Starts the chosen plan on the service's machine.
 
-import { button, el, fill } from "../dom.js";
+import { button, el, fill, prose } from "../dom.js";
+import { downloadMenu } from "../downloads.js";
 import { planPicker } from "../plans.js";
 import { requestJson } from "../service.js";
 
@@ -12,6 +13,7 @@ export function launcher(app) {
   const steps = el("input.narrow", { type: "number", min: 1, value: 10, name: "steps" });
   const verify = el("input", { type: "checkbox" });
   const refusal = el("section.card.padded.column.refusal", { role: "alert", hidden: true });
+  const downloads = downloadMenu(app);
   const rehearse = button(".primary", "Rehearse", () => start({ rehearse: true }), {
     title: "Real ranks and real messages, with a sleep in place of each job",
     disabled: true,
@@ -29,7 +31,8 @@ export function launcher(app) {
       const elsewhere = Object.entries(commands).flatMap(([name, text]) => [el("h3", {}, name), el("pre", {}, text)]);
       // The rest of that message repeats the commands, for those who read it in a script.
       const reason = elsewhere.length ? `${message.split(". ")[0]}. Download the plan, and start it elsewhere:` : message;
-      fill(refusal, el("p.bad", {}, reason), elsewhere).hidden = false;
+      const head = el("div.toolbar", {}, el("p.bad.grow", {}, prose(reason)), elsewhere.length > 0 && downloads);
+      fill(refusal, head, elsewhere).hidden = false;
     }
   }
 

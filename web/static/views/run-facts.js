@@ -12,8 +12,8 @@ export function statusBadge({ status }) {
 }
 
 /** Returns facts by their titles. Those of the result are missing until there is one. */
-export function describe({ request, ranks, created_at, result }) {
-  const { schedule, measured_step_ms: measured, predicted_step_ms: predicted } = result ?? {};
+export function describe({ schedule, request, ranks, created_at, result }) {
+  const { measured_step_ms: measured, predicted_step_ms: predicted } = result ?? {};
   return {
     Kind: request.rehearse ? "rehearsal" : request.eval ? "evaluation" : "training",
     Schedule: schedule,

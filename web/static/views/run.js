@@ -1,6 +1,6 @@
 // One run: its progress as it happens, and then its measured step over the predicted one.
 
-import { button, el, fill } from "../dom.js";
+import { button, el, fill, prose } from "../dom.js";
 import { duration } from "../format.js";
 import { Latest } from "../latest.js";
 import { Plot } from "../plot.js";
@@ -9,6 +9,8 @@ import { Stack } from "../stack.js";
 import { describe, hasEnded, statusBadge } from "./run-facts.js";
 
 const REDRAW_MS = 200;
+const BEFORE_FIRST_STEP = { queued: "Waiting for the runs before it…", running: "Starting its ranks…" };
+const FEW_STEPS = 12; // Below this, Plotly would put ticks between two steps.
 
 export class RunDetail {
   #app;
@@ -74,16 +76,16 @@ export class RunDetail {
     this.#run = run;
     const facts = describe(run);
     const cancel = () => this.#app.attempt(request(`${this.#path}/cancel`, { json: {} }));
-    const title = el("h3", {}, [facts.Schedule, facts.Kind, run.id].filter(Boolean).join(" · "));
+    const title = el("h3", {}, [facts.Schedule, facts.Kind, run.id].join(" · "));
     fill(this.#head, title, statusBadge(run), this.#progress, !hasEnded(run) && button("", "Cancel", cancel));
     const { differences = [], notes = [], max_grad_error, backend } = run.result ?? {};
     const against = `Measured ${facts.Measured} a step on ${backend}, against ${facts.Predicted} predicted (${facts.Difference}).`;
     fill(
       this.#findings,
-      run.error && el("p.bad", {}, run.error),
+      run.error && el("p.bad", {}, prose(run.error)),
       facts.Difference && el("p", {}, el("strong", {}, against)),
       max_grad_error >= 0 && el("p", {}, `Gradients differ from one process's by at most ${max_grad_error.toPrecision(2)}.`),
-      [...differences, ...notes].map((sentence) => el("p.muted", {}, sentence)),
+      [...differences, ...notes].map((sentence) => el("p.muted", {}, prose(sentence))),
     );
     this.element.hidden = false;
     this.#drawSteps();
@@ -101,11 +103,13 @@ export class RunDetail {
     const total = this.#run?.request.steps;
     const loss = typeof last?.loss === "number" && `loss ${last.loss.toFixed(4)}`;
     const progress = last && [`step ${last.step}${total ? ` of ${total}` : ""}`, loss, duration(last.step_ms)];
-    this.#progress.textContent = progress?.filter(Boolean).join(" · ") ?? "";
+    this.#progress.textContent = progress?.filter(Boolean).join(" · ") ?? BEFORE_FIRST_STEP[this.#run?.status] ?? "";
     for (const [key, plot] of Object.entries(this.#curves)) plot.element.hidden = !(last && key in last);
     const x = this.#steps.map(({ step }) => step);
     for (const [key, { data, layout }] of Object.entries(this.#app.choices.run_figures)) {
-      this.#curves[key].draw({ layout, data: [{ ...data[0], x, y: this.#steps.map((step) => step[key]) }] });
+      const xaxis = { ...layout.xaxis, dtick: x.length < FEW_STEPS ? 1 : undefined };
+      const y = this.#steps.map((step) => step[key]);
+      this.#curves[key].draw({ layout: { ...layout, xaxis }, data: [{ ...data[0], x, y }] });
     }
     this.#showLog();
   }

@@ -8,17 +8,26 @@ import { RunDetail } from "./run.js";
 import { describe, hasEnded, statusBadge } from "./run-facts.js";
 import { traceAnalysis } from "./trace.js";
 
-const LISTED = 20;
+const [LISTED_AT_A_TIME, MOST_LISTED] = [20, 500];
 const POLL_MS = 1500;
+const NO_RUNS = [
+  "No runs yet. Each one shows its progress here, and then its measured step over the predicted one.",
+  "Rehearse needs no GPU: real ranks pass real messages, and each job sleeps for its predicted time.",
+  "Train runs the model itself, if it fits this machine.",
+];
 
 export function runsView(app) {
   const launch = launcher(app);
   const trace = traceAnalysis(app);
   const detail = new RunDetail(app);
-  const list = el("section.card.run-list", { hidden: true });
-  let listedAs = null;
+  const list = el("section.card.run-list");
+  let [listedAs, limit] = [null, LISTED_AT_A_TIME];
+  const older = button(".link", "Older runs", () => {
+    limit += LISTED_AT_A_TIME;
+    app.update({});
+  });
 
-  function showList(runs, selected) {
+  function showList({ items: runs, next_cursor }, selected) {
     const key = JSON.stringify([runs.map(({ id, status }) => [id, status]), selected]);
     if (key === listedAs) return; // Drawing it again would take the keyboard's focus away.
     listedAs = key;
@@ -33,13 +42,18 @@ export function runsView(app) {
       })),
     ];
     const clickable = ({ id }) => ({ class: `opens ${id === selected ? "best" : ""}`, onclick: () => app.update({ run: id }) });
-    fill(list, table(columns, runs, clickable)).hidden = !runs.length;
+    const empty = el("div.empty", {}, NO_RUNS.map((line) => el("p", {}, line)));
+    const scrolled = list.firstChild?.scrollTop;
+    fill(list, runs.length ? table(columns, runs, clickable) : empty);
+    if (next_cursor && limit < MOST_LISTED) list.firstChild.append(el("div.table-foot", {}, older));
+    list.firstChild.scrollTop = scrolled;
   }
 
   /** Lists the runs, and goes on doing so while any is under way and this view is open. */
   async function keepListing(selected, signal) {
-    const { items } = await requestJson(`v1/runs?limit=${LISTED}`, { signal });
-    showList(items, selected ?? items[0]?.id);
+    const page = await requestJson(`v1/runs?limit=${limit}`, { signal });
+    const { items } = page;
+    showList(page, selected ?? items[0]?.id);
     if (!items.every(hasEnded)) setTimeout(() => app.attempt(keepListing(selected, signal)), POLL_MS);
     return items;
   }

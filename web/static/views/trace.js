@@ -1,6 +1,6 @@
 // A dropped trace, explained and replayed.
 
-import { button, el, fill } from "../dom.js";
+import { button, el, fill, prose } from "../dom.js";
 import { dropZone } from "../drop.js";
 import { Latest, wasAborted } from "../latest.js";
 import { requestJson } from "../service.js";
@@ -40,7 +40,7 @@ export function traceAnalysis(app) {
       stack.element.hidden = false;
       stack.show(charts);
     } catch (error) {
-      if (!wasAborted(error)) say(el("p.bad", {}, error.message));
+      if (!wasAborted(error)) say(el("p.bad", {}, prose(error.message)));
     }
   }
 
