@@ -1,6 +1,6 @@
 """Times two searches as whole processes, each beside its target.
 
-    python benchmarks/search.py
+python benchmarks/search.py
 """
 
 import json

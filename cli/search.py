@@ -16,6 +16,7 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.cli.results import say_notes
 from pipeloom.cli.source import Source
+from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching import Progress, Search, search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
 from pipeloom.simulator.setup import Setup
@@ -81,7 +82,8 @@ def _print_search(found: Search) -> None:
     say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
     out.print(Group("", _plans_table(found.ranked, numbered=True), ""))
     if any(each.tie for each in found.ranked):
-        say(f"= ties with the best: within {percent(found.tie_margin)}.", "dim")
+        within = f": within {percent(found.tie_margin)}" if found.tie_margin else ""
+        say(f"= ties with the best{within}.", "dim")
     for place, each in enumerate(found.ranked[1:], start=2):
         say(f"{place}. {each.why_lost}", "dim")
     if len(found.frontier) > 1:
@@ -141,6 +143,8 @@ def _plan_command(source: Source, setup: Setup) -> str:
         for key in _CHOSEN_KEYS
         if getattr(setup, key) != getattr(given, key)
     }
+    if setup.virtual_stages == 1 and setup.schedule != AUTO:
+        keys.pop("virtual_stages", None)  # It goes without saying.
     if setup.costs is not None:
         keys["costs"] = setup.costs.model_dump(mode="json", exclude_none=True)
     elif not given.model_fields_set & {"global_batch_size", "micro_batches"}:

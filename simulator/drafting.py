@@ -23,14 +23,12 @@ def draft_schedule(setup: Setup) -> Draft:
         placement, _ = check_jobs(setup.own_jobs)
         return draft_jobs(setup, placement, setup.own_jobs)
     schedule = SCHEDULES[setup.schedule]
-    shape = Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
+    shape = Shape.of(setup)
     return draft_jobs(setup, schedule.placement(shape), schedule.jobs(shape))
 
 
 def draft_jobs(setup: Setup, placement: Sequence[int], jobs: JobLists) -> Draft:
-    # One split serves every `tp_overlap`, so that `best` cannot lose to the others through it.
-    split = split_layers(replace(setup, tp_overlap="weight_grad"), placement)
-    stages = make_stages(placement, split)
+    stages = make_stages(placement, split_layers(setup, placement))
     return Draft(setup, stages, jobs, price(setup, stages))
 
 

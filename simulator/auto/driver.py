@@ -19,12 +19,12 @@ from pipeloom.simulator.auto.placements import (
     find_placements,
     least_peak_gib,
     named_schedules,
-    shape_of,
     smallest_order,
 )
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.memory import usable_gib
 from pipeloom.simulator.plan import Bound
+from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.setup import Setup
 
 _ROUNDING = 1e-9
@@ -90,7 +90,7 @@ def _try_named(contests: Sequence[Contest]) -> _Named:
         passes_s = []
         for schedule in reversed(named_schedules(contest.placement)):
             start_s = monotonic()
-            entry = contest.enter(schedule.jobs(shape_of(contest.placement.setup)))
+            entry = contest.enter(schedule.jobs(Shape.of(contest.placement.setup)))
             entered_s = monotonic()
             if entry is not None:
                 leader = contest.final(entry, leader)

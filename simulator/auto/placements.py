@@ -22,19 +22,15 @@ def find_placements(setup: Setup) -> list[Draft]:
             variant = with_schedule(setup, AUTO, count)
         except InputError:  # Too few layers, say, or a layer split for another number of stages.
             continue
-        shape = shape_of(variant)
+        shape = Shape.of(variant)
         for ranks in dict.fromkeys((v_shaped(shape), looped(shape))):
             drafts.append(draft_jobs(variant, ranks, []))
     return drafts
 
 
-def shape_of(setup: Setup) -> Shape:
-    return Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
-
-
 def named_schedules(draft: Draft) -> list[Schedule]:
     """Return those that place their stages as the draft does."""
-    shape, ranks = shape_of(draft.setup), tuple(stage.rank for stage in draft.stages)
+    shape, ranks = Shape.of(draft.setup), tuple(stage.rank for stage in draft.stages)
     return [
         schedule
         for schedule in SCHEDULES.values()
@@ -64,7 +60,7 @@ def describe(draft: Draft) -> str:
     setup, ranks = draft.setup, tuple(stage.rank for stage in draft.stages)
     if setup.virtual_stages == 1:
         return "one stage per rank"
-    loops = ranks == looped(shape_of(setup))
+    loops = ranks == looped(Shape.of(setup))
     return f"{setup.virtual_stages} stages per rank, {'looped' if loops else 'placed in a V'}"
 
 

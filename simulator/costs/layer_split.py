@@ -1,6 +1,7 @@
 """How many layers each stage gets. Only the first and last stages may get none."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from heapq import heapify, heappop, heappush, heapreplace
 from typing import NamedTuple
@@ -27,7 +28,8 @@ def split_layers(setup: Setup, placement: Sequence[int]) -> tuple[int, ...]:
         return setup.layer_split
     if setup.layer_split == "even":
         return split_evenly(setup.model.layers, len(placement))
-    blocks = block_costs(setup)
+    # One split serves every `tp_overlap`, so that `best` cannot lose to the others through it.
+    blocks = block_costs(replace(setup, tp_overlap="weight_grad"))
     loads = Loads(blocks.layer.ms, blocks.embedding.ms, blocks.head.ms, 2 * blocks.job_overhead_ms)
     return balance(setup.model.layers, loads, tuple(placement), setup.slow_ranks)
 

@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from operator import attrgetter
 
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.costs.modelled import reserve_gib
 from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.formats.frameworks import find_framework
-from pipeloom.simulator.memory import usable_gib
 from pipeloom.simulator.planner import make_draft
 from pipeloom.simulator.result import simulate_draft
 from pipeloom.simulator.scenario import Scenario
@@ -15,16 +14,24 @@ from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching.answer import Ranked, Search
 from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, leanest
 from pipeloom.simulator.searching.branches import Tree
-from pipeloom.simulator.searching.reasons import measured, near_misses, slowdown, why_lost
+from pipeloom.simulator.searching.near_misses import near_misses
+from pipeloom.simulator.searching.question import read_question
+from pipeloom.simulator.searching.reasons import slowdown, why_lost
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.wording import setting
 
 __all__ = ["Progress", "Search", "search"]
 
 MAX_TOP = 100
 _AUTO_LAYOUTS = 3
+_MEMORY_KEYS = (
+    *("tp", "pp", "dp", "micro_batch_size", "recompute", "zero", "sequence_parallel"),
+    "schedule",
+)
 
 
+@collector_paused()
 def search(
     scenario: Scenario,
     gpus: int | None = None,
@@ -40,28 +47,21 @@ def search(
     if not 1 <= top <= MAX_TOP:
         error = InputError if top < 1 else LimitError
         raise error(f"top should be from 1 to {MAX_TOP}; it is {top}.", "top")
-    space = Space(scenario, gpus, None if framework is None else find_framework(framework))
+    question = read_question(scenario, gpus, framework)
+    space, base = Space(question), question.base
     tree, report = Tree(space), progress or (lambda _: None)
-    base = space.base
-    # As `memory.usable_gib` has it, which needs a draft.
-    cap_gib = base.memory_gib - (0.0 if base.costs else reserve_gib(base)) + 1e-9
-    listed = min(top, _AUTO_LAYOUTS) if space.wants_auto else top
-    best, frontier = Walk(tree, cap_gib, listed, _family(space, tree, top)).run(report)
-    if not best:
-        if (nearest := leanest(tree, report)) is None:
-            raise space.emptiness()
-        best = [nearest]
-    if space.wants_auto:
-        best = sorted((_under_auto(space, found) for found in best), key=attrgetter("preference"))
-        frontier = frontier_of([found for found in best if found.gib <= usable_gib(found.draft)])
+    best, frontier = _best_and_frontier(space, tree, top, report)
     report(Progress(tree.scored, tree.candidates, best[0].ms, 1.0))
+    notes = question.notes + _notes(space, tree, fits=bool(frontier))
+    has_neighbours = frontier and not question.wants_auto
+    misses, notes_on_misses = near_misses(space, best[0]) if has_neighbours else ([], [])
     margin = 0.0 if base.costs else base.device.typical_error
     ranked = _ranked(best, frontier, margin)
     return Search(
-        gpus=space.gpus,
+        gpus=question.gpus,
         framework=framework and framework.strip().lower(),
-        near_misses=near_misses(space, best[0]) if frontier and not space.wants_auto else [],
-        notes=space.notes + _notes(space, tree, fits=bool(frontier)),
+        near_misses=misses,
+        notes=notes + notes_on_misses,
         tie_margin=margin,
         candidates=tree.candidates,
         scored=tree.scored,
@@ -70,19 +70,35 @@ def search(
     )
 
 
+def _best_and_frontier(
+    space: Space, tree: Tree, top: int, report: Callable[[Progress], None]
+) -> tuple[list[Found], list[Found]]:
+    """Where nothing fits, return the leanest plan and no frontier."""
+    question, base = space.question, space.question.base
+    # As `memory.usable_gib` has it, which needs a draft.
+    cap_gib = base.memory_gib - (0.0 if base.costs else reserve_gib(base)) + 1e-9
+    listed = min(top, _AUTO_LAYOUTS) if question.wants_auto else top
+    best, frontier = Walk(tree, cap_gib, listed, _family(space, tree, top)).run(report)
+    if not best:
+        if (nearest := leanest(tree, report)) is None:
+            raise space.emptiness()
+        best = [nearest]
+    if not question.wants_auto:
+        return best, frontier
+    budget_s = question.fixed.get("auto_budget_s", 0.0)
+    setups = (replace(found.draft.setup, schedule=AUTO, auto_budget_s=budget_s) for found in best)
+    best = sorted(map(Found.of, map(make_draft, setups)), key=attrgetter("preference"))
+    return best, frontier_of([found for found in best if found.gib <= cap_gib])
+
+
 def _family(space: Space, tree: Tree, top: int) -> Callable[[Setup], Hashable]:
     """List one plan per layout and schedule, unless the fixed keys leave too few of those."""
-    if space.wants_auto:
+    if space.question.wants_auto:
         return attrgetter("tp", "pp")
     layouts = {(root.setups[0].tp, root.setups[0].pp): root.setups[0] for root in tree.roots}
     if sum(len(dict(space.orders(layout))) for layout in layouts.values()) >= top:
         return attrgetter("tp", "pp", "schedule")
     return attrgetter("tp", "pp", "schedule", "virtual_stages", "micro_batch_size", "recompute")
-
-
-def _under_auto(space: Space, found: Found) -> Found:
-    budget_s = space.fixed.get("auto_budget_s", 0.0)
-    return measured(make_draft(replace(found.draft.setup, schedule=AUTO, auto_budget_s=budget_s)))
 
 
 def _ranked(best: list[Found], frontier: list[Found], margin: float) -> dict[int, Ranked]:
@@ -98,25 +114,19 @@ def _ranked(best: list[Found], frontier: list[Found], margin: float) -> dict[int
 
 
 def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
-    notes = []
-    if space.wants_auto:
-        notes.append(
-            "Auto ran on the layouts where named schedules do best"
-            + (
-                "."
-                if "auto_budget_s" in space.fixed
-                else ", without its solver: set auto_budget_s."
-            )
-        )
+    fixed = space.question.fixed
+    notes = [
+        f"{why}, so the plans where that goes against {setting(key, fixed[key])} were left out."
+        for key, why in space.clashes.items()
+    ]
+    if space.question.wants_auto:
+        hint = "" if "auto_budget_s" in fixed else ", without its solver: set auto_budget_s"
+        notes.append(f"Auto ran on the layouts where named schedules do best{hint}.")
     if tree.gave_up_on_pairs:
         notes.append(
             f"tp_overlap: best is slow to plan, so only the {tree.planned} most promising plans "
             "were tried with it. Set it in the scenario to try it on all."
         )
-    slow = max((rank for rank, _ in space.base.slow_ranks + space.base.slow_links), default=0)
-    if slow and "pp" not in space.fixed and space.base.costs is None:
-        notes.append(f"Rank {slow} is named as slow, so pp is at least {slow + 1}.")
-    memory_keys = ("tp", "pp", "dp", "micro_batch_size", "recompute", "zero", "sequence_parallel")
-    if not fits and (fixed := [key for key in (*memory_keys, "schedule") if key in space.fixed]):
-        notes.append(f"The scenario fixes {', '.join(fixed)}. Unset, they might save memory.")
+    if not fits and (keys := [key for key in _MEMORY_KEYS if key in fixed]):
+        notes.append(f"The scenario fixes {', '.join(keys)}. Unset, they might save memory.")
     return notes

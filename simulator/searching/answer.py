@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.result import Result
-from pipeloom.simulator.searching.reasons import NearMiss
+from pipeloom.simulator.searching.near_misses import NearMiss
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.verdict import shortfall
 from pipeloom.simulator.wording import duration, memory, percent, setting
@@ -32,7 +32,8 @@ class Ranked(NamedTuple):
         setup = self.result.plan.setup
         parts = [f"tp {setup.tp}", f"pp {setup.pp}", f"dp {setup.dp}", schedule_label(setup)]
         if setup.model is not None:
-            parts.append(f"{setup.micro_batches} micro-batches of {setup.micro_batch_size}")
+            batches = "micro-batch" if setup.micro_batches == 1 else "micro-batches"
+            parts.append(f"{setup.micro_batches} {batches} of {setup.micro_batch_size}")
         return " · ".join(
             parts + [setting(key, getattr(setup, key)) for key in setup.changed(_SWITCHES)]
         )
@@ -76,7 +77,11 @@ class Search:
         best, *others = self.ranked
         result = best.result
         if not result.fits:
-            return f"Nothing fits on {self.gpus:,} GPUs. At its leanest, {shortfall(result)}"
+            where = "1 GPU" if self.gpus == 1 else f"{self.gpus:,} GPUs"
+            verdict = f"Nothing fits on {where}. At its leanest, {shortfall(result)}"
+            if result.remedy and result.remedy.gpus != self.gpus:
+                verdict += f" That takes {result.remedy.gpus:,} GPUs."
+            return verdict
         verdict = f"Launch {best.label}: {duration(result.step_ms)} a step"
         verdict += f", in {memory(max(result.peak_memory_gib))}." if result.mfu else "."
         ties = sum(other.tie for other in others)

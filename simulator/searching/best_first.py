@@ -12,6 +12,8 @@ from math import inf
 from typing import NamedTuple
 
 from pipeloom.simulator.draft import Draft
+from pipeloom.simulator.memory import peak_memory_gib
+from pipeloom.simulator.scoring import score
 from pipeloom.simulator.searching.branches import Branch, Tree
 from pipeloom.simulator.setup import Setup
 
@@ -29,6 +31,10 @@ class Found(NamedTuple):
     draft: Draft
     ms: float
     gib: float
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Found":
+        return cls(draft, score(draft), max(peak_memory_gib(draft)))
 
     @property
     def preference(self) -> tuple[float, float]:

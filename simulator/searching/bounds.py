@@ -6,7 +6,6 @@ None may exceed the true figure of any plan that it stands for, or the search co
 from collections.abc import Sequence
 from itertools import accumulate
 from math import inf
-from operator import add
 from typing import NamedTuple
 
 from pipeloom.simulator.costs.blocks import BlockCost, block_costs
@@ -39,12 +38,15 @@ class Floor(NamedTuple):
         return max(self.ms, self.activation_gib_ms / (cap_gib - self.resident_gib))
 
 
-def layout_floor(setup: Setup) -> Floor:
-    """Bound every schedule and split. At best, the ranks share the work and the memory evenly."""
+def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
+    """Bound every schedule and split. At best, the ranks share the work and the memory evenly.
+
+    With pairs that hide less than all of the collectives, `share_saved`, it is an estimate.
+    """
     if setup.model is None or setup.costs is not None:
         return Floor(0.0, 0.0)
     blocks, layers, pp = block_costs(setup), setup.model.layers, setup.pp
-    hidden = may_pair(setup)
+    hidden = share_saved if may_pair(setup) else 0.0
 
     def least_ms(block: BlockCost, *ways: tuple[Kind, ...]) -> float:
         return min(
@@ -88,7 +90,7 @@ class Priced:
     ) -> None:
         self.stages, self.costs = stages, costs
         self._setup = setup
-        self._shape = Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
+        self._shape = Shape.of(setup)
         self._closing_ms = _closing_ms(costs)
         self._ms = [{kind: job.ms for kind, job in cost.jobs.items()} for cost in costs.stages]
         self.savings_ms = savings_ms
@@ -176,7 +178,7 @@ class Priced:
         return sum(count * self._ms[stage][kind] for (stage, kind), count in tally.items())
 
     def _step_ms(self, finish_ms: Sequence[float]) -> float:
-        return _ROUNDING * max(map(add, finish_ms, self._closing_ms))
+        return _ROUNDING * max(end + ms for end, ms in zip(finish_ms, self._closing_ms))
 
 
 def _closing_ms(costs: StepCosts) -> list[float]:

@@ -42,16 +42,20 @@ class Branch(NamedTuple):
 class Tree:
     def __init__(self, space: Space) -> None:
         self._space = space
-        self.roots = [self._root(layout) for layout in space.layouts()]
-        self.candidates = sum(root.size for root in self.roots)
+        sizes = {
+            each: len(space.orders(each)) * len(space.splits(each)) for each in space.layouts()
+        }
+        self.candidates = sum(sizes.values())
         self.scored = 0
         self.planned = 0  # How often the overlap planner ran.
-        work = sum(root.size * pairs.planner_work(root.setups[0]) for root in self.roots)
+        work = sum(size * pairs.planner_work(layout) for layout, size in sizes.items())
         self._estimates_pairs = work > _SMALL_SPACE
-        self._pairs_are_optional = "tp_overlap" not in space.fixed
+        self._share_saved = pairs.USUAL_SHARE_SAVED if self._estimates_pairs else 1.0
+        self._pairs_are_optional = "tp_overlap" not in space.question.fixed
         self._planner_work = 0
         # Job lists are large, so few are kept, and a branch that waits its turn holds none.
         self._jobs = lru_cache(maxsize=16)(_jobs)
+        self.roots = [self._root(layout, size) for layout, size in sizes.items()]
 
     def is_optional_pairing(self, branch: Branch) -> bool:
         """Say whether a branch only adds overlapped pairs to the plans of another."""
@@ -62,10 +66,9 @@ class Tree:
         spent = self._planner_work >= _PLANNER_BUDGET
         return spent and self._estimates_pairs and self._pairs_are_optional
 
-    def _root(self, layout: Setup) -> Branch:
-        size = len(self._space.orders(layout)) * len(self._space.splits(layout))
-        opening = partial(self._place, layout)
-        return Branch((layout,), size, layout_floor(layout), opening, is_root=True)
+    def _root(self, layout: Setup, size: int) -> Branch:
+        floor = layout_floor(layout, self._share_saved)
+        return Branch((layout,), size, floor, partial(self._place, layout), is_root=True)
 
     def _place(self, layout: Setup) -> Iterator[Branch]:
         space = self._space
@@ -75,7 +78,7 @@ class Tree:
                 None, (space.plan(variant, order) for order in space.orders(layout))
             ):
                 if setup.own_jobs is None:
-                    placement = SCHEDULES[setup.schedule].placement(_shape(setup))
+                    placement = SCHEDULES[setup.schedule].placement(Shape.of(setup))
                     by_placement.setdefault(placement, []).append(setup)
                 else:
                     for rule in space.splits(layout):
@@ -92,8 +95,8 @@ class Tree:
                 continue
             splits.add(split)
             stages = make_stages(placement, split)
-            share = pairs.USUAL_SHARE_SAVED if self._estimates_pairs else 1.0
-            savings = pairs.savings_ms(setup, stages, share) if pairs.may_pair(setup) else None
+            paired = pairs.may_pair(setup)
+            savings = pairs.savings_ms(setup, stages, self._share_saved) if paired else None
             priced = Priced(setup, stages, price(setup, stages), savings)
             opening = partial(self._warm_up, setups, rule, priced)
             yield Branch(setups, len(setups), priced.floor, opening)
@@ -142,12 +145,10 @@ class Tree:
     def _with_jobs(self, draft: Draft) -> Draft:
         setup = draft.setup
         return (
-            draft if draft.jobs else replace(draft, jobs=self._jobs(setup.schedule, _shape(setup)))
+            draft
+            if draft.jobs
+            else replace(draft, jobs=self._jobs(setup.schedule, Shape.of(setup)))
         )
-
-
-def _shape(setup: Setup) -> Shape:
-    return Shape(setup.pp, setup.virtual_stages, setup.micro_batches)
 
 
 def _jobs(schedule: str, shape: Shape) -> JobLists:

@@ -16,7 +16,6 @@ from pipeloom.simulator.auto.placements import (
     find_placements,
     least_peak_gib,
     named_schedules,
-    shape_of,
     smallest_order,
 )
 from pipeloom.simulator.auto.problem import make_problem
@@ -27,6 +26,7 @@ from pipeloom.simulator.job_checks import check_jobs
 from pipeloom.simulator.jobs import Job
 from pipeloom.simulator.memory import fits, held_gib, peak_memory_gib, usable_gib
 from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.scoring import score
 
 
@@ -141,7 +141,7 @@ def test_the_heuristic_times_its_orders_as_the_simulator_does_and_never_beats_th
         shape = dice.randint(1, 4), dice.randint(1, 3), dice.randint(1, 9)
         draft = random_case(seed, *shape, shortest=seed % 2)
         problem = make_problem(draft, usable_gib(draft))
-        orders = [each.jobs(shape_of(draft.setup)) for each in named_schedules(draft)]
+        orders = [each.jobs(Shape.of(draft.setup)) for each in named_schedules(draft)]
         for order in filter(None, islice(climb(problem), 6)):
             check_jobs(order.jobs)
             assert fits(replace(draft, jobs=order.jobs)), seed

@@ -91,8 +91,11 @@ def test_when_nothing_fits_the_leanest_plan_is_shown_with_what_to_change():
     scenario = Scenario(model=MODEL, global_batch_size=8, memory_gib=6, **fixed)
     found = search(scenario, 4)
     (result,) = found.results
-    assert max(result.peak_memory_gib) == pytest.approx(min(plan[1] for plan in every_plan(scenario)))
+    assert max(result.peak_memory_gib) == pytest.approx(
+        min(plan[1] for plan in every_plan(scenario))
+    )
     assert not result.fits and found.frontier == []
     assert found.verdict.startswith("Nothing fits on 4 GPUs") and "it fits" in found.verdict
     assert "fixes recompute" in found.notes[-1]
-    assert found.to_dict()["results"][0]["remedy"]["gpus"] > 4
+    gpus = found.to_dict()["results"][0]["remedy"]["gpus"]
+    assert gpus > 4 and found.verdict.endswith(f"That takes {gpus} GPUs.")

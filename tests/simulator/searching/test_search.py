@@ -36,7 +36,7 @@ def test_ties_are_the_plans_within_the_cost_models_error(found):
 def test_a_near_miss_is_what_its_change_would_give(found):
     best = found.results[0]
     for miss in found.near_misses:
-        changed = simulate(best.scenario.replace(layer_split="balanced").replace(**miss.changes))
+        changed = simulate(best.scenario.replace(**miss.changes))
         assert (changed.step_ms, changed.fits) == (pytest.approx(miss.step_ms), miss.fits)
         assert ("does not fit" in miss.reason) == (not miss.fits)
     reasons = {miss.label: miss.reason for miss in found.near_misses}
@@ -62,11 +62,19 @@ def test_keys_that_are_set_stay_fixed_even_at_their_defaults(fixed):
         assert result.scenario.to_dict().items() >= expected.items()
 
 
-@pytest.mark.parametrize(("framework", "target"), [("megatron",) * 2, ("paddle",) * 2, ("torch", "torch-csv")])
+@pytest.mark.parametrize(
+    ("framework", "target"), [("megatron",) * 2, ("paddle",) * 2, ("torch", "torch-csv")]
+)
 def test_plans_for_a_framework_export_as_they_were_priced(framework, target):
     found = search(SMALL.replace(tp_overlap=None, memory_gib=40), 8, framework=framework, top=4)
     for result in found.results + found.frontier:
         assert not any("runs this plan with" in note for note in export(result.plan, target).notes)
+
+
+def test_a_fixed_key_that_rules_out_some_of_a_frameworks_plans_is_named():
+    found = search(SMALL, 4, framework="torch", top=3)
+    assert {result.scenario.tp for result in found.results + found.frontier} == {1}
+    assert "against tp_overlap: weight_grad were left out" in found.notes[0]
 
 
 def test_layers_move_off_a_slow_rank():
@@ -90,7 +98,9 @@ def test_with_only_micro_batches_fixed_plans_are_ranked_by_throughput():
 
 
 def test_given_costs_leave_the_schedule_to_choose():
-    scenario = Scenario(costs={"activation_gib": 1}, micro_batches=8, memory_gib=4, virtual_stages=1)
+    scenario = Scenario(
+        costs={"activation_gib": 1}, micro_batches=8, memory_gib=4, virtual_stages=1
+    )
     times = {result.schedule: result.step_ms for result in search(scenario, 4).results}
     assert times == {"ZBH1": 27, "1F1B": 33}
 
@@ -115,7 +125,10 @@ def test_a_large_search_plans_pairs_for_its_most_promising_candidates():
     scenario = SMALL.replace(tp_overlap=None, tp=4, pp=4, global_batch_size=32)
     best = search(scenario, 16, top=1).results[0]
     assert best.scenario.tp_overlap == "best" and best.plan.pairs
-    assert best.step_ms < search(scenario.replace(tp_overlap="weight_grad"), 16, top=1).results[0].step_ms
+    assert (
+        best.step_ms
+        < search(scenario.replace(tp_overlap="weight_grad"), 16, top=1).results[0].step_ms
+    )
 
 
 def test_progress_only_rises_and_can_stop_the_search():
@@ -142,7 +155,13 @@ def test_progress_only_rises_and_can_stop_the_search():
         ({"model": None, "tp_overlap": None}, {"gpus": 8}, "needs a model"),
         ({"tp": 3}, {"gpus": 8}, "tp 3, which cannot make 8"),
         ({"tp": 16}, {"gpus": 16}, "does not divide the model's kv_heads"),
-        ({"dp": 3}, {"gpus": 6}, "global_batch_size 16"),
+        ({"dp": 3}, {"gpus": 6}, "16 is not a multiple of dp 3. Use 15 or 18"),
+        (
+            {"dp": 2, "micro_batch_size": 2, "micro_batches": 2, "global_batch_size": 16},
+            {"gpus": 2},
+            "16 is not dp 2 .* = 8",
+        ),
+        ({"tp": 2}, {"gpus": 8, "framework": "torch"}, "Use tp_overlap: none, or leave it unset"),
         ({"schedule": "ZBV"}, {"gpus": 8, "framework": "megatron"}, "no ZBV schedule"),
         ({"schedule": "Auto"}, {"gpus": 8, "framework": "paddle"}, "no Auto schedule"),
         ({"schedule": "1F1B", "virtual_stages": 2}, {"gpus": 8}, "needs virtual_stages 1"),
