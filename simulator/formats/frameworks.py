@@ -6,7 +6,7 @@ as the framework would run it.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.models.spec import Model
@@ -21,7 +21,7 @@ class Imposed(NamedTuple):
     """A scenario key whose value the framework decides."""
 
     key: str
-    value: bool | str
+    value: Any
     reason: str
 
 
@@ -34,8 +34,6 @@ class Framework(NamedTuple):
 
     def refusal(self, setup: Setup) -> str | None:
         """Return why the framework cannot run `setup`, or None if it can."""
-        if setup.mode != "training":
-            return f"the {self.title} export describes a training step, not {setup.mode}."
         if self.schedules is not None and setup.schedule not in self.schedules:
             return (
                 f"{self.title} has no {setup.schedule} schedule. "

@@ -22,8 +22,7 @@ _STAGES_PER_RANK = "--num-virtual-stages-per-pipeline-rank"
 
 class Imported(NamedTuple):
     scenario: Scenario
-    ignored: list[str]  # The flags that did not go into the scenario.
-    notes: list[str]  # Sentences for the user. They name those flags too.
+    notes: list[str]  # Sentences for the user. They name the flags that were left out.
 
 
 def read_megatron(text: str) -> Imported:
@@ -57,7 +56,7 @@ def read_megatron(text: str) -> Imported:
         **_switches(flags),
     )
     refuse_misspelt(flags)
-    return Imported(scenario, flags.unread(), [*flags.notes, *notes_on_unread(flags)])
+    return Imported(scenario, [*flags.notes, *notes_on_unread(flags)])
 
 
 def _layer_split(flags: Flags, layers: int, pp: int) -> tuple[int, ...]:
@@ -111,6 +110,10 @@ def _replicas(flags: Flags, gpus_per_replica: int) -> dict[str, int]:
     counted = re.compile("[1-9][0-9]{0,8}")
     per_node, nodes = flags.peek("--nproc-per-node"), flags.peek("--nnodes") or "1"
     world_size = flags.variables.get("WORLD_SIZE", "")
+    tasks_per_node = flags.variables.get("SLURM_NTASKS_PER_NODE", "1")
+    # Slurm starts the ranks itself. A single task per node is most likely a launcher.
+    if not per_node and not world_size and tasks_per_node != "1":
+        per_node, nodes = tasks_per_node, flags.variables.get("SLURM_NNODES", "")
     keys = {}
     if counted.fullmatch(per_node) and counted.fullmatch(nodes):
         flags.asked |= {"--nproc-per-node", "--nnodes"}

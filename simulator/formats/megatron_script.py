@@ -24,6 +24,7 @@ _SLURM_VARIABLES = {
     "-N": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "--gpus-per-node": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
     "--gres": ("SLURM_GPUS_ON_NODE",),
+    "--ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
 }
 
 

@@ -120,7 +120,7 @@ def _imposed_notes(plan: Plan, framework: Framework) -> list[str]:
     imposed = framework.imposed(plan.setup)
     if not imposed:
         return []
-    as_run = replace(plan.setup, **{key: value for key, value, _ in imposed})  # type: ignore[arg-type]
+    as_run = replace(plan.setup, **{key: value for key, value, _ in imposed})
     planned_ms, run_ms = (score(draft_of(replace(plan, setup=s))) for s in (plan.setup, as_run))
     notes = [
         f"{framework.title} {reason}, so it runs this plan with {setting(key, value)}."

@@ -1,3 +1,4 @@
+import re
 import subprocess
 from contextlib import suppress
 
@@ -47,17 +48,26 @@ srun torchrun --nproc_per_node $GPUS_PER_NODE --nnodes $SLURM_NNODES pretrain_gp
 
 
 def test_a_launch_script_is_read_as_a_scenario():
-    scenario, ignored, notes = read_megatron(SCRIPT)
+    scenario, notes = read_megatron(SCRIPT)
     assert (scenario.tp, scenario.pp, scenario.dp, scenario.virtual_stages) == (4, 2, 8, 2)
     assert (scenario.schedule, scenario.layer_split) == ("Interleaved1F1B", (7, 9, 9, 7))
     assert (scenario.zero, scenario.sequence_parallel, scenario.dtype) == (1, True, "bf16")
     assert simulate(scenario).parameters == 8_030_261_248  # Llama 3 8B.
-    assert set(ignored) == {
+    assert set(re.findall(r"--[a-z-]+", " ".join(notes[-2:]))) == {
         *("--context-parallel-size", "--wandb-project", "--wandb-exp-name"),
         *("--lr", "--save", "--in-house-option"),
     }
     assert "no bearing" in notes[-2] and "--lr" in notes[-2]
     assert "does not know" in notes[-1] and "--in-house-option" in notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "launcher", "dp"),
+    [(8, "python", 16), (1, "python", 1), (1, "torchrun --nnodes 2 --nproc_per_node 4", 8)],
+)
+def test_ranks_that_slurm_starts_itself_are_counted(tasks, launcher, dp):
+    header = f"#SBATCH --nodes=2\n#SBATCH --ntasks-per-node={tasks}\n"
+    assert read_megatron(f"{header}srun {launcher} pretrain_gpt.py {SMALL}").scenario.dp == dp
 
 
 @pytest.mark.parametrize("parting", [" \\\n  --", "\n--", " \\ \r\n--", " # it's a comment\n--"])
@@ -67,7 +77,7 @@ def test_bare_flags_are_read_however_their_lines_end(parting):
 
 def test_absent_flags_mean_megatrons_defaults():
     flags = SMALL.replace("--use-flash-attn", "--pipeline-model-parallel-size 2")
-    scenario, _, notes = read_megatron(flags)
+    scenario, notes = read_megatron(flags)
     assert (scenario.dtype, scenario.micro_batches, scenario.model.dropout) == ("fp32", 1, 0.1)
     assert not (scenario.p2p_overlap or scenario.dp_overlap or scenario.flash_attention)
     assert "dp is 1" in notes[0] and "unfused" in notes[1]
@@ -162,7 +172,7 @@ def test_an_export_reads_back_as_the_same_plan(keys):
     text = export(planned.plan, "megatron").text
     imported = read_megatron(text)
     again = simulate(imported.scenario)
-    assert (imported.ignored, imported.notes) == ([], [])
+    assert imported.notes == []
     assert again.plan.setup.model == planned.plan.setup.model
     assert again.plan.programs == planned.plan.programs
     assert (again.step_ms, again.peak_memory_gib) == (planned.step_ms, planned.peak_memory_gib)

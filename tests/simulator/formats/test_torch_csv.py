@@ -35,9 +35,13 @@ def run_in_torch(path, placement):
     return {index: [parameter.grad for parameter in modules[index].parameters()] for index in own}
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_torch_runs_the_export_with_the_gradients_of_one_process(schedule, tmp_path):
-    plan = make_plan(Scenario(pp=2, micro_batches=MICRO_BATCHES, schedule=schedule))
+# Under a model's costs Auto splits only some of a stage's backwards.
+AUTO = {"schedule": "Auto", "model": "llama3-8b", "auto_budget_s": 0}
+
+
+@pytest.mark.parametrize("keys", [*({"schedule": name} for name in SCHEDULES), AUTO], ids=str)
+def test_torch_runs_the_export_with_the_gradients_of_one_process(keys, tmp_path):
+    plan = make_plan(Scenario(pp=2, micro_batches=MICRO_BATCHES, **keys))
     path = tmp_path / "schedule.csv"
     path.write_text(export(plan, "torch-csv").text)
     first, second = run_on_ranks(2, run_in_torch, str(path), plan.placement)
