@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from pipeloom.executor.inference.decoding import check_prompts
 from pipeloom.executor.inference.pipeline import Generation, InferencePipeline
+from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stages import find_run_checkpoint
 from pipeloom.executor.launch import World, launch, torchrun_rank
@@ -81,7 +81,7 @@ def prepare(source: Scenario | Plan, request: Request) -> Prepared:
     if trained is not None:
         _check_same_model(model, runnable_model(trained.setup))
     tokenizer = find_tokenizer(setup)
-    prompts = [*map(tokenizer.encode, request.prompts)]
+    prompts = encode_prompts(request.prompts, tokenizer)
     check_prompts(prompts, new_tokens, model)
 
     lengths, per_replica = [*map(len, prompts)], -(-len(prompts) // setup.dp)

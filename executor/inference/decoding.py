@@ -10,8 +10,6 @@ from torch import Tensor
 
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stream import Pass, Stream
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.models.spec import Model
 
 Prompts = Mapping[int, Sequence[int]]  # Each prompt's tokens, by its number.
 
@@ -21,25 +19,6 @@ class Rules(NamedTuple):
     sampling: Sampling
     end_tokens: Collection[int]
     on_token: Callable[[int, int], None] | None
-
-
-def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, model: Model) -> None:
-    if not prompts:
-        raise InputError("there are no prompts. Give at least one.", "prompt")
-    for number, prompt in enumerate(prompts, 1):
-        name = f"prompt {number} of {len(prompts)}"
-        if not prompt:
-            raise InputError(f"{name} is empty. The model needs a token to go on from.", "prompt")
-        if not 0 <= min(prompt) <= max(prompt) < model.vocab:
-            raise InputError(f"{name} has a token outside 0 to {model.vocab - 1}.", "prompt")
-        if len(prompt) + max_new_tokens > model.context:
-            room = model.context - len(prompt)
-            fix = f"Shorten it, or ask for at most {room:,}" if room > 0 else "Shorten it"
-            raise InputError(
-                f"{name} is too long: its {len(prompt):,} tokens and {max_new_tokens:,} new ones "
-                f"are more than the model's context of {model.context:,}. {fix}.",
-                "prompt",
-            )
 
 
 def decode(

@@ -1,6 +1,5 @@
 """`InferencePipeline` runs forward steps and generation on this rank's stages."""
 
-import operator
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
@@ -15,8 +14,9 @@ from pipeloom.executor.agreement import check_same_plan
 from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.faults import Activity
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.inference.decoding import Rules, check_prompts, decode
+from pipeloom.executor.inference.decoding import Rules, decode
 from pipeloom.executor.inference.forward import KeyValueCache, check_step, cut_batch, forward_step
+from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stages import find_run_checkpoint, new_stages, views_of
 from pipeloom.executor.inference.stream import Stream
@@ -132,7 +132,8 @@ class InferencePipeline:
         sampling = Sampling.parse(
             {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         )
-        encoded, tokenizer = self._encoded(prompts), self._tokenizer
+        tokenizer = self._tokenizer
+        encoded = encode_prompts(prompts, tokenizer)
         check_prompts(encoded, _count("max_new_tokens", max_new_tokens), self._model)
         ends = set(tokenizer.end_tokens if end_tokens is None else end_tokens)
         asked = {"prompts": encoded, "max_new_tokens": max_new_tokens, "end_tokens": sorted(ends)}
@@ -165,19 +166,6 @@ class InferencePipeline:
     def _agree(self, options: Mapping[str, object]) -> None:
         if not self._alone or self._plan.setup.gpus > 1:
             check_same_plan(self._plan, options)
-
-    def _encoded(self, prompts: Sequence[str | Sequence[int]]) -> list[list[int]]:
-        def encode(prompt: str | Sequence[int]) -> list[int]:
-            if isinstance(prompt, str):
-                return self._tokenizer.encode(prompt)
-            return [*map(operator.index, prompt)]
-
-        try:
-            if not isinstance(prompts, str):
-                return [*map(encode, prompts)]
-        except TypeError:
-            pass
-        raise InputError("prompts should be a list of texts, or of lists of token ids.", "prompt")
 
 
 def _device(

@@ -1,0 +1,1 @@
+from tests.executor.models.conftest import saved  # noqa: F401
