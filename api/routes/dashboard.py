@@ -24,6 +24,7 @@ _ASK_AGAIN = {"Cache-Control": "no-cache"}  # Or a browser would mix old files w
 class _ViewRequest(Schema):
     scenario: dict[str, Any] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
+    plan_id: str | None = None
 
 
 class _Files(StaticFiles):
@@ -54,7 +55,8 @@ async def view(name: str, document: Document, service: TheService, work: Work) -
     asked = _ViewRequest.parse(document)
     scenario = await confined(asked.scenario, service)
     runner = work.slow if name in _SLOW_VIEWS else work.on(scenario, len(SCHEDULES))
-    return await runner.reply(tasks.dashboard_view, name, scenario, asked.options)
+    file = None if asked.plan_id is None else await service.plans.file(asked.plan_id)
+    return await runner.reply(tasks.dashboard_view, name, scenario, asked.options, file)
 
 
 @_router.get("/v1/runs/{run_id}/view")

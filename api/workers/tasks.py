@@ -144,12 +144,16 @@ def presets(machine: Machine) -> bytes:
     return encode({"models": models, "devices": devices, **names, "machine": offer})
 
 
-def dashboard_view(name: str, scenario: Scenario, options: Mapping[str, Any]) -> bytes:
-    from pipeloom.web.views import VIEWS
+def dashboard_view(
+    name: str, scenario: Scenario, options: Mapping[str, Any], plan_file: bytes | None
+) -> bytes:
+    from pipeloom.web.views import PLAN_VIEWS, VIEWS
 
-    if name not in VIEWS:
-        raise InputError(f"there is no view '{name[:80]}'. {suggest(name, VIEWS)}")
-    return encode(VIEWS[name](scenario, options))
+    if name not in (known := VIEWS if plan_file is None else PLAN_VIEWS):
+        raise InputError(f"there is no view '{name[:80]}'. {suggest(name, known)}")
+    if plan_file is None:
+        return encode(VIEWS[name](scenario, options))
+    return encode(PLAN_VIEWS[name](scenario, options, _plan_of(plan_file)))
 
 
 def dashboard_run_view(folder: Path, plan_file: bytes, options: Mapping[str, Any]) -> bytes:

@@ -82,3 +82,17 @@ def test_the_chosen_plan_downloads_in_every_format_that_can_hold_it(dashboard, p
     picker.select_option("ZBV")
     page.get_by_role("button", name="Download").click()
     expect(page.locator(".menu button", has_text="megatron").first).to_be_disabled()
+
+
+def test_auto_is_solved_once_and_that_plan_is_drawn_and_downloaded(dashboard, page, server, token):
+    dashboard.open(pp=2, micro_batches=3, schedule="auto", auto_budget_s=0, show="", plan="Auto")
+    newest = server.client.get("/v1/plans?limit=1", headers={"Authorization": f"Bearer {token}"})
+    [stored] = newest.json()["items"]
+    assert stored["schedule"] == "Auto"
+    with page.expect_request("**/v1/views/timeline") as drawing:
+        dashboard.row("Auto").get_by_role("checkbox").check()
+    assert drawing.value.post_data_json["plan_id"] == stored["id"]
+    expect(dashboard.chart("Auto")).to_contain_text("lower bound")
+    page.get_by_role("button", name="Download").click()
+    with page.expect_request(f"**/v1/plans/{stored['id']}/export?to=plan"), page.expect_download():
+        page.locator(".menu strong").get_by_text("plan", exact=True).click()

@@ -3,10 +3,10 @@ import json
 import pytest
 from pytest import approx
 
-from pipeloom.simulator import InputError, Scenario, compare, simulate
+from pipeloom.simulator import InputError, Scenario, compare, make_plan, simulate
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.wording import duration
-from pipeloom.web.views import VIEWS
+from pipeloom.web.views import PLAN_VIEWS, VIEWS
 from pipeloom.web.views.form import EXAMPLE
 
 SMALL_MODEL = {"model": "gpt2", "pp": 2, "tp": 2, "micro_batches": 4}
@@ -42,6 +42,16 @@ def test_a_rows_scenario_gives_that_rows_timeline():
     for row in view("compare", {"pp": 2, "costs": {"forward_ms": [1, 3]}}, show=[])["rows"]:
         chart = view("timeline", row["scenario"])
         assert (chart["title"], chart["extent_ms"]) == (row["schedule"], row["step_ms"])
+
+
+def test_a_plan_that_is_made_already_is_shown_as_it_is():
+    scenario = Scenario(pp=2, schedule="Auto", auto_budget_s=0)
+    made_earlier = make_plan(scenario.replace(slow_ranks={0: 3}))
+    step_ms = simulate(made_earlier).step_ms
+    *named, last = PLAN_VIEWS["compare"](scenario, {}, made_earlier)["rows"]
+    assert {row["schedule"] for row in named} == set(SCHEDULES)
+    assert (last["schedule"], last["step_ms"]) == ("Auto", step_ms)
+    assert PLAN_VIEWS["timeline"](scenario, {}, made_earlier)["extent_ms"] == step_ms
 
 
 def test_the_users_own_schedule_is_drawn_under_any_spelling():

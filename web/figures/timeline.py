@@ -74,9 +74,10 @@ def timeline_chart(
         sends[transfer.source].append(_transfer_bar(transfer))
     lanes = []
     for rank in ranks:
+        closing = filter(window.touches, timeline.closing[rank])
         bars = [
             *_job_bars(jobs[rank], {span.job.stage for span in timeline.jobs[rank]}),
-            *map(_closing_bar, filter(window.touches, timeline.closing[rank])),
+            *(_closing_bar(span) for span in closing if span.end_ms > span.start_ms),
             *map(_idle_bar, filter(window.touches, explanation.idle(rank))),
         ]
         top_px = row.top_px(rank)

@@ -13,19 +13,21 @@ export function downloadMenu(app) {
   toggle.popoverTargetElement = menu;
 
   function open() {
-    const { scenario, refusals } = app.plans.chosen(app.state);
+    const row = app.plans.chosen(app.state);
     const item = (target) => {
-      const refusal = refusals[target.name];
+      const refusal = row.refusals[target.name];
       const lines = [el("strong", {}, target.name), el("span.muted", {}, refusal ?? target.summary)];
-      return button("", lines, () => app.attempt(download(target, scenario)), { disabled: Boolean(refusal) });
+      return button("", lines, () => app.attempt(download(target, row)), { disabled: Boolean(refusal) });
     };
     fill(menu, [PLAN, ...app.choices.exports].map(item), fill(notes));
     const { bottom, right } = toggle.getBoundingClientRect();
     Object.assign(menu.style, { top: `${bottom + 4}px`, right: `${innerWidth - right}px` });
   }
 
-  async function download({ name, file_name }, scenario) {
-    const response = await request(`v1/export?to=${name}`, { json: scenario });
+  async function download({ name, file_name }, row) {
+    const id = app.plans.storedId(row);
+    const [path, json] = id ? [`v1/plans/${id}/export`] : ["v1/export", row.scenario];
+    const response = await request(`${path}?to=${name}`, { json });
     const href = URL.createObjectURL(await response.blob());
     el("a", { href, download: file_name }).click();
     setTimeout(() => URL.revokeObjectURL(href), KEEP_BLOB_MS);

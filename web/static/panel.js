@@ -30,8 +30,8 @@ export class Panel {
       "form",
       { onsubmit: (event) => event.preventDefault() },
       el("div.joined", { role: "group", "aria-label": "Source of the times" }, this.#sourceButtons),
-      this.#sections.map(({ element }) => element),
       this.#others,
+      this.#sections.map(({ element }) => element),
       button(".link", "Reset to the example", () => onEdit(example, { afresh: true })),
     );
   }

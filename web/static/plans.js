@@ -2,17 +2,32 @@
 
 import { listed } from "./address.js";
 import { el, fill, option } from "./dom.js";
-import { requestView } from "./service.js";
+import { isAuto } from "./scenario.js";
+import { requestJson, requestView } from "./service.js";
+
+/** Returns the new plan's id. */
+export async function storePlan(scenario, signal) {
+  return (await requestJson("v1/plans", { json: scenario, signal })).id;
+}
 
 export class Plans {
   summary = null; // The last good comparison, with the charts fetched so far.
   #question = null;
+  #autoId; // Two solves may differ, so Auto's plan is stored once, and then drawn, saved and run.
 
   async load({ scenario, show }, signal) {
     if (this.areOf(scenario)) return;
-    this.summary = await requestView("compare", scenario, { show: listed(show) }, signal);
+    // If Auto cannot make a plan, the comparison says why.
+    const autoId = isAuto(scenario) ? await storePlan(scenario, signal).catch(() => undefined) : undefined;
+    this.summary = await requestView("compare", scenario, { show: listed(show) }, signal, autoId);
+    this.#autoId = autoId;
     this.summary.shownAtFirst = this.summary.charts.map(({ title }) => title);
     this.#question = JSON.stringify(scenario);
+  }
+
+  /** Returns the id of a row's or a chart's plan, if it is stored. */
+  storedId({ scenario }) {
+    return isAuto(scenario) ? this.#autoId : undefined;
   }
 
   areOf(scenario) {

@@ -31,6 +31,10 @@ export function sizeOf({ pp = 1, dp = 1, micro_batch_size = 1, micro_batches = 4
   return pp * (global_batch_size ? global_batch_size / dp / micro_batch_size : micro_batches);
 }
 
+export function isAuto({ schedule }) {
+  return /^auto$/i.test(schedule);
+}
+
 /** Returns what gives the scenario its times: "model" or "costs". */
 export function sourceOf(scenario) {
   return scenario.model && !scenario.costs ? "model" : "costs";

@@ -37,8 +37,9 @@ export async function requestJson(path, options = {}) {
   return reply;
 }
 
-export function requestView(name, scenario, options, signal) {
-  return requestJson(`v1/views/${name}`, { json: { scenario, options }, signal });
+/** `plan_id` names the scenario's stored plan, which is then shown and not made again. */
+export function requestView(name, scenario, options, signal, plan_id) {
+  return requestJson(`v1/views/${name}`, { json: { scenario, options, plan_id }, signal });
 }
 
 /** Returns `requestView` for one view, which repeats its last reply while the question stays. */

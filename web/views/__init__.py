@@ -24,4 +24,7 @@ VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
     "sweep": sweep_view,
 }
 
-__all__ = ["VIEWS", "run_view", "trace_view"]
+# Those that can show a stored plan in place of making the scenario's anew.
+PLAN_VIEWS = {"compare": compare_view, "timeline": timeline_view}
+
+__all__ = ["PLAN_VIEWS", "VIEWS", "run_view", "trace_view"]

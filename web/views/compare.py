@@ -1,13 +1,15 @@
 """The main view: the verdict, every schedule's figures, and the timelines of a chosen few."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
-from pipeloom.simulator.comparison import Comparison, compare
+from pipeloom.simulator.comparison import Comparison, compare, preference
 from pipeloom.simulator.files.schema import Schema
 from pipeloom.simulator.formats.targets import TARGETS, refusal
 from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.result import Result, simulate
 from pipeloom.simulator.scenario import Name, Scenario
@@ -30,11 +32,12 @@ class _CompareOptions(Schema):
     """The schedules whose timelines to draw."""
 
 
-def compare_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
+def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
+    """`own` is the scenario's plan, if it has been made: Auto may not find the same one twice."""
     show = _CompareOptions.parse(options).show
     scenario = from_panel(scenario)
     setup = resolve(scenario)
-    comparison = compare(scenario)
+    comparison = compare(scenario) if own is None else _compare_with(own, scenario)
     if show is None:
         show = shown_by_default(comparison, setup.schedule)
     summary = comparison_summary(comparison)
@@ -46,9 +49,11 @@ def compare_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     return summary | {"resolved": resolved, "charts": [result_chart(result) for result in shown]}
 
 
-def timeline_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
+def timeline_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
     """One more timeline for the stack, or a window of a large one."""
     window = WindowOptions.parse(options).window
+    if own is not None:
+        return result_chart(simulate(own), window)
     result = _simulated(from_panel(scenario).model_dump_json(exclude_unset=True))
     return result_chart(result, window)
 
@@ -88,14 +93,26 @@ def result_chart(
     caption = [duration(result.step_ms), f"bubble {percent(result.bubble)}"]
     if result.lower_bound_ms is not None:
         caption.append(f"lower bound {duration(result.lower_bound_ms)}")
-    if result.layer_split and len(result.layer_split) <= 16:
-        caption.append(f"layers {' '.join(map(str, result.layer_split))}")
+    if result.layer_split:
+        caption.append(f"layers {_layers(result.layer_split)}")
     return timeline_chart(result.timeline, window, usable_gib(result.draft), max_jobs) | {
         "title": result.schedule,
         "scenario": result.scenario.to_dict(),  # To ask for a window of it.
         "caption": " · ".join(caption),
         "warning": None if result.fits else "does not fit",
     }
+
+
+def _compare_with(own: Plan, scenario: Scenario) -> Comparison:
+    named = compare(scenario, [name for name in SCHEDULES if name != own.setup.schedule])
+    return Comparison(sorted([*named.results, simulate(own)], key=preference), named.skipped)
+
+
+def _layers(split: Sequence[int]) -> str:
+    """Write a long run of equal stages as, say, 14×5."""
+    runs = [(layers, len([*stages])) for layers, stages in groupby(split)]
+    words = [word for n, count in runs for word in ([f"{count}×{n}"] if count > 4 else [n] * count)]
+    return " ".join(map(str, words if len(words) <= 16 else [*words[:15], "…"]))
 
 
 def _facts(setup: Setup) -> list[str]:

@@ -33,7 +33,7 @@ def from_panel(scenario: Scenario) -> Scenario:
     """Return the scenario to simulate. The panel may ask for stages without naming a schedule."""
     if scenario.mode != "training":
         raise InputError(
-            "the dashboard shows training steps. For mode: inference, use `pipeloom simulate` or "
+            "The dashboard shows training steps. For mode: inference, use `pipeloom simulate` or "
             "POST /v1/simulate.",
             "mode",
         )

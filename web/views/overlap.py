@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.overlap.paddle import WINDOW_US
 from pipeloom.simulator.overlap.report import overlap_reports
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.wording import duration, percent
@@ -17,6 +18,10 @@ _TITLES = {
     "paddle": "Paddle's cuts",
     "best": "Pipeloom's cuts",
 }
+_PADDLES_RULE = (
+    f"Paddle's rule puts up to {WINDOW_US:g} µs of the forward under each collective, and stops "
+    "at the first op that is longer."
+)
 _CLOSE_UP = slice(30, 60)  # About one layer's ops, past those of the head.
 
 
@@ -32,6 +37,7 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     return {
         "verdict": _verdict(reports, fastest),
         "facts": [f"One backward and the next forward of stage {best['stage']}"],
+        "notes": [_PADDLES_RULE] if reports["paddle"]["backward_cuts"] else [],
         "close_up_ms": (close_up_ms[0], close_up_ms[-1]),
         "rows": [
             {

@@ -5,14 +5,14 @@ import { Comparison } from "../comparison.js";
 import { button } from "../dom.js";
 import { downloadMenu } from "../downloads.js";
 import { planPicker } from "../plans.js";
-import { sizeOf, withValue, withValues } from "../scenario.js";
+import { isAuto, sizeOf, withValue, withValues } from "../scenario.js";
 import { requestView } from "../service.js";
 
 const PREVIEW_SIZE = 2000;
 
 export function compareView(app) {
   const { plans } = app;
-  const fetchChart = ({ scenario }, window, signal) => requestView("timeline", scenario, window, signal);
+  const fetchChart = (of, window, signal) => requestView("timeline", of.scenario, window, signal, plans.storedId(of));
   const picker = planPicker(app);
   const applyRemedy = () => app.open(withValues(app.state.scenario, plans.summary.remedy.changes));
   const remedy = button("", "Make it fit", applyRemedy);
@@ -26,7 +26,7 @@ export function compareView(app) {
   /** Simulating one schedule takes a twentieth of the time that all of them take. */
   async function preview({ scenario }, signal) {
     if (plans.areOf(scenario) || !(sizeOf(scenario) >= PREVIEW_SIZE)) return;
-    const quick = scenario.schedule === "Auto" ? withValue(scenario, "schedule", undefined) : scenario;
+    const quick = isAuto(scenario) ? withValue(scenario, "schedule", undefined) : scenario;
     await comparison.preview(await fetchChart({ scenario: quick }, {}, signal));
   }
 

@@ -2,7 +2,7 @@
 
 import { button, el, fill, prose } from "../dom.js";
 import { downloadMenu } from "../downloads.js";
-import { planPicker } from "../plans.js";
+import { planPicker, storePlan } from "../plans.js";
 import { requestJson } from "../service.js";
 
 const TRAINS_ANYWHERE = { model: "tiny", device: "cpu", pp: 2, micro_batches: 8 };
@@ -23,8 +23,9 @@ export function launcher(app) {
   async function start(settings) {
     rehearse.disabled = train.disabled = true;
     try {
-      const plan = await requestJson("v1/plans", { json: app.plans.chosen(app.state).scenario });
-      const run = await requestJson("v1/runs", { json: { plan_id: plan.id, steps: steps.value, ...settings } });
+      const row = app.plans.chosen(app.state);
+      const plan_id = app.plans.storedId(row) ?? (await storePlan(row.scenario));
+      const run = await requestJson("v1/runs", { json: { plan_id, steps: steps.value, ...settings } });
       app.update({ run: run.id });
     } catch ({ message, commands = {} }) {
       show();
