@@ -9,6 +9,7 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import log, print_json
 from pipeloom.cli.source import Source
 from pipeloom.simulator import Plan
+from pipeloom.simulator.resolving import resolve
 
 
 def _option(panel: str, help_text: str, *names: str, metavar: str | None = None) -> Any:
@@ -89,7 +90,8 @@ def command(
 ) -> None:
     """Train with a plan on this machine or under torchrun, and compare it with its prediction."""
     flags = {key: value for key, value in locals().items() if key not in ("source", "as_json")}
-    # These import torch.
+    if resume is None and not isinstance(source.content, Plan):
+        resolve(source.scenario())  # Refuses bad input before torch takes seconds to import.
     from pipeloom.cli.run_report import print_summary, showing_progress
     from pipeloom.executor.profiling.quick import needs_profile, with_quick_profile
     from pipeloom.executor.training.preparing import prepare, source_to_resume

@@ -3,19 +3,24 @@
 The names exported here are the public interface. The modules behind them are not.
 """
 
-from pipeloom.simulator.analysis import Analysis, analyze
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from pipeloom.simulator.comparison import Comparison, compare
 from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.formats.targets import Export, export
-from pipeloom.simulator.inference.result import InferenceResult, simulate_inference
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import load_plan, save_plan
 from pipeloom.simulator.planner import make_plan
 from pipeloom.simulator.result import Result, simulate
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.scenario_file import load_scenario
-from pipeloom.simulator.searching import Search, search
 from pipeloom.simulator.timeline import Timeline
+
+if TYPE_CHECKING:
+    from pipeloom.simulator.analysis import Analysis, analyze
+    from pipeloom.simulator.formats.targets import Export, export
+    from pipeloom.simulator.inference.result import InferenceResult, simulate_inference
+    from pipeloom.simulator.searching import Search, search
 
 __all__ = [
     "Analysis",
@@ -40,3 +45,19 @@ __all__ = [
     "simulate",
     "simulate_inference",
 ]
+
+# Loaded on first use, since they would add a quarter to the start of every command.
+_LATER = {
+    "analysis": ("Analysis", "analyze"),
+    "formats.targets": ("Export", "export"),
+    "inference.result": ("InferenceResult", "simulate_inference"),
+    "searching": ("Search", "search"),
+}
+
+if not TYPE_CHECKING:  # Type checkers would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LATER.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

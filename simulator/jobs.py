@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.limits import MAX_MICRO_BATCHES, MAX_STAGES
 
 # Forward, whole backward, and the backward's halves: input gradient and weight gradient.
 Kind = Literal["F", "B", "I", "W"]
@@ -29,7 +30,13 @@ class Job(NamedTuple):
                 f"'{text[:40]}' is not a job. Write the stage, then F, B, I or W, "
                 "then the micro-batch, as in 2F5."
             )
-        return cls(int(match[1]), cast(Kind, match[2]), int(match[3]))
+        job = cls(int(match[1]), cast(Kind, match[2]), int(match[3]))
+        if job.stage >= MAX_STAGES or job.micro_batch >= MAX_MICRO_BATCHES:
+            raise LimitError(
+                f"{job} is above the limit of {MAX_STAGES:,} stages and {MAX_MICRO_BATCHES:,} "
+                "micro-batches."
+            )
+        return job
 
 
 # Each rank's jobs, in the order in which it runs them.

@@ -14,7 +14,8 @@ MAX_SIZE = 1 << 24  # Any other whole number: a width, a vocabulary, a sequence 
 MAX_AMOUNT = 1e12  # Any time, rate, memory size or factor.
 
 MAX_HANDWRITTEN_BYTES = 256 * KIB  # YAML and TOML, whose parsers are slow.
-MAX_FILE_BYTES = 256 * MIB  # JSON, CSV, traces and training text.
+MAX_SETTINGS_BYTES = 4 * MIB  # A scenario, a device file or a config.json, as JSON.
+MAX_FILE_BYTES = 256 * MIB  # Plans, CSV, traces and training text.
 MAX_UNPACKED_BYTES = 256 * MIB
 MAX_NESTING = 32
 MAX_YAML_VALUES = 100_000  # After aliases are expanded.

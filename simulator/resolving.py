@@ -5,6 +5,7 @@ from dataclasses import fields
 from pipeloom.simulator.costs.device import Device, load_device
 from pipeloom.simulator.costs.given import listed_stages, with_backward_halves
 from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.schema import input_errors
 from pipeloom.simulator.formats.torch_csv import is_csv_name, read_csv_jobs
 from pipeloom.simulator.job_checks import check_jobs
 from pipeloom.simulator.jobs import JobLists
@@ -113,7 +114,8 @@ def _micro_batches(scenario: Scenario) -> int:
 
 def _fit_to_jobs(scenario: Scenario, jobs: JobLists) -> Scenario:
     """Take the shape from a schedule file, and refuse keys that contradict it."""
-    placement, micro_batches = check_jobs(jobs)
+    with input_errors(scenario.schedule):
+        placement, micro_batches = check_jobs(jobs)
     in_file = {
         "pp": len(jobs),
         "virtual_stages": len(placement) // len(jobs),

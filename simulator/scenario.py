@@ -24,6 +24,7 @@ from pipeloom.simulator.files.schema import (
     PositiveAmount,
     Schema,
     input_errors,
+    normal_key,
 )
 from pipeloom.simulator.limits import MAX_MICRO_BATCHES, MAX_RANKS, MAX_STAGES
 from pipeloom.simulator.models.spec import InlineModel
@@ -33,6 +34,8 @@ DType = Literal["bf16", "fp16", "fp32"]
 TpOverlap = Literal["none", "weight_grad", "paddle", "best"]
 SplitRule = Literal["balanced", "even"]
 Mode = Literal["training", "inference"]
+
+_BACKWARD_HALVES = {"backward_input_ms", "backward_weight_ms"}
 
 
 def _shape_of(value: object) -> str:
@@ -90,9 +93,18 @@ class GivenCosts(Schema):
     """Once a step."""
     activation_gib: PerStage = 0.0
 
+    @classmethod
+    def normal_keys(cls, data: Mapping[Any, Any]) -> dict[str, Any]:
+        """A time that was left blank must not pass for the default."""
+        keys = super().normal_keys(data)
+        unused = _BACKWARD_HALVES if "backward_ms" in keys else {"backward_ms"}
+        for key in sorted({*map(normal_key, data)} - keys.keys() - unused):
+            raise InputError(f"{key} has no value. Give it one, or remove the key.", key)
+        return keys
+
     @model_validator(mode="after")
     def _check_backward(self) -> Self:
-        halves = self.model_fields_set & {"backward_input_ms", "backward_weight_ms"}
+        halves = self.model_fields_set & _BACKWARD_HALVES
         if halves and self.backward_ms is not None:
             raise InputError(f"give backward_ms or {min(halves)}, not both.", "backward_ms")
         return self

@@ -13,9 +13,10 @@ from pipeloom.simulator.files.documents import (
     read_document_text,
 )
 from pipeloom.simulator.files.schema import input_errors
-from pipeloom.simulator.files.text import StrPath
+from pipeloom.simulator.files.text import StrPath, check_size
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_script import is_megatron_script
+from pipeloom.simulator.limits import MAX_SETTINGS_BYTES
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import plan_from_dict
 from pipeloom.simulator.scenario import Scenario
@@ -33,6 +34,8 @@ def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -
     """`tell` hears of the flags in a Megatron script that have no bearing on the scenario."""
     with input_errors(str(path)):
         text = read_document_text(path)
+        if '"programs"' not in text:  # Only a plan may be large.
+            check_size(len(text), MAX_SETTINGS_BYTES, str(path))
         if format_of(path) is None and is_megatron_script(text):
             imported = read_megatron(text)
             for note in imported.notes:

@@ -1,4 +1,5 @@
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -53,7 +54,7 @@ def test_light_commands_load_no_heavy_library(arguments):
 def test_importing_the_package_changes_no_global_state():
     unchanged = python(
         "import gc, importlib, logging, os, pkgutil, random, signal, sys, threading\n"
-        "import fastapi, ortools.sat.python.cp_model, torch, torch._dynamo\n"
+        "import fastapi, ortools.sat.python.cp_model, rich.console, torch, torch._dynamo\n"
         "def state(): return (dict(os.environ), random.getstate(), [*logging.root.handlers],\n"
         "    logging.root.level, [signal.getsignal(s) for s in (2, 15)],\n"
         "    threading.active_count(),\n"
@@ -67,3 +68,9 @@ def test_importing_the_package_changes_no_global_state():
         "print(state() == before)"
     )
     assert unchanged == "True"
+
+
+@pytest.mark.parametrize("part", ["simulator", "executor"])
+def test_every_public_name_can_be_imported(part):
+    package = importlib.import_module(f"pipeloom.{part}")
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__

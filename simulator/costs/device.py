@@ -11,7 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from pipeloom.simulator.costs.op import OP_NAMES
 from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.files.documents import read_document
+from pipeloom.simulator.files.documents import read_settings
 from pipeloom.simulator.files.schema import (
     AS_NUMBER,
     AS_WORD,
@@ -131,7 +131,7 @@ def load_device(source: str | Mapping[str, Any]) -> Device:
     if is_device_preset(source):
         return _preset(_preset_spelling(source))
     if os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 - `Path` may raise.
-        return _from_document(read_document(source), source)
+        return _from_document(read_settings(source), source)
     raise InputError(
         f"device: '{source[:200]}' is neither a preset nor a file. {suggest(source, _PRESETS)}",
         "device",
@@ -149,7 +149,7 @@ def _preset_spelling(name: str) -> str:
 
 @cache
 def _preset(name: str) -> Device:
-    return _from_document(read_document(Path(__file__).with_name("devices") / f"{name}.yaml"), name)
+    return _from_document(read_settings(Path(__file__).with_name("devices") / f"{name}.yaml"), name)
 
 
 def _from_document(document: object, source: str) -> Device:

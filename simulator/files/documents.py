@@ -14,6 +14,7 @@ from pipeloom.simulator.limits import (
     MAX_FILE_BYTES,
     MAX_HANDWRITTEN_BYTES,
     MAX_NESTING,
+    MAX_SETTINGS_BYTES,
     MAX_YAML_VALUES,
 )
 
@@ -25,6 +26,13 @@ def read_document(path: StrPath) -> Any:
     return parse_document(read_document_text(path), str(path))
 
 
+def read_settings(path: StrPath) -> Any:
+    """Like `read_document`, for a file that has no reason to be large."""
+    text = read_document_text(path)
+    check_size(len(text), MAX_SETTINGS_BYTES, str(path))
+    return parse_document(text, str(path))
+
+
 def read_document_text(path: StrPath) -> str:
     handwritten = format_of(path) in ("yaml", "toml")
     return read_text(path, MAX_HANDWRITTEN_BYTES if handwritten else MAX_FILE_BYTES)
@@ -32,6 +40,8 @@ def read_document_text(path: StrPath) -> str:
 
 def parse_document(text: str, name: str) -> Any:
     """Return a file's content. The name's ending picks the format; YAML is the fallback."""
+    if not text.strip():
+        raise InputError(f"{name}: the file is empty. Give it keys with values.")
     named = format_of(name)
     if named == "toml":
         return parse_toml(text, name)
@@ -61,7 +71,8 @@ def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
     except RecursionError:
         raise _too_deep(source) from None
     except json.JSONDecodeError as error:
-        raise InputError(f"{source}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+        problem = f"not valid JSON: {error.msg}{_near(text, error.pos)}"
+        raise InputError(f"{source}, line {error.lineno}: {problem}.") from None
     except InputError:
         raise
     except ValueError:
@@ -93,9 +104,10 @@ def parse_yaml(text: str, source: str) -> Any:
         return _check_characters(document, text, source)
     except MarkedYAMLError as error:
         problem = str(error.problem).split(" with value")[0]
-        hint = " Keep one." if "duplicate key" in problem else ""
-        line = error.problem_mark.line + 1
-        raise InputError(f"{source}, line {line}: not valid YAML: {problem}.{hint}") from None
+        mark = error.problem_mark
+        hint = ". Keep one" if "duplicate key" in problem else _near(text, mark.index)
+        problem = f"not valid YAML: {problem}{hint}"
+        raise InputError(f"{source}, line {mark.line + 1}: {problem}.") from None
     except RecursionError:
         raise _too_deep(source) from None
     except InputError:
@@ -114,6 +126,11 @@ def format_yaml(document: object) -> str:
     yaml.default_flow_style = None
     yaml.dump(document, text)
     return text.getvalue()
+
+
+def _near(text: str, index: int) -> str:
+    """Quote the place, with escapes, since a tab or a no-break space looks like a space."""
+    return f", near {text[max(0, index - 24) : index + 12]!a}"
 
 
 def _check_expansion(events: Any, source: str) -> None:

@@ -22,7 +22,7 @@ def _number(value: object) -> object:
         raise ValueError("should be a number")
     if isinstance(value, str):
         with suppress(ValueError):
-            return float(value)
+            return int(value) if value.strip().isdecimal() else float(value)
     return value
 
 

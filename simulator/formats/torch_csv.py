@@ -37,9 +37,7 @@ def read_csv_actions(path: StrPath) -> list[list[Job | str]]:
 
 
 def parse_csv(text: str, source: str) -> list[list[Job | str]]:
-    # A lowered file has up to two transfers per job, and blank cells where a rank idles.
-    if sum(map(text.count, ",;\t\n")) > 4 * MAX_JOBS:
-        raise LimitError(f"{source}: more cells than the limit of {MAX_JOBS:,} jobs allows.")
+    _check_size(text, source)
     text = re.sub(r"\Asep=.(?=\n)", "", text)  # Excel's hint at the delimiter.
     reader = csv.reader(
         io.StringIO(_OTHER_DELIMITER.sub(lambda match: match[1] or ",", text)),
@@ -74,6 +72,14 @@ def order_refusal(jobs: JobLists) -> str | None:
                 "the order that it computes them, so its gradients would be wrong."
             )
     return None
+
+
+def _check_size(text: str, source: str) -> None:
+    """Count before parsing, which takes seconds for each million cells."""
+    jobs = sum(map(text.count, "FBIWfbiw")) - text.count("_")  # Transfers have a `_F` or `_B`.
+    # A lowered file has up to two transfers per job, and blank cells where a rank idles.
+    if jobs > MAX_JOBS or sum(map(text.count, ",;\t\n")) > 4 * MAX_JOBS:
+        raise LimitError(f"{source}: more cells than the limit of {MAX_JOBS:,} jobs allows.")
 
 
 def _parse_cell(cell: str) -> list[Job | str]:

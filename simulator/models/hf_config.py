@@ -61,6 +61,7 @@ def _refuse_sparse(config: Config) -> None:
 
 def _family(config: Config) -> str:
     family = str(config.get("model_type") or ("gpt2" if "n_embd" in config else "llama"))
+    family = family.strip().lower()
     if family != "gpt2" and family not in _LLAMA_FAMILIES:
         raise InputError(
             f"model_type '{family[:80]}' is not supported; gpt2, {', '.join(_LLAMA_FAMILIES)} are. "

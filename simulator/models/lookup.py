@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.files.documents import read_document
+from pipeloom.simulator.files.documents import read_settings
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.presets import preset_model, preset_name, preset_names
 from pipeloom.simulator.models.spec import Model
@@ -49,12 +49,12 @@ def find_model(name: str) -> Model:
     if origin == "hub":
         return hub_model(name)
     path = Path(name) / _CONFIG if origin == "folder" else name
-    return model_from_config(read_document(path), str(path))
+    return model_from_config(read_settings(path), str(path))
 
 
 def hub_model(hub_id: str) -> Model:
     """Return the architecture of a Hugging Face id, even if a local folder has the same name."""
-    return model_from_config(read_document(hub_file(hub_id, _CONFIG)), hub_id)
+    return model_from_config(read_settings(hub_file(hub_id, _CONFIG)), hub_id)
 
 
 def hub_file(hub_id: str, filename: str) -> Path:
