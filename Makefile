@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARTS := simulator executor api web cli
 
-.PHONY: install demo test lint types clean
+.PHONY: install demo test lint types check-install clean
 
 install: .venv/installed
 
@@ -26,6 +26,9 @@ types: install
 	mkdir -p .types/pipeloom
 	for part in $(PARTS); do ln -sfn ../../$$part .types/pipeloom/$$part; done
 	cd .types && ../$(BIN)/mypy --strict --config-file ../pyproject.toml -p pipeloom
+
+check-install:
+	PYTHON=$(PYTHON) .ci/check-install
 
 clean:
 	rm -rf .venv .types build dist out *.egg-info
