@@ -129,7 +129,7 @@ def main() -> None:
     part.set_defaults(work=train)
     part = parts.add_parser("trace", help="a cluster's trace against its replay")
     part.add_argument("trace", type=Path)
-    part.add_argument("--copies", type=int, default=12)
+    part.add_argument("--copies", type=int, default=18)
     part.set_defaults(work=replay)
     options = parser.parse_args()
     options.work(options)
