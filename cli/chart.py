@@ -18,7 +18,7 @@ _COLOURS = {
 }
 _MOST_ROWS = 8
 _LABEL_WIDTH = 10
-_COLUMNS_TO_NUMBER = 2.5  # Where jobs are narrower, the few numbers that fit are clutter.
+_COLUMNS_TO_NUMBER = 2  # Where jobs are narrower, the few numbers that fit are clutter.
 LEGEND = (
     "F forward  B backward  I input gradient  W weight gradient  O optimizer, reductions  · idle"
 )
