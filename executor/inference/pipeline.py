@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.agreement import check_same_plan
@@ -18,7 +18,7 @@ from pipeloom.executor.inference.decoding import Rules, decode
 from pipeloom.executor.inference.forward import KeyValueCache, check_step, cut_batch, forward_step
 from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
-from pipeloom.executor.inference.stages import find_run_checkpoint, new_stages, views_of
+from pipeloom.executor.inference.stages import build_stages, find_run_checkpoint
 from pipeloom.executor.inference.stream import Stream
 from pipeloom.executor.local_device import local_device
 from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
@@ -47,9 +47,8 @@ class InferencePipeline:
         plan: A training plan, or a scenario of either mode. It needs a `model`.
         micro_batch_size: In place of the plan's.
         checkpoint: The `--out` of a run, whose latest weights replace the model's own.
-        stages: A `Pipeline`'s stages of the built-in model. Their weights are shared, not copied.
         mesh: Has axes named pp, dp and tp. By default tp peers are neighbours, and pp is outermost.
-        device: Where new stages go. By default the current GPU under NCCL, else the CPU.
+        device: Where the stages go. By default the current GPU under NCCL, else the CPU.
         seed: For a model that has no weights of its own.
         strict: Make every transfer block, and verify its identity.
         timeout_s: How long to wait for another rank.
@@ -61,17 +60,15 @@ class InferencePipeline:
         *,
         micro_batch_size: int | None = None,
         checkpoint: StrPath | None = None,
-        stages: Mapping[int, nn.Module] | None = None,
         mesh: DeviceMesh | None = None,
         device: torch.device | str | None = None,
         seed: int = 0,
         strict: bool = False,
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> None:
-        if stages is not None and (checkpoint is not None or device is not None):
-            raise InputError("stages bring their own weights and device. Give them alone.")
         self._alone = not dist.is_initialized()
-        self.device = _device(stages, device, self._alone)
+        default = "cuda" if not self._alone and world_has_nccl() else "cpu"
+        self.device = torch.empty(0, device=device or default).device  # With the GPU's index.
         self._plan = plan = _as_plan(plan, self.device)
         self._model = runnable_model(plan.setup)
         size = plan.setup.micro_batch_size if micro_batch_size is None else micro_batch_size
@@ -82,11 +79,8 @@ class InferencePipeline:
             None if self._alone else Groups(rank_grid(plan.setup, mesh), self.device, timeout_s)
         )
         rank = groups.pp.position if groups else 0
-        if stages is None:
-            peers = groups.tp.group if groups and plan.setup.tp > 1 else None
-            own = new_stages(plan, rank, peers, self.device, seed, saved)
-        else:
-            own = views_of(plan, rank, stages)
+        peers = groups.tp.group if groups and plan.setup.tp > 1 else None
+        own = build_stages(plan, rank, peers, self.device, seed, saved)
         self._stream = Stream(plan, own, groups, strict)
 
     def make_cache(self, batch_size: int, max_length: int) -> KeyValueCache:
@@ -166,16 +160,6 @@ class InferencePipeline:
     def _agree(self, options: Mapping[str, object]) -> None:
         if not self._alone or self._plan.setup.gpus > 1:
             check_same_plan(self._plan, options)
-
-
-def _device(
-    stages: Mapping[int, nn.Module] | None, wanted: torch.device | str | None, alone: bool
-) -> torch.device:
-    for stage in (stages or {}).values():
-        for parameter in stage.parameters():
-            return parameter.device
-    default = "cuda" if not alone and world_has_nccl() else "cpu"
-    return torch.empty(0, device=wanted or default).device  # Fills in the current GPU's index.
 
 
 def _as_plan(source: Plan | Scenario, device: torch.device) -> Plan:

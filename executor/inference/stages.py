@@ -1,11 +1,9 @@
-"""The stages that inference runs: new ones, or views of those that are being trained."""
+"""Builds a rank's stages, with the model's own weights or a checkpoint's."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
 from pipeloom.executor.models import TransformerStage
 from pipeloom.executor.models.building import build_part
@@ -13,7 +11,6 @@ from pipeloom.executor.parallel.peers import Group
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.setup import Setup
 
 if TYPE_CHECKING:
     from pipeloom.executor.training.checkpoint import Checkpoint
@@ -32,7 +29,7 @@ def find_run_checkpoint(run_folder: StrPath) -> "Checkpoint":
     return checkpoint
 
 
-def new_stages(
+def build_stages(
     plan: Plan,
     rank: int,
     group: Group | None,
@@ -40,7 +37,8 @@ def new_stages(
     seed: int,
     checkpoint: "Checkpoint | None",
 ) -> dict[int, TransformerStage]:
-    setup, fresh = _for_inference(plan.setup), checkpoint is None
+    setup = replace(plan.setup, sequence_parallel=False)  # One token cannot be sharded.
+    fresh = checkpoint is None
     stages = {
         index: build_part(setup, part, group, seed, device, initialize=fresh).eval()
         for index, part in enumerate(plan.stages)
@@ -53,26 +51,3 @@ def new_stages(
         named = (pair for stage in stages.values() for pair in stage.named_parameters())
         load_slots(checkpoint, [whole_slot(*pair) for pair in named])
     return stages
-
-
-def views_of(plan: Plan, rank: int, stages: Mapping[int, nn.Module]) -> dict[int, TransformerStage]:
-    """Return stages in evaluation mode that share these stages' parameters."""
-    views = {}
-    for index, part in enumerate(plan.stages):
-        if part.rank != rank:
-            continue
-        stage = stages.get(index)
-        if not isinstance(stage, TransformerStage) or stage.stage != part:
-            raise InputError(f"stages[{index}] should be the built-in model's stage {index}.")
-        setup = _for_inference(plan.setup)
-        view = build_part(setup, part, stage.peers.group, device="meta", initialize=False)
-        for name, parameter in stage.named_parameters():
-            owner, _, attribute = name.rpartition(".")
-            setattr(view.get_submodule(owner), attribute, parameter)
-        views[index] = view.eval()
-    return views
-
-
-def _for_inference(setup: Setup) -> Setup:
-    """One token cannot be sharded along the sequence."""
-    return replace(setup, sequence_parallel=False)

@@ -2,12 +2,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor import InferencePipeline, Pipeline
-from pipeloom.executor.mesh import build_mesh
-from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
+from pipeloom.executor import InferencePipeline
+from pipeloom.executor.models import build_whole
 from pipeloom.simulator import InputError, make_plan, simulate_inference
 from tests.executor.inference.references import logits_of, padded, random_prompts, scenario
-from tests.executor.models.families import CONFIGS, GPT, LLAMA, VOCAB, batch
+from tests.executor.models.families import CONFIGS, GPT, LLAMA, VOCAB
 from tests.ranks import run_on_ranks
 
 PROMPTS = random_prompts((7, 5, 10, 6, 8))
@@ -84,38 +83,12 @@ def test_the_batch_is_cut_only_for_a_pipeline_and_its_cache_is_the_simulated_one
     assert rows_seen(asked.replace(pp=1))[0] == [5]
 
 
-def between_training_steps(plan):
-    mesh = build_mesh(plan.setup)
-    training = Pipeline(
-        plan,
-        lambda index: build_stage(plan, index, group=mesh),
-        make_loss(plan.setup, mesh),
-        mesh=mesh,
-        tied=tied_groups(plan),
-    )
-    inference = InferencePipeline(plan, stages=training.stages, mesh=mesh)
-    inputs, targets = batch(4)
-    state = torch.get_rng_state()
-    for _ in range(2):
-        logits, loss = inference.forward(inputs), training.evaluate(inputs, targets)
-        inference.generate(PROMPTS, 2, top_k=3)
-        if logits is not None:
-            ours = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-            torch.testing.assert_close(ours, loss)
-        assert all(stage.training for stage in training.stages.values())
-        training.step(inputs, targets)
-        torch.optim.SGD(training.parameters(), lr=0.5).step()
+def test_it_drops_nothing_and_changes_no_global_state():
+    plan, state = make_plan(scenario(GPT | {"dropout": 0.3})), torch.get_rng_state()
+    pipeline = InferencePipeline(plan)
+    pipeline.generate(PROMPTS, 2, top_k=3)
+    assert torch.equal(pipeline.forward(TOKENS), build_whole(plan).eval()(TOKENS))
     assert torch.is_grad_enabled() and torch.equal(state, torch.get_rng_state())
-    return float(loss)
-
-
-def test_it_follows_the_stages_that_are_being_trained_and_leaves_them_as_they_are():
-    keys = {"pp": 2, "tp": 2, "sequence_parallel": True, "micro_batches": 2, "seq_len": 8}
-    plan = make_plan(scenario(GPT | {"dropout": 0.3}, **keys))
-    inputs, targets = batch(4)
-    logits = build_whole(plan).eval()(inputs)
-    untrained = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-    assert all(loss < untrained - 0.01 for loss in run_on_ranks(4, between_training_steps, plan))
 
 
 def logits_in_16_bits(keys):
@@ -167,7 +140,6 @@ def test_a_cleared_cache_serves_other_sequences():
         (lambda on: on.generate([[1]], 1, top_p=0), "top_p"),
         (lambda on: on.generate([[1]], 1, temperature=float("nan")), "temperature"),
         (lambda on: InferencePipeline(scenario(GPT, pp=2)), "init_process_group"),
-        (lambda on: InferencePipeline(scenario(GPT), stages={0: torch.nn.ReLU()}), "built-in"),
         (lambda on: InferencePipeline("gpt2"), "a Plan or a Scenario"),
     ],
 )
