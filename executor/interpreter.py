@@ -4,7 +4,8 @@ A receive is awaited just before the job that uses it. A send is awaited once th
 is over, or before that job when `p2p_overlap` is off. In strict mode every transfer blocks.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -20,6 +21,9 @@ from pipeloom.simulator.plan import Plan
 Transfers = tuple[Send | Receive, ...]  # Posted together.
 Instruction = Job | Transfers
 Fetch = Callable[[Job], Tree]
+
+# Every step asks the same of every job.
+_input_of, _output_of = lru_cache(2**16)(input_of), lru_cache(2**16)(output_of)
 
 
 class Worker(Protocol):
@@ -60,6 +64,37 @@ def instructions(
             yield kept
 
 
+def with_earlier_receives(program: Iterable[Instruction]) -> list[Instruction]:
+    """Move each receive back by a job, or by two to follow a send. For gloo's normal mode.
+
+    gloo sends no data until it hears that the receive is posted. If it hears that late, the data
+    waits for a thread that shares its core with the sender's next job. Posting holds up no other
+    transfer on gloo, so this cannot deadlock.
+    """
+    moved: list[Instruction] = []
+    place, sent = 0, False
+    # What lies after `place` and may not be overtaken: jobs, and the peers of receives that stayed.
+    between: set[Job | int] = set()
+    for instruction in program:
+        if isinstance(instruction, Job):
+            if sent or len(between) > 1:
+                place, between, sent = len(moved), set(), False
+            between.add(instruction)
+        elif receives := [part for part in instruction if isinstance(part, Receive)]:
+            message, peer = receives[0].message, receives[0].peer
+            # A gradient's shape is known only after its forward.
+            forward = Job(message.target_stage, "F", message.micro_batch)
+            if len(instruction) == 1 and between.isdisjoint((forward, peer)):
+                moved.insert(place, instruction)
+                place += 1
+                continue
+            between.update(receive.peer for receive in receives)
+        else:
+            sent = True
+        moved.append(instruction)
+    return moved
+
+
 class Interpreter:
     """Runs one step."""
 
@@ -71,7 +106,7 @@ class Interpreter:
         self._transport = transport
         self._worker = worker
         self._mark = recording.mark
-        self._transfer = self._exchange if strict else self._post
+        self._strict = strict
         self._at_hand: dict[Message, Tree] = {}
         self._receives: dict[Message, Transfer] = {}
         self._sends: dict[Message, Transfer] = {}  # Posted since the last job.
@@ -81,25 +116,27 @@ class Interpreter:
     def run(self, program: Sequence[Instruction]) -> None:
         # A label costs more than all else that the interpreter does for a job.
         run = self._run_labelled if torch._C._autograd._profiler_enabled() else self._worker.run
+        transfer = self._exchange if self._strict else self._post
         for instruction in program:
             if isinstance(instruction, Job):
                 self._run_job(instruction, run)
             else:
-                self._transfer(instruction)
+                transfer(instruction)
         self._await_sends(self._older_sends | self._sends)
         self._mark("idle")
 
     def _run_job(self, job: Job, run: Callable[[Job, Tree, Fetch], Tree]) -> None:
         if self._sends_block:
             self._await_sends(self._sends)
-        self._await_sends(self._older_sends)
+        if self._older_sends:
+            self._await_sends(self._older_sends)
         self._older_sends, self._sends = self._sends, self._older_sends
         self._job = job
         received = self._input(job)
         self._mark("running", job)
         output = run(job, received, self._fetch)
         self._mark("finished", job)
-        if message := output_of(job, self._stages):
+        if message := _output_of(job, self._stages):
             self._at_hand[message] = output
 
     def _run_labelled(self, job: Job, received: Tree, fetch: Fetch) -> Tree:
@@ -107,7 +144,7 @@ class Interpreter:
             return self._worker.run(job, received, fetch)
 
     def _input(self, job: Job) -> Tree:
-        message = input_of(job, self._stages)
+        message = _input_of(job, self._stages)
         if message is None:
             return None
         if message in self._receives:
@@ -127,28 +164,19 @@ class Interpreter:
         sends.clear()
 
     def _post(self, transfers: Transfers) -> None:
-        parts = [
-            self._outgoing(transfer)
-            if isinstance(transfer, Send)
-            else Incoming(transfer.peer, self._worker.layout(transfer.message), transfer.message)
-            for transfer in transfers
-        ]
-        for transfer, future in zip(transfers, self._transport.post(*parts)):
+        for transfer, future in zip(transfers, self._transport.post(*map(self._part, transfers))):
             pending = self._sends if isinstance(transfer, Send) else self._receives
             pending[transfer.message] = future
 
     def _exchange(self, transfers: Transfers) -> None:
-        parts = [
-            self._outgoing(transfer)
-            if isinstance(transfer, Send)
-            else Incoming(transfer.peer, identity=transfer.message)
-            for transfer in transfers
-        ]
-        first = transfers[0]
+        first, parts = transfers[0], map(self._part, transfers)
         self._mark("sending" if isinstance(first, Send) else "receiving", first.message)
         for transfer, received in zip(transfers, self._transport.exchange(*parts)):
             if isinstance(transfer, Receive):
                 self._at_hand[transfer.message] = received
 
-    def _outgoing(self, send: Send) -> Outgoing:
-        return Outgoing(send.peer, self._at_hand.pop(send.message), send.message)
+    def _part(self, transfer: Send | Receive) -> Outgoing | Incoming:
+        peer, message = transfer.peer, transfer.message
+        if isinstance(transfer, Send):
+            return Outgoing(peer, self._at_hand.pop(message), message)
+        return Incoming(peer, None if self._strict else self._worker.layout(message), message)

@@ -16,19 +16,25 @@ from pipeloom.executor.faults import Activity, naming_faults
 from pipeloom.executor.gradients.summing import Gradients
 from pipeloom.executor.gradients.tied import as_members, find_ties
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.interpreter import Instruction, Interpreter, instructions, links_of
+from pipeloom.executor.interpreter import (
+    Instruction,
+    Interpreter,
+    instructions,
+    links_of,
+    with_earlier_receives,
+)
 from pipeloom.executor.measuring import measure_timeline
 from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid, world_has_nccl
-from pipeloom.executor.passes.batches import MicroBatch, split_batch
+from pipeloom.executor.passes.batches import split_batch
 from pipeloom.executor.passes.loss import LossFunction, StepLoss, Totals
 from pipeloom.executor.passes.shapes import ShapeMemory
 from pipeloom.executor.passes.stages import StageRunner, in_eval_mode
 from pipeloom.executor.passes.worker import Passes, Workshop
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.transport import Transport, Wire
+from pipeloom.executor.trees import Tree, to_device
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.jobs import Job
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.timeline import Timeline
 
@@ -86,9 +92,9 @@ class Pipeline:
         self._unchecked_wire = wire if scatters and setup.tp > 1 else None
         ties = find_ties(plan, groups, self.stages, members)
         self._gradients = Gradients(plan, groups, self.stages, ties, weight_grads, shard_gradients)
-        self._shop = Workshop(plan, runners, loss_fn, weight_grads, self._gradients, self.device)
+        self._shop = Workshop(plan, runners, loss_fn, weight_grads, self._gradients)
         self._shapes = {use: ShapeMemory(groups.pp, use, strict) for use in ("step", "evaluate")}
-        self._programs: dict[str, tuple[list[int], list[Instruction]]] = {}
+        self._programs: dict[str, tuple[object, list[Instruction]]] = {}
         dtypes = (parameter.dtype for parameter in self.parameters())
         self._loss_dtype = reduce(torch.promote_types, dtypes, torch.float32).to_real()
         self.recording = Recording(self.device, record)
@@ -101,9 +107,9 @@ class Pipeline:
         or in a tuple or dict, or lists of ready micro-batches. The backwards run at `loss_scale`
         times the gradient, and `.grad` gets the result divided by it.
         """
-        with self._running(inputs, targets) as micro_batches, self._gradients.step():
+        with self._naming_faults(), self._gradients.step():
             with torch.enable_grad():
-                loss = self._run_program("step", micro_batches, loss_scale)
+                loss = self._run_program("step", inputs, targets, loss_scale)
             self._gradients.reduce(self.recording)
             totals = self._share(loss)
             self._gradients.scale(totals.grad_factor)
@@ -111,9 +117,8 @@ class Pipeline:
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Tensor:
         """Return the loss as `step` does, from the forwards alone, in evaluation mode."""
-        with self._running(inputs, targets) as micro_batches, torch.no_grad():
-            with in_eval_mode(self.stages.values()):
-                loss = self._run_program("evaluate", micro_batches, 1.0)
+        with self._naming_faults(), torch.no_grad(), in_eval_mode(self.stages.values()):
+            loss = self._run_program("evaluate", inputs, targets, 1.0)
             return self._share(loss).mean.to(self._loss_dtype)
 
     def parameters(self) -> list[nn.Parameter]:
@@ -163,37 +168,38 @@ class Pipeline:
         running = (runner.micro_batch for runner in self._shop.runners.values())
         return next((index for index in running if index is not None), None)
 
-    @contextmanager
-    def _running(self, inputs: Any, targets: Any) -> Iterator[dict[int, MicroBatch]]:
-        micro_batches = split_batch(inputs, targets, self.plan.setup.micro_batches)
-        self.recording = Recording(self.device, self.recording.timed)
-        with self._naming_faults():
-            yield micro_batches
-
     def _naming_faults(self) -> AbstractContextManager[None]:
         return naming_faults(str(self._groups), lambda: self.activity)
 
     def _run_program(
-        self, use: str, micro_batches: Mapping[int, MicroBatch], loss_scale: float | Tensor
+        self, use: str, inputs: Tree, targets: Tree, loss_scale: float | Tensor
     ) -> StepLoss:
         groups, shapes = self._groups, self._shapes[use]
-        program = self._program(use, list(micro_batches))
+        self.recording = Recording(self.device, self.recording.timed)
+        micro_batches = split_batch(
+            to_device(inputs, self.device) if 0 in self.stages else inputs,
+            to_device(targets, self.device) if self.plan.stages[-1].rank == self.rank else targets,
+            self.plan.setup.micro_batches,
+        )
         modes = [stage.training for stage in self.stages.values()]
         state = self._gradients.trainable, modes, torch.is_autocast_enabled(self.device.type)
-        first = next((job for job in program if isinstance(job, Job)), None)
-        with self.recording.during("meeting", f"waiting to start {first or use}", groups.pp.peers):
-            shapes.begin_step(micro_batches, state)
+        first = self.plan.jobs[self.rank][0]
+        with self.recording.during("meeting", f"waiting to start {first}", groups.pp.peers):
+            shapes.begin_step(inputs, micro_batches, state)
         with self.recording.during("meeting", "waiting for the other replicas", groups.dp.peers):
             loss = StepLoss(groups, self.plan.stages[-1].rank, micro_batches, loss_scale)
+        program = self._program(use, list(micro_batches), shapes.strict)
         wire, self._unchecked_wire = self._unchecked_wire, None
         passes = Passes(self._shop, program, micro_batches, shapes, loss, wire)
         Interpreter(self.plan, self._transport, passes, self.recording, shapes.strict).run(program)
         return loss
 
-    def _program(self, use: str, micro_batches: list[int]) -> list[Instruction]:
-        if use not in self._programs or self._programs[use][0] != micro_batches:
+    def _program(self, use: str, micro_batches: list[int], strict: bool) -> list[Instruction]:
+        if use not in self._programs or self._programs[use][0] != (micro_batches, strict):
             kept = instructions(self.plan, self.rank, set(micro_batches), use == "evaluate")
-            self._programs[use] = micro_batches, list(kept)
+            early = not strict and self._groups.backend.name == "gloo"
+            program = with_earlier_receives(kept) if early else list(kept)
+            self._programs[use] = (micro_batches, strict), program
         return self._programs[use][1]
 
     def _share(self, loss: StepLoss) -> Totals:

@@ -58,3 +58,8 @@ def with_leaves(kind: type[Leaf], tree: Tree, replacements: Sequence[object]) ->
 
 def layout_of(tree: Tree) -> Layout:
     return map_leaves(Tensor, TensorSpec.of, tree)
+
+
+def to_device(tree: Tree, device: torch.device) -> Tree:
+    """The host does not wait for a copy to a GPU."""
+    return map_leaves(Tensor, lambda own: own.to(device, non_blocking=device.type == "cuda"), tree)

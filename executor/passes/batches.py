@@ -1,5 +1,6 @@
 """Cuts a replica's batch into the plan's micro-batches."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -58,7 +59,9 @@ def _cut(inputs: Tree, targets: Tree, count: int) -> list[tuple[Tree, Tree]]:
     return list(zip(_pieces(inputs, count), _pieces(targets, count)))
 
 
-def _pieces(tree: Tree, count: int) -> list[Tree]:
+def _pieces(tree: Tree, count: int) -> Sequence[Tree]:
+    if isinstance(tree, Tensor):
+        return tree.tensor_split(count)
     split = [tensor.tensor_split(count) for tensor in leaves(Tensor, tree)]
     return [with_leaves(Tensor, tree, own) for own in zip(*split)] if split else [tree] * count
 

@@ -21,13 +21,23 @@ class Tape:
 
     def __init__(self) -> None:
         self._inlets: list[Tensor] = []
+        self._copies: list[Tensor] = []
         self._edges: list[GradientEdge] = []
         self._grad_specs: list[TensorSpec] = []
         self._seed: Tensor | None = None
 
-    def enter(self, received: Tree) -> Tree:
-        """Return the stage's input."""
-        return map_leaves(Tensor, self._track, received)
+    def enter(self, received: Tree, copies: bool) -> Tree:
+        """Return the stage's input. See `needed_copies`."""
+        return map_leaves(Tensor, self._copy if copies else self._track, received)
+
+    def needed_copies(self) -> bool:
+        """After the forward, say whether the stage changed a copy, or did not keep it.
+
+        Given a leaf in place of its copy, no layer could work in place, and the data would stay
+        until the backward. Most stages only read their input and save it, so they need no copy.
+        """
+        copies, self._copies = self._copies, []
+        return any(copy._version or copy._use_count() == 1 for copy in copies)
 
     def end_in(self, output: Tree) -> None:
         for tensor in leaves(Tensor, output):
@@ -65,18 +75,22 @@ class Tape:
                 allow_unreachable=True,
                 accumulate_grad=True,
             )
-        return _as_tree([_grad_of(inlet) for inlet in self._inlets])
+        return _as_tree([*map(_grad_of, self._inlets)])
 
     def _track(self, tensor: Tensor) -> Tensor:
-        """The gradient collects in a zero that is added to the input.
-
-        As a leaf itself, the input would stay until the backward, and no layer could work in place.
-        """
         if not tensor.requires_grad:
             return tensor
-        inlet = _zeros(tensor.shape, tensor.dtype, tensor.device).detach().requires_grad_()
-        self._inlets.append(inlet)
-        return tensor.detach() + inlet
+        self._inlets.append(tensor.detach().requires_grad_())
+        return self._inlets[-1]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """The leaf gives up its data, and only takes the gradient."""
+        if not tensor.requires_grad:
+            return tensor
+        inlet = self._track(tensor)
+        self._copies.append(inlet.clone())
+        inlet.data = _zeros(tensor.shape, tensor.dtype, tensor.device)
+        return self._copies[-1]
 
 
 @lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 Backwards start before the total count is known. So they take the gradient of each micro-batch's
 sum, times a guess at 1 / count that keeps 16-bit gradients in range, and the step's gradients are
-corrected once at its end. The count stays on the device throughout.
+corrected once at its end. On a GPU the count stays on the device throughout.
 """
 
 from collections.abc import Callable, Mapping
@@ -37,15 +37,14 @@ class StepLoss:
     ) -> None:
         self._groups = groups
         self._rank = rank
-        self._sum = torch.zeros((), device=groups.device)
-        self._count = self._sum.double()
-        self._host_count = 0.0
+        self._sum: Tensor | float = 0.0
+        self._count: Tensor | float = 0.0
         self._seeds: dict[tuple[int, torch.dtype], Tensor] = {}
         if rank == groups.pp.position:
             weight = sum(micro_batch.weight for micro_batch in micro_batches.values())
             # A power of two costs no precision.
             guess = 2.0 ** -max(0, self._over_replicas(weight).bit_length() - 1)
-            self._scale = self._count.new_full((), guess).mul_(loss_scale)
+            self._scale = self._zeros().add_(guess * loss_scale)
 
     def add(self, returned: object, weight: int) -> tuple[Tensor, Tensor]:
         """Count what `loss_fn` returned. Return the loss, and the gradient to start from."""
@@ -57,11 +56,8 @@ class StepLoss:
             raise InputError(f"loss_fn must return a scalar mean or (sum, count), not {found}.")
         if loss.dim():
             loss = loss.reshape(())
-        self._sum = torch.add(self._sum, loss.detach(), alpha=weight)
-        if isinstance(count, Tensor):
-            self._count.add_(count.detach().reshape(()))
-        else:
-            self._host_count += count
+        self._sum += _summand(loss) * weight
+        self._count += _summand(count) if isinstance(count, Tensor) else count
         if (weight, loss.dtype) not in self._seeds:
             self._seeds[weight, loss.dtype] = (self._scale * weight).to(loss.dtype)
         return loss, self._seeds[weight, loss.dtype]
@@ -70,17 +66,20 @@ class StepLoss:
         """Return the same totals on every rank. With nothing counted, loss and gradient are 0."""
         pp, dp = self._groups.pp, self._groups.dp
         if self._rank == pp.position:
-            sums = torch.stack([self._sum.double(), self._count + self._host_count])
+            sums = torch.stack([self._zeros().add_(own) for own in (self._sum, self._count)])
             if dp.size > 1:
                 dist.all_reduce(sums, group=dp.group)
             total, count = sums
             share = torch.where(count > 0, 1 / count, 0.0)
             totals = torch.stack([total * share, count, share / self._scale])
         else:
-            totals = self._count.new_empty(len(Totals._fields))
+            totals = self._zeros(len(Totals._fields))
         if pp.size > 1:
             dist.broadcast(totals, pp.ranks[self._rank], pp.group)
         return Totals(*totals)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self._groups.device)
 
     def _over_replicas(self, weight: int) -> int:
         if self._groups.dp.size == 1:
@@ -88,3 +87,8 @@ class StepLoss:
         total = torch.tensor([weight])
         dist.all_reduce(total, group=self._groups.dp.host_group)
         return int(total.tolist()[0])
+
+
+def _summand(scalar: Tensor) -> Tensor | float:
+    """On a CPU a number is cheaper to add than a tensor. On a GPU, reading it would be a wait."""
+    return scalar.item() if scalar.is_cpu else scalar.detach().double().reshape(())

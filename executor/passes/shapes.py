@@ -6,12 +6,10 @@ A step with an input that some rank has not seen runs in strict mode, whose head
 from collections.abc import Mapping
 from zlib import crc32
 
-import torch
-import torch.distributed as dist
-
+from pipeloom.executor.collectives import largest_of_all
 from pipeloom.executor.groups import Line
 from pipeloom.executor.passes.batches import MicroBatch
-from pipeloom.executor.trees import Layout, layout_of
+from pipeloom.executor.trees import Layout, Tree, layout_of
 from pipeloom.simulator.actions import Message
 from pipeloom.simulator.errors import InputError
 
@@ -28,20 +26,25 @@ class ShapeMemory:
         self._known: dict[str, _Layouts] = {}
         self._varying: set[str] = set()  # Inputs whose values, not shapes, decide the layouts.
         self._state: object = None
-        self._input_layouts: dict[int, Layout] = {}  # By micro-batch, as the next.
-        self._keys: dict[int, str] = {}
+        self._batch_layout: Layout = None  # Of the last step's inputs, which gave the next two.
+        self._keys: dict[int, str] = {}  # By micro-batch.
+        self._digest = 0
 
-    def begin_step(self, micro_batches: Mapping[int, MicroBatch], state: object) -> None:
+    def begin_step(
+        self, inputs: Tree, micro_batches: Mapping[int, MicroBatch], state: object
+    ) -> None:
         """Agree on the mode with the pipeline's other ranks.
 
         `state` is whatever else decides what this rank sends, such as its frozen parameters.
         """
         if state != self._state or len(self._known) > _MOST_REMEMBERED:
             self._state, self._known, self._varying = state, {}, set()
-        layouts = {index: layout_of(own.inputs) for index, own in micro_batches.items()}
-        if layouts != self._input_layouts:
-            self._input_layouts = layouts
-            self._keys = {index: repr(layout) for index, layout in layouts.items()}
+        if (layout := layout_of(inputs)) != self._batch_layout:
+            self._batch_layout = layout
+            self._keys = {
+                index: repr(layout_of(own.inputs)) for index, own in micro_batches.items()
+            }
+            self._digest = crc32(repr((self._purpose, self._keys)).encode())
         keys = set(self._keys.values())
         new = any(key not in self._known or key in self._varying for key in keys)
         self.strict = self._any_rank(new or self._always_strict)
@@ -65,12 +68,8 @@ class ShapeMemory:
         self._varying.add(key)
 
     def _any_rank(self, wants_strict: bool) -> bool:
-        if self._pipeline.size == 1:
-            return wants_strict
-        digest = crc32(repr((self._purpose, self._keys)).encode())
-        votes = torch.tensor([wants_strict, digest, -digest])
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._pipeline.host_group)
-        strict, highest, minus_lowest = votes.tolist()
+        votes = [wants_strict, self._digest, -self._digest]
+        strict, highest, minus_lowest = largest_of_all(votes, self._pipeline.host_group)
         if highest != -minus_lowest:
             raise InputError(
                 "the ranks of one pipeline were given batches of different shapes, or do not all "

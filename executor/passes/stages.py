@@ -5,7 +5,7 @@ The built-in model applies its own, and says so with the attribute `recomputes`.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pipeloom.executor.passes.deferring_linear import defer_linear_layers
+from pipeloom.executor.passes.loss import LossFunction
 from pipeloom.executor.trees import Tree
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.errors import InputError
@@ -36,7 +37,9 @@ class StageRunner:
     ) -> None:
         self.module = module
         self.micro_batch: int | None = None  # Set while the module computes.
-        self.precision: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Learnt in strict steps, which always copy: see `Tape.needed_copies`.
+        self.needs_copies = False
+        self._autocast: Callable[[], torch.autocast] | None = None
         self._built_in = hasattr(module, "recomputes")
         self._recomputes = plan.setup.recompute == "full"
         self._signature = inspect.signature(module.forward)
@@ -44,7 +47,7 @@ class StageRunner:
         if not self._built_in:
             _refuse_unusable(plan.setup)
             if dtype := _autocast_type(plan.setup, index, module):
-                self.precision = partial(torch.autocast, device.type, dtype)
+                self._autocast = partial(torch.autocast, device.type, dtype)
             jobs = plan.jobs[plan.stages[index].rank]
             if any(job.stage == index and job.kind == "I" for job in jobs):
                 defer_linear_layers(module)
@@ -55,12 +58,25 @@ class StageRunner:
             if parameter.dtype in _HALVES.values():
                 _keep_fp32_grad(parameter)
 
-    def forward(self, inputs: Tree, micro_batch: int) -> Tree:
+    def forward(
+        self, inputs: Tree, micro_batch: int, loss_fn: LossFunction | None, targets: Tree
+    ) -> Tree:
+        """Return the module's output, or with `loss_fn` what that makes of it."""
+        if self._autocast is None:
+            return self._forward(inputs, micro_batch, loss_fn, targets)
+        with self._autocast():
+            return self._forward(inputs, micro_batch, loss_fn, targets)
+
+    def _forward(
+        self, inputs: Tree, micro_batch: int, loss_fn: LossFunction | None, targets: Tree
+    ) -> Tree:
         if self._built_in:
-            return self.module(inputs, micro_batch=micro_batch)
-        if self._recomputes and torch.is_grad_enabled():
-            return checkpoint(self._call, inputs, micro_batch, use_reentrant=False)
-        return self._call(inputs, micro_batch)
+            output = self.module(inputs, micro_batch=micro_batch)
+        elif self._recomputes and torch.is_grad_enabled():
+            output = checkpoint(self._call, inputs, micro_batch, use_reentrant=False)
+        else:
+            output = self._call(inputs, micro_batch)
+        return output if loss_fn is None else loss_fn(output, targets)
 
     def _call(self, inputs: Tree, micro_batch: int) -> Tree:
         self.micro_batch = micro_batch

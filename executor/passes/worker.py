@@ -1,13 +1,12 @@
 """The computing of one step: forwards, backwards and their halves, and overlapped pairs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from pipeloom.executor.gradients.summing import Gradients
 from pipeloom.executor.interpreter import Fetch, Instruction
@@ -17,10 +16,10 @@ from pipeloom.executor.passes.loss import LossFunction, StepLoss
 from pipeloom.executor.passes.shapes import ShapeMemory
 from pipeloom.executor.passes.stages import StageRunner
 from pipeloom.executor.transport import Wire
-from pipeloom.executor.trees import Layout, Tree, layout_of, leaves, map_leaves
+from pipeloom.executor.trees import Layout, Tree, layout_of
 from pipeloom.executor.weight_grads import Deferred, WeightGrads
 from pipeloom.simulator.actions import Message
-from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.jobs import Job, Pair
 from pipeloom.simulator.plan import Plan
 
 
@@ -43,7 +42,6 @@ class Workshop:
     loss_fn: LossFunction
     weight_grads: WeightGrads
     gradients: Gradients
-    device: torch.device
 
 
 class Passes:
@@ -85,12 +83,16 @@ class Passes:
         if kind == "I":
             weight_grads.kept = self._deferred[stage, micro_batch] = []
         weight_grads.in_step = True
-        is_final = job == self._final_jobs[stage]
+        work = (
+            partial(self._backward, job, received, fetch)
+            if deferred is None
+            else partial(self._run_deferred, deferred)
+        )
         try:
-            with gradients.final_job(stage, deferred) if is_final else nullcontext():
-                if deferred is None:
-                    return self._backward(job, received, fetch)
-                return self._run_deferred(deferred)
+            if job != self._final_jobs[stage]:
+                return work()
+            with gradients.final_job(stage, deferred):
+                return work()
         finally:
             weight_grads.kept, weight_grads.in_step = None, False
 
@@ -101,11 +103,12 @@ class Passes:
             self._unfetched = received
             output, self._unfetched = paired.finish(), None
         else:
-            with runner.precision():
-                output = runner.forward(self._enter(job, received), micro_batch)
-                if stage == self._last_stage:
-                    output = self._apply_loss(micro_batch, output)
+            loss_fn = self._shop.loss_fn if stage == self._last_stage else None
+            targets = self._micro_batches[micro_batch].targets
+            output = runner.forward(self._enter(job, received), micro_batch, loss_fn, targets)
         tape = self._tapes[stage, micro_batch]
+        if self._shapes.strict or runner.needs_copies:
+            runner.needs_copies |= tape.needed_copies()
         if not torch.is_grad_enabled():
             del self._tapes[stage, micro_batch]
         if stage == self._last_stage:
@@ -114,28 +117,33 @@ class Passes:
         tape.end_in(output)
         if stage + 1 not in self._shop.runners:
             self._shapes.note(Message(stage, "F", micro_batch), layout_of(output))
-            self._check_replicated(output)
+            if self._wire:
+                self._wire.check_replicated(output)
         return output
 
     def _enter(self, forward: Job, received: Tree) -> Tree:
         stage, _, micro_batch = forward
         tape = self._tapes[stage, micro_batch] = Tape()
         if stage == 0:
-            return self._on_device(self._micro_batches[micro_batch].inputs)
+            return self._micro_batches[micro_batch].inputs
         if self._shapes.strict and stage - 1 not in self._shop.runners:
             self._shapes.note(Message(stage - 1, "F", micro_batch), layout_of(received))
-        return tape.enter(received)
+        return tape.enter(received, self._shapes.strict or self._shop.runners[stage].needs_copies)
 
     def _apply_loss(self, micro_batch: int, output: Tree) -> object:
-        return self._shop.loss_fn(output, self._on_device(self._micro_batches[micro_batch].targets))
+        return self._shop.loss_fn(output, self._micro_batches[micro_batch].targets)
 
     def _backward(self, job: Job, grads: Tree, fetch: Fetch) -> Tree:
         tape = self._tapes.pop((job.stage, job.micro_batch))
-        with self._overlap(job, fetch) if tape.has_backward else nullcontext():
+        pair = self._shop.plan.pairs.get(job)
+        if pair and pair.forward.micro_batch in self._micro_batches and tape.has_backward:
+            with self._overlap(pair, fetch):
+                input_grads = tape.backward(grads)
+        else:
             input_grads = tape.backward(grads)
         self._shop.gradients.unshare_new_grads(job.stage)
-        if job.stage - 1 not in self._shop.runners:
-            self._check_replicated(input_grads)
+        if self._wire and job.stage - 1 not in self._shop.runners:
+            self._wire.check_replicated(input_grads)
         return input_grads
 
     def _run_deferred(self, deferred: list[Deferred]) -> None:
@@ -144,10 +152,7 @@ class Passes:
             while deferred:  # Each layer's tensors go as soon as it is done.
                 self._shop.weight_grads.run(deferred.pop())
 
-    def _overlap(self, backward: Job, fetch: Fetch) -> AbstractContextManager[object]:
-        pair = self._shop.plan.pairs.get(backward)
-        if pair is None or pair.forward.micro_batch not in self._micro_batches:
-            return nullcontext()
+    def _overlap(self, pair: Pair, fetch: Fetch) -> AbstractContextManager[object]:
         stage, _, micro_batch = pair.forward
 
         def fetch_input() -> Tree:
@@ -160,18 +165,4 @@ class Passes:
         module: Any = self._shop.runners[stage].module
         paired: PairedForward = module.pair_with(pair, fetch_input, then=then)
         self._paired[stage, micro_batch] = paired
-        return paired.under_backward(self._shop.runners[backward.stage].module)
-
-    def _on_device(self, tree: Tree) -> Tree:
-        return map_leaves(Tensor, self._move, tree)
-
-    def _move(self, tensor: Tensor) -> Tensor:
-        device = self._shop.device
-        if tensor.device == device:
-            return tensor
-        return tensor.to(device, non_blocking=device.type == "cuda")
-
-    def _check_replicated(self, outgoing: Tree) -> None:
-        if self._wire is not None:
-            for tensor in leaves(Tensor, outgoing):
-                self._wire.check_replicated(tensor)
+        return paired.under_backward(self._shop.runners[pair.backward.stage].module)

@@ -17,7 +17,7 @@ from pipeloom.executor.training.checkpoint import load_slots
 from pipeloom.executor.training.run import Run, Verification
 from pipeloom.executor.training.slots import Slot, slots_of_stages, whole_shapes
 from pipeloom.executor.training.workload import Workload, make_workload
-from pipeloom.executor.trees import map_leaves
+from pipeloom.executor.trees import to_device
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.scenario import DType
 
@@ -88,7 +88,7 @@ def _accumulate(
     workload.seed_step(stages.values(), first)
     numbers = range(first, first + setup.global_batch_size)
     batch = read_batch(workload.dataset, run.settings.seed, numbers)
-    inputs, targets = map_leaves(Tensor, lambda tensor: tensor.to(device), batch)
+    inputs, targets = to_device(batch, device)
     micro_batches = split_batch(inputs, targets, setup.dp * setup.micro_batches)
     # Near the mean's own factor, so that 16-bit gradients stay in range.
     weights = sum(micro_batch.weight for micro_batch in micro_batches.values())
@@ -96,11 +96,9 @@ def _accumulate(
     total_count = 0.0
     for index, (values, target, weight) in micro_batches.items():
         for runner in runners:
-            with runner.precision():
-                values = runner.forward(values, index)
-        with runners[-1].precision():
-            returned = workload.loss_fn(values, target)
-        loss, count = returned if isinstance(returned, tuple) else (returned * weight, weight)
+            loss_fn = workload.loss_fn if runner is runners[-1] else None
+            values = runner.forward(values, index, loss_fn, target)
+        loss, count = values if isinstance(values, tuple | list) else (values * weight, weight)
         if loss.requires_grad:
             (loss * scale).backward()
         total_count += float(count)

@@ -4,7 +4,7 @@ Messages on a link match by their order. Nothing here relies on tags or on a sen
 and nothing synchronises the device: on NCCL a wait only orders the current stream.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -35,27 +35,39 @@ class Incoming(NamedTuple):
 class Transfer:
     """A posted send or receive. It must be awaited, and holds its buffers until then."""
 
-    def __init__(self, peer: int = -1, layout: Layout = None, wire: Wire | None = None) -> None:
-        self.works: list[Work] = []
-        self.buffers: list[Tensor] = []
+    def __init__(
+        self,
+        peer: int = -1,
+        buffers: Sequence[Tensor] = (),
+        post: Callable[[Tensor], Work] | None = None,
+        layout: Layout = None,
+        wire: Wire | None = None,
+    ) -> None:
+        """Call `post` on each buffer that is not empty. A receive has a `layout` and a `wire`."""
+        self.buffers = buffers
         self._peer = peer  # In the world.
         self._layout = layout
         self._wire = wire  # Set until a receive has been unpacked.
         self._received: Tree = None
+        try:
+            self._works = [*map(post, filter(Tensor.numel, buffers))] if post else []
+        except RuntimeError as error:
+            raise PeerError(peer, error) from error
 
     def wait(self) -> Tree:
         """Return what was received, or None for a send."""
         # On gloo, a second wait for the same work never returns.
-        works, self.works = self.works, []
+        works, self._works = self._works, []
         try:
             for work in works:
                 work.wait()
         except RuntimeError as error:
             raise PeerError(self._peer, error) from error
-        buffers, self.buffers = self.buffers, []
-        if self._wire is not None:
-            tensors = [*map(self._wire.unpack, buffers, leaves(TensorSpec, self._layout))]
-            self._received, self._wire = with_leaves(TensorSpec, self._layout, tensors), None
+        buffers, self.buffers = self.buffers, ()
+        wire, self._wire = self._wire, None
+        if wire is not None:
+            tensors = [*map(wire.unpack, buffers, leaves(TensorSpec, self._layout))]
+            self._received = with_leaves(TensorSpec, self._layout, tensors)
         return self._received
 
 
@@ -85,21 +97,25 @@ class Transport:
 
         A header goes ahead of each message, so the peers must be in `exchange` too.
         """
+        headers: list[Transfer] = []
         started: dict[int, Transfer] = {}
         by_source: dict[int | None, dict[int, Incoming]] = {}
         for index in self._launch_order(parts):
             if isinstance(part := parts[index], Outgoing):
-                started[index] = self._start(part, with_header=True)
+                headers.append(self._send_header(part))
+                started[index] = self._start(part)
             else:
                 by_source.setdefault(part.peer, {})[index] = part
 
         def accept(incoming: dict[int, Incoming]) -> None:
             for index, part in incoming.items():
-                started[index] = self._start(part, with_header=True)
+                started[index] = self._start(part._replace(layout=self._receive_header(part)))
 
         # One sender may be unable to start until another is through, so none may come first.
         with ThreadPoolExecutor(max(1, len(by_source))) as threads:
             list((threads.map if len(by_source) > 1 else map)(accept, by_source.values()))
+        for header in headers:
+            header.wait()
         return [started[index].wait() for index in range(len(parts))]
 
     def _launch_order(self, parts: Sequence[Outgoing | Incoming]) -> list[int]:
@@ -112,43 +128,33 @@ class Transport:
 
         return sorted(range(len(parts)), key=ends)
 
-    def _start(self, part: Outgoing | Incoming, with_header: bool = False) -> Transfer:
-        if part.peer is None:
+    def _start(self, part: Outgoing | Incoming) -> Transfer:
+        peer, wire = part.peer, self.wire
+        if peer is None:
             return Transfer()
         if isinstance(part, Outgoing):
-            return self._send(part.peer, part, with_header)
-        layout = self._verified_layout(part.peer, part) if with_header else part.layout
-        return self._receive(part.peer, layout)
+            packed = [*map(wire.pack, leaves(Tensor, part.tree))]
+            return Transfer(self._world_ranks[peer], packed, self._links[self.rank, peer].send)
+        buffers = [*map(wire.buffer, leaves(TensorSpec, part.layout))]
+        receive = self._links[peer, self.rank].receive
+        return Transfer(self._world_ranks[peer], buffers, receive, part.layout, wire)
 
-    def _send(self, peer: int, part: Outgoing, with_header: bool) -> Transfer:
-        transfer, ends = Transfer(self._world_ranks[peer]), (self.rank, peer)
-        header = header_tensors(str(part.identity), layout_of(part.tree)) if with_header else []
-        packed = [self.wire.pack(tensor) for tensor in leaves(Tensor, part.tree) if tensor.numel()]
-        transfer.buffers = header + packed
-        try:
-            transfer.works += map(self._header_links[ends].send, header)
-            transfer.works += map(self._links[ends].send, packed)
-        except RuntimeError as error:
-            raise PeerError(self._world_ranks[peer], error) from error
-        return transfer
+    def _send_header(self, part: Outgoing) -> Transfer:
+        if part.peer is None:
+            return Transfer()
+        header = header_tensors(str(part.identity), layout_of(part.tree))
+        send = self._header_links[self.rank, part.peer].send
+        return Transfer(self._world_ranks[part.peer], header, send)
 
-    def _receive(self, peer: int, layout: Layout) -> Transfer:
-        transfer = Transfer(self._world_ranks[peer], layout, self.wire)
-        transfer.buffers = [self.wire.buffer(spec) for spec in leaves(TensorSpec, layout)]
-        link = self._links[peer, self.rank]
+    def _receive_header(self, part: Incoming) -> Layout:
+        """Return the message's layout, if it is the message that `part` expects."""
+        if part.peer is None:
+            return None
+        sender = self._world_ranks[part.peer]
         try:
-            transfer.works = [link.receive(buffer) for buffer in transfer.buffers if buffer.numel()]
+            identity, layout = receive_header(self._header_links[part.peer, self.rank])
         except RuntimeError as error:
-            raise PeerError(self._world_ranks[peer], error) from error
-        return transfer
-
-    def _verified_layout(self, peer: int, part: Incoming) -> Layout:
-        try:
-            identity, layout = receive_header(self._header_links[peer, self.rank])
-        except RuntimeError as error:
-            raise PeerError(self._world_ranks[peer], error) from error
+            raise PeerError(sender, error) from error
         if identity != str(part.identity):
-            raise RunError(
-                f"rank {self._world_ranks[peer]} sent {identity} in place of {part.identity}."
-            )
+            raise RunError(f"rank {sender} sent {identity} in place of {part.identity}.")
         return layout

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeloom.executor.collectives import all_gather_single
 from pipeloom.executor.groups import Groups
-from pipeloom.executor.trees import TensorSpec
+from pipeloom.executor.trees import TensorSpec, Tree, leaves
 from pipeloom.simulator.errors import InputError
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -58,8 +58,12 @@ class Wire:
                 tensor = self._gathered(tensor, spec.shape)
         return tensor.requires_grad_() if spec.requires_grad else tensor
 
-    def check_replicated(self, tensor: Tensor) -> None:
-        """Refuse a tensor that scattering would change. This waits for the device."""
+    def check_replicated(self, tree: Tree) -> None:
+        """Refuse tensors that scattering would change. This waits for the device."""
+        for tensor in leaves(Tensor, tree):
+            self._check_replicated(tensor)
+
+    def _check_replicated(self, tensor: Tensor) -> None:
         if not self._is_scattered(tensor.numel(), tensor.dtype):
             return
         whole = tensor.detach().float().contiguous()

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeloom.executor.parallel import vocab
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
@@ -34,10 +33,12 @@ class _Ops(TorchDispatchMode):
 def _ops_of_a_later_step(run):
     trainer = Trainer(world_of_pool(), run)
     trainer.step(1)
-    # The range check reads its result on a CPU only.
-    with mock.patch.object(vocab, "_check_range"), _Ops() as ops:
-        trainer._add_gradients(loss_scale=8.0)
+    expected = trainer._add_gradients(loss_scale=8.0)
+    # Code that reads a value only where that is free now takes its other branch.
+    with mock.patch.object(torch.Tensor, "is_cpu", False), _Ops() as ops:
+        loss = trainer._add_gradients(loss_scale=8.0)
         trainer.optimizer.step(lr=0.01)
+    torch.testing.assert_close(loss, expected)
     return ops.names
 
 

@@ -1,10 +1,11 @@
 """Any valid plan gives one process's gradients."""
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import pytest
 
+from pipeloom.executor.interpreter import instructions, with_earlier_receives
 from pipeloom.simulator.actions import Fused, Receive, Send
 from pipeloom.simulator.checker import check_plan
 from pipeloom.simulator.drafting import draft_jobs
@@ -60,6 +61,30 @@ def test_random_plans_match_with_replicas():
 def test_every_named_schedule_matches():
     plans = [plan_of(pp=3, micro_batches=6, schedule=name) for name in SCHEDULES]
     run_on_ranks(3, _all_match, plans)
+
+
+@pytest.mark.parametrize("forward_only", [False, True])
+def test_gloos_receives_move_a_little_earlier_and_keep_each_links_order(forward_only):
+    def jobs_before(program):
+        counts = accumulate(isinstance(instruction, Job) for instruction in program)
+        return dict(zip(program, counts))
+
+    def receives_from(peer, program):
+        parts = (part for own in program if not isinstance(own, Job) for part in own)
+        return [part for part in parts if isinstance(part, Receive) and part.peer == peer]
+
+    moves = set()
+    for seed in range(30):
+        plan = _with_fused_transfers(random_plan(seed)) if seed % 3 == 0 else random_plan(seed)
+        for rank in range(plan.setup.pp):
+            planned = [*instructions(plan, rank, range(plan.setup.micro_batches), forward_only)]
+            early = with_earlier_receives(planned)
+            was, now = jobs_before(planned), jobs_before(early)
+            assert len(early) == len(planned)
+            moves |= {was[instruction] - now[instruction] for instruction in planned}
+            for peer in range(plan.setup.pp):
+                assert receives_from(peer, early) == receives_from(peer, planned)
+    assert moves == {0, 1, 2}
 
 
 def test_auto_plans_match():

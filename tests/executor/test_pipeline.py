@@ -218,6 +218,32 @@ def test_in_place_layers_and_unused_parameters(dp):
     run_on_ranks(2 * dp, _odd_layers, plan_of(pp=2, dp=dp, micro_batches=2, schedule="ZBV"))
 
 
+def _inputs_alive_at_each_forward(plan, first_layer):
+    """Return how many received inputs stage 1 still holds, and whether it gets them uncopied."""
+    pipeline = Pipeline(plan, lambda _: nn.Sequential(first_layer, mlp(0)), squared_error)
+    storages, alive, leaves = [], [], set()
+
+    def count(module, inputs):
+        alive.append(sum(ref() is not None for ref in storages))
+        storages.append(weakref.ref(inputs[0].untyped_storage()))
+        leaves.add(inputs[0].is_leaf)
+
+    pipeline.step(*batch(3))
+    pipeline.stages[pipeline.rank].register_forward_pre_hook(count)
+    pipeline.step(*batch(3))
+    return alive, leaves
+
+
+@pytest.mark.parametrize(
+    ("first_layer", "expected"),
+    [(nn.Linear(WIDTH, WIDTH), ([0, 1, 2], {True})), (nn.Tanh(), ([0, 0, 0], {False}))],
+    ids=["saved", "not saved"],
+)
+def test_an_input_is_copied_only_if_that_lets_it_go_early(first_layer, expected):
+    plan = plan_of(pp=2, micro_batches=3, schedule="FThenB")
+    assert run_on_ranks(2, _inputs_alive_at_each_forward, plan, first_layer)[1] == expected
+
+
 class AddsPositions(nn.Linear):
     """Autograd gives both tables a view of the very gradient that W and the next rank need."""
 
@@ -274,7 +300,7 @@ def test_e13_live_logits_and_buffers_do_not_grow_with_the_micro_batches():
 
 def test_a_sent_activation_is_freed_long_before_its_backward():
     plan = plan_of(pp=2, micro_batches=16, schedule="FThenB")
-    assert run_on_ranks(2, _most_alive, plan)[0] <= 2
+    assert run_on_ranks(2, _most_alive, plan)[0] <= 3  # Of 16.
 
 
 def _evaluation(plan):
