@@ -20,7 +20,8 @@ from tests.api.load import CLIENTS, mixed_round
 from tests.api.serving import resident_mib, serving
 
 HEALTH_TARGET_MS = 100
-GROWTH_TARGET = 0.05  # What the allocator may add or give back without a leak.
+CACHE_FILLING_REQUESTS = 3000
+GROWTH_TARGET = 0.02  # What the allocator may add or give back without a leak.
 LARGE_SEARCH = {"model": "llama3-70b", "global_batch_size": 1024}
 
 
@@ -58,8 +59,21 @@ def during_a_search(client):
     return met
 
 
+def fill_caches(server):
+    """Workers remember the costs of their latest models. Filling that looks like a leak."""
+
+    def send(number):
+        scenario = {"model": "llama3-8b", "tp": 4, "micro_batches": 1, "seq_len": 5000 + number}
+        server.client.post("/v1/simulate", json=scenario).raise_for_status()
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        list(threads.map(send, range(CACHE_FILLING_REQUESTS)))
+    workers_mib = resident_mib(server.descendants())
+    print(f"With their caches full, the quick workers hold {workers_mib:.1f} MiB")
+
+
 def under_load(server, count, rounds):
-    print(f"{CLIENTS} clients, {count:,} mixed requests a round. The first starts the workers:")
+    print(f"{CLIENTS} clients, {count:,} mixed requests a round. The first starts the slow lane:")
     errors, totals_mib = 0, []
     for number in range(1, rounds + 1):
         answers, round_ms = timed_ms(mixed_round, server.client, count, seed=number)
@@ -92,6 +106,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
         met = [during_a_search(server.client)]
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
+        fill_caches(server)
         met.append(under_load(server, arguments.requests, max(2, arguments.rounds)))
     sys.exit(0 if all(met) else 1)
 

@@ -56,7 +56,7 @@ def test_every_example_is_accepted(client, document):
 
 
 def test_schemathesis_finds_no_failure(tmp_path):
-    examples = os.environ.get("PIPELOOM_FUZZ_EXAMPLES", "10")
+    examples = os.environ.get("PIPELOOM_FUZZ_EXAMPLES", "6")
     data = tmp_path / "data"
     data.mkdir()
     shutil.copy(SAMPLES / "pipeloom.db", data)

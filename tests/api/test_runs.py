@@ -142,14 +142,11 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
     with ThreadPoolExecutor() as threads, serving(tmp_path) as server:
         client, plan_id = server.client, store_plan(server.client)
         one_rank = store_plan(client, TIMES | {"pp": 1})
-        finished = path_of(rehearse(client, one_rank, 2))
         in_flight = path_of(rehearse(client, plan_id, ENDLESS_STEPS, "in flight"))
         queued = path_of(rehearse(client, one_rank, 2, "queued"))
         search = threads.submit(client.post, "/v1/search?gpus=2", json={"model": "pipe.json"})
         wait_for_a_step(client, in_flight)
-        kept = [f"/v1/plans/{plan_id}", finished, f"{finished}/timeline", f"{finished}/log"]
-        before = [client.get(path).text for path in kept]
-        assert client.get(finished).json()["status"] == "succeeded"
+        plan = client.get(f"/v1/plans/{plan_id}").json()
         processes = server.descendants()
         assert len(processes) >= 6  # Two workers, the run and its keeper, and two ranks.
 
@@ -159,11 +156,17 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
 
     with serving(tmp_path) as server:
         client = server.client
-        assert [client.get(path).text for path in kept] == before
+        assert client.get(f"/v1/plans/{plan_id}").json() == plan
         *steps, (_, _, run) = events(client, in_flight)
         assert steps
         assert run["status"] == "interrupted"
         assert path_of(rehearse(client, plan_id, ENDLESS_STEPS, "in flight")) == in_flight
         assert path_of(rehearse(client, one_rank, 2, "queued")) == queued
         assert list(events(client, queued))[-1][2]["status"] == "succeeded"
-        assert len(client.get("/v1/runs").json()["items"]) == 3
+        assert len(client.get("/v1/runs").json()["items"]) == 2
+        kept = ["/v1/runs", queued, f"{queued}/timeline", f"{queued}/log"]
+        before = [client.get(path).text for path in kept]
+        server.process.kill()
+
+    with serving(tmp_path) as server:
+        assert [server.client.get(path).text for path in kept] == before

@@ -74,7 +74,7 @@ def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):
 
 
 def test_sixteen_clients_see_no_error_and_the_server_does_not_grow(server):
-    mixed_round(server.client, 200, seed=0)
+    mixed_round(server.client, 100, seed=0)
     before_mib = resident_mib({server.process.pid})
     answers = mixed_round(server.client, 1000, seed=1)
     assert [answer.reply.text for answer in answers if answer.reply.is_error] == []

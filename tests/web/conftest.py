@@ -22,22 +22,33 @@ def server(tmp_path_factory, token):
 
 
 @pytest.fixture(scope="session")
-def browser():
+def tab():
+    """Tests share it, since a new tab takes three times as long to load as an old one."""
     expect.set_options(timeout=PATIENCE_MS)
-    with chromium() as started:
-        yield started
+    with chromium() as browser:
+        tab = browser.new_page(viewport=LAPTOP)
+        tab.set_default_timeout(PATIENCE_MS)
+        yield tab
 
 
 @pytest.fixture
-def page(browser, server):
+def page(tab, server):
+    tab.context.set_offline(False)
+    tab.emulate_media(color_scheme="light")
+    tab.mouse.move(0, 0)
+    tab.goto(f"{server.url}/static/icon.svg")
+    tab.evaluate("sessionStorage.clear(); localStorage.clear()")
     errors, requested = [], []
-    page = browser.new_page(viewport=LAPTOP)
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    page.on("console", lambda line: line.type in ("error", "warning") and errors.append(line.text))
-    page.on("request", lambda request: requested.append(request.url))
-    yield page
-    page.close()
+    listeners = {
+        "pageerror": lambda error: errors.append(error.stack),
+        "console": lambda line: line.type in ("error", "warning") and errors.append(line.text),
+        "request": lambda request: requested.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert [error for error in errors if not error.startswith(REFUSAL)] == []
     own = (f"{server.url}/", f"blob:{server.url}/", "file:", "data:")
     assert [url for url in requested if not url.startswith(own)] == []
@@ -45,5 +56,5 @@ def page(browser, server):
 
 @pytest.fixture
 def dashboard(page, server, token):
-    page.add_init_script(f"sessionStorage.setItem('pipeloom.token', '{token}')")
+    page.evaluate("token => sessionStorage.setItem('pipeloom.token', token)", token)
     return Dashboard(page, server.url)

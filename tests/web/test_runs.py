@@ -24,7 +24,8 @@ def test_a_rehearsal_shows_measured_over_predicted(dashboard, page):
 
 
 def test_the_loss_arrives_step_by_step_until_the_run_is_cancelled(dashboard, page):
-    dashboard.open(model="tiny", device="cpu", seq_len=16, micro_batches=1, view="runs")
+    described = {"base": "cpu"}  # A preset would be profiled first.
+    dashboard.open(model="tiny", device=described, seq_len=16, micro_batches=1, view="runs")
     page.get_by_label("Steps").fill("100000")
     page.get_by_role("button", name="Train").click()
     expect(page.locator(".run")).to_contain_text("of 100000 · loss")

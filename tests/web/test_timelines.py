@@ -86,18 +86,19 @@ def test_figures_follow_the_theme_and_the_critical_path_can_be_hidden(dashboard,
     dashboard.open(**P7, show="1F1B")
     plot = dashboard.chart("1F1B").locator(".plot")
 
-    def backgrounds():
+    def backgrounds(theme):
+        expect(page.locator("html")).to_have_attribute("data-theme", theme)
         dashboard.next_frame()
         card = page.locator(".stack:visible").evaluate("card => getComputedStyle(card).background")
         paper = plot.evaluate("plot => plot.layout.paper_bgcolor")
         assert card.startswith(paper)
         return paper
 
-    light = backgrounds()
+    light = backgrounds("light")
     page.emulate_media(color_scheme="dark")
-    assert backgrounds() != light
+    assert backgrounds("dark") != light
     page.get_by_role("button", name="Light").click()
-    assert backgrounds() == light
+    assert backgrounds("light") == light
 
     names = "plot => plot.data.map(({name}) => name)"
     assert "critical" in plot.evaluate(names)
