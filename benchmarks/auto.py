@@ -79,17 +79,23 @@ def random_cases(count: int) -> Iterator[bool]:
 
 def random_case(dice: Random) -> tuple[str, dict[str, Any]]:
     pp = dice.choice((4, 6, 8))
-    micro_batches, cap = pp * dice.choice((2, 3)), dice.choice((pp - 1, pp, pp * 3 // 2, 2 * pp))
-    slow = dice.randrange(pp)
+    micro_batches = dice.randint(2 * pp, 3 * pp)
+    cap = dice.choice((pp - 1, pp, pp * 3 // 2, 2 * pp))
+    slow, factor = dice.randrange(pp), dice.uniform(1.1, 1.5)
     kinds = {
-        "one slow stage": ([1.4 if stage == slow else 1.0 for stage in range(pp)], 0.5),
+        "one slow stage": ([factor if stage == slow else 1.0 for stage in range(pp)], 0.5),
+        "heavy last stage": ([1.0] * (pp - 1) + [factor], 0.5),
         "uneven stages": ([dice.uniform(0.8, 1.25) for _ in range(pp)], 0.5),
         "slow link": ([1.0] * pp, dice.choice((3.0, 5.0))),
     }
     kind = dice.choice(list(kinds))
     factors, p2p_ms = kinds[kind]
-    times = {"forward_ms": 10, "backward_input_ms": 11, "backward_weight_ms": 8}
-    costs = {key: [round(ms * factor, 1) for factor in factors] for key, ms in times.items()}
+    times = {
+        "forward_ms": 10,
+        "backward_input_ms": dice.uniform(9, 13),
+        "backward_weight_ms": dice.uniform(6, 10),
+    }
+    costs = {key: [round(ms * each, 1) for each in factors] for key, ms in times.items()}
     return f"{kind}, pp={pp}, m={micro_batches}, cap={cap}", {
         "schedule": "Auto",
         "pp": pp,

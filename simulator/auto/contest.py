@@ -12,7 +12,7 @@ from pipeloom.simulator.costs.step import StageCost, StepCosts
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.jobs import JobLists
 from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.overlap.pairing import add_pairs
+from pipeloom.simulator.overlap.pairing import add_pairs, may_pair, pairable
 from pipeloom.simulator.scoring import score
 
 
@@ -37,8 +37,8 @@ class Contest:
         self.problem = make_problem(placement, limit_gib)
         self.best = Entry(self, placement, inf, [inf])
         self._solver_bound_ms = 0.0
-        setup = placement.setup
-        self._takes_pairs = setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
+        self._takes_pairs = may_pair(placement.setup)
+        self._finalists: list[Entry] = []
 
     def enter(self, jobs: JobLists) -> Entry | None:
         """Return the order's entry, unless it is over the limit."""
@@ -50,8 +50,10 @@ class Contest:
     def final(self, entry: Entry, leader: Entry | None) -> Entry:
         """Give an entry its pairs, and return it or the leader, whichever is better."""
         if self._takes_pairs:
-            if leader and score(replace(entry.draft, costs=self._compute_costs)) > leader.step_ms:
+            had_its_turn = any(entry is other for other in self._finalists)
+            if leader and (had_its_turn or self._paired_floor_ms(entry.draft) > leader.step_ms):
                 return leader
+            self._finalists.append(entry)
             entry = self._judge(add_pairs(entry.draft)) or entry
         return leader if leader and leader.standing <= entry.standing else entry
 
@@ -69,6 +71,12 @@ class Contest:
             return self.bound_ms
         hidden = replace(self.placement, costs=self._compute_costs)
         return lower_bound_ms(make_problem(hidden, self._limit_gib))
+
+    def _paired_floor_ms(self, draft: Draft) -> float:
+        """Return the step's time if every job that could be in a pair had no collectives."""
+        hidden = self._compute_costs
+        least_ms = {job: hidden.job_ms(job) for jobs in draft.jobs for job in pairable(jobs)}
+        return score(replace(draft, costs=replace(draft.costs, measured_ms=least_ms)))
 
     def _judge(self, draft: Draft) -> Entry | None:
         peaks = peak_memory_gib(draft)

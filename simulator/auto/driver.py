@@ -28,7 +28,7 @@ from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.setup import Setup
 
 _ROUNDING = 1e-9
-_CLOSE_ENOUGH = 1e-4  # A gap that is not worth anyone's wait.
+_CLOSE_ENOUGH = 1e-6  # A gap that is not worth anyone's wait.
 _ALWAYS_TRIED_JOBS = 10_000  # Up to here, the heuristic has one try whatever the budget.
 _SOLVER_JOBS = 2_000  # Past this, the heuristic makes better use of the time.
 _HEURISTIC_JOBS_PER_S = 40_000  # Per second of budget; a quarter of it, when the solver follows.

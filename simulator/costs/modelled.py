@@ -36,15 +36,16 @@ def price_modelled(setup: Setup, stages: Sequence[Stage]) -> StepCosts:
     shares = _shares(setup, stages)
     ends = pp_group(setup, stages[0].rank, stages[-1].rank)
     rank_costs = {share: _rank_cost(setup, work, blocks, share, ends) for share in set(shares)}
-    links = [pp_group(setup, before.rank, after.rank) for before, after in pairwise(stages)]
-    link_ms = {link: transfer_us(setup, work, link) / 1e3 for link in set(links)}
+    hops = list(pairwise(stage.rank for stage in stages))
+    links = {hop: pp_group(setup, *hop) for hop in set(hops)}
+    link_ms = {link: transfer_us(setup, work, link) / 1e3 for link in set(links.values())}
     return StepCosts(
         stages=tuple(
             stage_cost(blocks, len(stage.layers), stage.has_embedding, stage.has_head)
             for stage in stages
         ),
         ranks=tuple(rank_costs[share] for share in shares),
-        transfer_ms=tuple(link_ms[link] for link in links),
+        transfer_ms=tuple(link_ms[links[hop]] for hop in hops),
         links_queue=True,
         reserve_gib=reserve_gib(setup),
         sources=blocks.sources,

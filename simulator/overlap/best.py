@@ -7,7 +7,8 @@ bound drops those that cannot beat simple alternation, which leaves a narrow ban
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from pipeloom.simulator.jobs import Cuts
@@ -20,14 +21,9 @@ _STATE_BUDGET = 30_000
 _FEWEST_STATES = 32
 
 
-class _State(NamedTuple):
-    compute_us: float
-    backward_us: float
-    forward_us: float
-    cut: tuple[int, int] | None  # The last cuts on the way here, backward then forward.
-    before: "_State | None"
-
-
+# When the compute stream, the backward and the forward are free; the last cuts on the way here,
+# backward then forward; and the state before those. A named tuple would take far longer to make.
+_State = tuple[float, float, float, tuple[int, int] | None, "_State | None"]
 Row = dict[int, list[_State]]  # By the number of forward ops issued.
 
 
@@ -38,7 +34,7 @@ def best_cuts(lists: OpLists) -> Cuts:
     if not stops or not lists.forward:
         return fallback
     search = _Search(lists, ceiling_us=time_pair(lists, fallback).end_us - _TOLERANCE_US)
-    row: Row = {0: [_State(0.0, 0.0, 0.0, None, None)]}
+    row: Row = {0: [(0.0, 0.0, 0.0, None, None)]}
     for start, stop in pairwise((0, *stops, len(lists.backward))):
         row = search.issue_backward(row, start, stop)
         row = search.issue_forward(row, stop)
@@ -58,9 +54,9 @@ def _cuts_of(last: _State) -> Cuts:
     found: list[tuple[int, int]] = []
     state: _State | None = last
     while state is not None:
-        if state.cut is not None:
-            found.append(state.cut)
-        state = state.before
+        cut, state = state[3:]
+        if cut is not None:
+            found.append(cut)
     found.reverse()
     # A cut where the forward did not advance changes nothing.
     kept = [cut for before, cut in pairwise([(0, 0), *found]) if cut[1] > before[1]]
@@ -96,23 +92,25 @@ class _Search:
 
     def issue_backward(self, row: Row, start: int, stop: int) -> Row:
         """Issue one more backward segment from the most promising states."""
-        slowdown = self._lists.slowdown
-        candidates = []
+        ops, slowdown = self._lists.backward[start:stop], self._lists.slowdown
+        candidates: list[tuple[float, int, _State]] = []
         for issued, states in row.items():
+            cut = (start, issued) if start else None
+            following: list[_State] = []
             for state in states:
                 compute_us, backward_us, forward_us, _, _ = state
-                for op in self._lists.backward[start:stop]:
+                for op in ops:
                     compute_us, backward_us = issue(
                         op, compute_us, backward_us, forward_us, slowdown
                     )
-                cut = (start, issued) if start else None
-                after = _State(compute_us, backward_us, max(forward_us, compute_us), cut, state)
-                candidates.append((self._floor_us(after, stop, issued), issued, after))
-        candidates.sort(key=lambda candidate: candidate[0])
-        following: Row = {}
+                forward_us = forward_us if forward_us > compute_us else compute_us
+                following.append((compute_us, backward_us, forward_us, cut, state))
+            candidates += zip(self._floors_us(following, stop, issued), repeat(issued), following)
+        candidates.sort(key=itemgetter(0))
+        kept: Row = {}
         for _, issued, state in candidates[: self._width]:
-            following.setdefault(issued, []).append(state)
-        return following
+            kept.setdefault(issued, []).append(state)
+        return kept
 
     def issue_forward(self, row: Row, backward_issued: int) -> Row:
         """Add every state that more forward ops lead to."""
@@ -122,43 +120,50 @@ class _Search:
         for issued in range(min(row, default=0), len(forward) + 1):
             if not carried and issued not in row:
                 continue
-            states = [
-                state
-                for state in _unbeaten(row.get(issued, []) + carried)
-                if self._floor_us(state, backward_issued, issued) <= self._ceiling_us
-            ]
+            states = _unbeaten(row.get(issued, []) + carried)
+            floors_us = self._floors_us(states, backward_issued, issued)
+            states = [state for state, us in zip(states, floors_us) if us <= self._ceiling_us]
             extended[issued], carried = states, []
             for op in forward[issued : issued + 1]:
                 for compute_us, backward_us, forward_us, cut, before in states:
                     free_us, end_us = issue(op, compute_us, forward_us, backward_us, slowdown)
-                    carried.append(_State(free_us, max(backward_us, free_us), end_us, cut, before))
+                    waits_us = backward_us if backward_us > free_us else free_us
+                    carried.append((free_us, waits_us, end_us, cut, before))
         return extended
 
-    def _floor_us(self, state: _State, backward_issued: int, forward_issued: int) -> float:
-        """Return a time before which no continuation of `state` ends."""
-        compute_us, backward_us, forward_us, _, _ = state
+    def _floors_us(
+        self, states: list[_State], backward_issued: int, forward_issued: int
+    ) -> list[float]:
+        """Return, for each state, a time before which no continuation of it ends."""
         own_compute = self._backward.compute_us[backward_issued]
         own_collective = self._backward.collective_us[backward_issued]
         other_compute = self._forward.compute_us[forward_issued]
         other_collective = self._forward.collective_us[forward_issued]
-        communication_us = max(backward_us, forward_us) + own_collective + other_collective
-        hidden_us = self._hidden_share * (communication_us - compute_us)
-        return max(
-            compute_us + own_compute + other_compute + hidden_us,
-            communication_us,
-            backward_us + own_compute + own_collective,
-            forward_us + other_compute + other_collective,
-        )
+        floors_us = []
+        for compute_us, backward_us, forward_us, _, _ in states:
+            later_us = backward_us if backward_us > forward_us else forward_us
+            communication_us = later_us + own_collective + other_collective
+            hidden_us = self._hidden_share * (communication_us - compute_us)
+            floors_us.append(
+                max(
+                    compute_us + own_compute + other_compute + hidden_us,
+                    communication_us,
+                    backward_us + own_compute + own_collective,
+                    forward_us + other_compute + other_collective,
+                )
+            )
+        return floors_us
 
 
 def _unbeaten(states: list[_State]) -> list[_State]:
+    if len(states) < 2:
+        return states
     kept: list[_State] = []
-    for state in sorted(states, key=lambda state: state[:3]):
-        _, backward_us, forward_us, _, _ = state
-        if not any(
-            other.backward_us <= backward_us + _TOLERANCE_US
-            and other.forward_us <= forward_us + _TOLERANCE_US
-            for other in kept
-        ):
+    for state in sorted(states, key=itemgetter(0, 1, 2)):
+        backward_us, forward_us = state[1] + _TOLERANCE_US, state[2] + _TOLERANCE_US
+        for other in kept:
+            if other[1] <= backward_us and other[2] <= forward_us:
+                break
+        else:
             kept.append(state)
     return kept

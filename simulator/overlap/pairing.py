@@ -1,6 +1,6 @@
 """Chooses which backwards of a plan overlap with the forward that follows them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from pipeloom.simulator.actions import Message, input_of, output_of
@@ -10,19 +10,29 @@ from pipeloom.simulator.jobs import Job, Pair
 from pipeloom.simulator.memory import fits, held_gib, usable_gib
 from pipeloom.simulator.overlap.cutting import Cutter, Rule
 from pipeloom.simulator.scoring import score
+from pipeloom.simulator.setup import Setup
 
 Pairs = dict[Job, Pair]
 
-# The jobs that `best` may score while it refines its choice, which takes about half a second.
+# The jobs that `best` may score while it refines its choice, in about a fifth of a second.
 # A count, not a clock, so that a scenario always gives the same plan.
-_JOB_BUDGET = 300_000
+_JOB_BUDGET = 100_000
 _WORTHWHILE = 1 - 1e-9
+
+
+def may_pair(setup: Setup) -> bool:
+    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
+
+
+def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
+    """Yield each backward that a forward directly follows, and that forward."""
+    return (job for two in pairwise(jobs) if two[1][1] == "F" and two[0][1] in "BI" for job in two)
 
 
 def add_pairs(draft: Draft) -> Draft:
     """Return the draft with the pairs that its `tp_overlap` asks for."""
     setup = draft.setup
-    if setup.tp == 1 or setup.tp_overlap not in ("paddle", "best"):
+    if not may_pair(setup):
         return draft
     cutter = Cutter(draft)
     if setup.tp_overlap == "paddle":

@@ -5,7 +5,7 @@ None may exceed the true figure of any plan that it stands for, or the search co
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from pipeloom.simulator.costs.blocks import BlockCost, block_costs
@@ -14,9 +14,10 @@ from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.jobs import Kind
 from pipeloom.simulator.limits import GIB
 from pipeloom.simulator.models.parameters import parameter_count
+from pipeloom.simulator.overlap.pairing import may_pair
 from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.searching.outline import Outline, Tally, outline_of
-from pipeloom.simulator.searching.pairs import Savings, may_pair
+from pipeloom.simulator.searching.pairs import Savings
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.stages import Stage
 
@@ -60,9 +61,9 @@ def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
     )
     work_ms = embedding_ms + layers * layer_ms + head_ms + 2 * pp * blocks.job_overhead_ms
     slowness = [*dict(setup.slow_ranks).values(), *[1.0] * (pp - len(setup.slow_ranks))]
-    most_layers = -(-layers // pp)  # Some rank has at least this many.
     busiest_ms = max(
-        work_ms / sum(1 / factor for factor in slowness), most_layers * layer_ms * min(slowness)
+        work_ms / sum(1 / factor for factor in slowness),
+        _fullest_rank(layers, pp, layer_ms, head_ms) * min(slowness),
     )
 
     # A layer's activations are held while their micro-batch goes through it and the later layers.
@@ -71,14 +72,25 @@ def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
     activation_gib = blocks.layer.activation_gib
     parameter_gib = _ROUNDING * sum(bytes_per_parameter(setup).values()) / GIB
     resident_gib = parameter_gib * parameter_count(setup.model) / (setup.tp * pp)
+    layer_gib = parameter_gib * blocks.layer.parameters + activation_gib
     return Floor(
         ms=_ROUNDING * max(setup.micro_batches * busiest_ms, layers * round_trip_ms),
         gib=max(
             resident_gib + activation_gib * layers / pp,
-            most_layers * (parameter_gib * blocks.layer.parameters + activation_gib),
+            _fullest_rank(layers, pp, layer_gib, parameter_gib * blocks.head.parameters),
         ),
         resident_gib=resident_gib,
         activation_gib_ms=setup.micro_batches * activation_gib * held_ms / pp,
+    )
+
+
+def _fullest_rank(layers: int, pp: int, layer: float, head: float) -> float:
+    """Return a load that some rank reaches, since layers are whole and one rank has the head."""
+    if pp == 1:
+        return layers * layer + head
+    return min(
+        max(own * layer + head, ceil((layers - own) / (pp - 1)) * layer)
+        for own in range(ceil(layers / pp) + 1)
     )
 
 

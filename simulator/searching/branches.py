@@ -14,7 +14,7 @@ from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.drafting import draft_schedule
 from pipeloom.simulator.jobs import JobLists
 from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.overlap.pairing import add_pairs
+from pipeloom.simulator.overlap.pairing import add_pairs, may_pair
 from pipeloom.simulator.scenario import SplitRule
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.shape import Shape
@@ -27,7 +27,7 @@ from pipeloom.simulator.stages import make_stages
 
 # Both in `planner_work`. They are counts, not times, so that a search always gives the same answer.
 _SMALL_SPACE = 40_000_000  # Over all candidates, most of which will be pruned.
-_PLANNER_BUDGET = 1_500_000
+_PLANNER_BUDGET = 900_000
 
 
 class Branch(NamedTuple):
@@ -59,7 +59,7 @@ class Tree:
 
     def is_optional_pairing(self, branch: Branch) -> bool:
         """Say whether a branch only adds overlapped pairs to the plans of another."""
-        return self._pairs_are_optional and pairs.may_pair(branch.setups[0])
+        return self._pairs_are_optional and may_pair(branch.setups[0])
 
     @property
     def gave_up_on_pairs(self) -> bool:
@@ -95,7 +95,7 @@ class Tree:
                 continue
             splits.add(split)
             stages = make_stages(placement, split)
-            paired = pairs.may_pair(setup)
+            paired = may_pair(setup)
             savings = pairs.savings_ms(setup, stages, self._share_saved) if paired else None
             priced = Priced(setup, stages, price(setup, stages), savings)
             opening = partial(self._warm_up, setups, rule, priced)
@@ -132,10 +132,10 @@ class Tree:
 
     def _plan(self, draft: Draft) -> Iterator[Branch]:
         self.scored += 1
-        self.planned += pairs.may_pair(draft.setup)
+        self.planned += may_pair(draft.setup)
         self._planner_work += pairs.planner_work(draft.setup)
         paired = add_pairs(self._with_jobs(draft))
-        if paired.pairs or not (pairs.may_pair(draft.setup) and self._pairs_are_optional):
+        if paired.pairs or not (may_pair(draft.setup) and self._pairs_are_optional):
             yield from self._measure(paired, score(paired))
 
     def _measure(self, draft: Draft, ms: float) -> Iterator[Branch]:

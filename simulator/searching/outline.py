@@ -4,13 +4,13 @@ An outline does not depend on costs, so all candidates of one schedule and shape
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 from pipeloom.simulator.jobs import Job, Kind
+from pipeloom.simulator.overlap.pairing import pairable
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.shape import Shape
 
@@ -33,11 +33,8 @@ class Outline(NamedTuple):
 def outline_of(schedule: str, shape: Shape, rank: int) -> Outline:
     jobs = SCHEDULES[schedule].order(shape, rank)
     kinds = "".join(map(itemgetter(1), jobs)).replace("I", "B")
-    first_backward, last_forward, last_backward = (
-        kinds.find("B"),
-        kinds.rfind("F"),
-        kinds.rfind("B"),
-    )
+    first_backward, last_backward = kinds.find("B"), kinds.rfind("B")
+    last_forward = kinds.rfind("F")
     return Outline(
         jobs=_tally(jobs),
         first_backward=jobs[first_backward],
@@ -47,13 +44,8 @@ def outline_of(schedule: str, shape: Shape, rank: int) -> Outline:
         cool_down=_tally(jobs[last_forward + 1 : last_backward]),
         left_over=_tally(jobs[last_backward + 1 :]),
         alternates=last_forward > first_backward,
-        paired=_tally(_pairs(jobs)) if "BF" in kinds else {},
+        paired=_tally(pairable(jobs)) if "BF" in kinds else {},
     )
-
-
-def _pairs(jobs: Sequence[Job]) -> Iterable[Job]:
-    neighbours = pairwise(jobs)
-    return (job for two in neighbours if two[1][1] == "F" and two[0][1] in "BI" for job in two)
 
 
 def _tally(jobs: Iterable[Job]) -> Tally:

@@ -19,12 +19,8 @@ Savings = list[dict[Kind, float]]  # Off a job that is in a pair, by stage and k
 
 # Ops cannot be split to fit under each other, so the planner gets about this much of the most.
 USUAL_SHARE_SAVED = 0.6
-_PLANNER_JOBS = 300_000  # The most that the planner scores.
+_PLANNER_JOBS = 100_000  # The most that the planner scores.
 _JOBS_PER_LAYER_SQUARED = 3_000  # Cutting two stages takes as long as scoring this many.
-
-
-def may_pair(setup: Setup) -> bool:
-    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
 
 
 def planner_work(setup: Setup) -> int:

@@ -56,6 +56,7 @@ def test_the_solver_proves_the_optimum_and_repeats_itself(name):
         {"pp": 2, "model": MODEL, "tp": 2, "dp": 2, "zero": 1, "recompute": "full"},
         {"pp": 2, "model": MODEL, "tp": 2, "tp_overlap": "paddle", "micro_batches": 4},
         {"pp": 2, "model": MODEL, "tp": 4, "tp_overlap": "best", "micro_batches": 3},
+        {"pp": 4, "model": MODEL | {"hidden": 8192}, "tp": 8, "tp_overlap": "best"},
     ],
 )
 def test_never_slower_than_a_named_schedule_even_without_a_budget(keys):

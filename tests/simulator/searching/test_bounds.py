@@ -6,12 +6,13 @@ import pytest
 
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.memory import peak_memory_gib
+from pipeloom.simulator.overlap.pairing import may_pair
 from pipeloom.simulator.planner import make_draft
 from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.scoring import score
 from pipeloom.simulator.searching.bounds import Priced, layout_floor
-from pipeloom.simulator.searching.pairs import may_pair, savings_ms
+from pipeloom.simulator.searching.pairs import savings_ms
 
 
 def random_setup(rng, schedule):
