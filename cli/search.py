@@ -16,6 +16,7 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.cli.results import say_notes
 from pipeloom.cli.source import Source
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching import Progress, Search, search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
@@ -31,6 +32,7 @@ _CHOSEN_KEYS = (
 
 
 @takes_scenario("A scenario file. Its keys, and those given as flags, stay fixed.")
+@collector_paused()
 def command(
     source: Source,
     gpus: Annotated[

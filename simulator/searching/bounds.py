@@ -22,6 +22,7 @@ from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.stages import Stage
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
+_SHORT_STEP_GROUPS = 4
 
 
 class Floor(NamedTuple):
@@ -141,7 +142,10 @@ class Priced:
 
     def warm_up_floor(self, schedule: str) -> Floor:
         """Most candidates are too large by the first rank's warm-up alone, which is soon known."""
-        gib = self._warm_up_gib(0, outline_of(schedule, self._shape, 0))
+        # A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed.
+        count = min(self._shape.micro_batches, _SHORT_STEP_GROUPS * self._shape.pp)
+        outline = outline_of(schedule, self._shape._replace(micro_batches=count), 0)
+        gib = self._warm_up_gib(0, outline)
         return self.floor._replace(gib=max(self.floor.gib, _ROUNDING * gib))
 
     def _last_backward_end_ms(self, outline: Outline, drain_ms: Sequence[float]) -> float:

@@ -21,7 +21,7 @@ def random_setup(rng, schedule):
         "schedule": schedule,
         "pp": pp,
         "virtual_stages": stages,
-        "micro_batches": rng.choice([1, 2, 3, 5, 8, 13]),
+        "micro_batches": rng.choice([1, 2, 3, 5, 8, 13, 19]),
         "p2p_overlap": rng.random() < 0.7,
         "slow_ranks": {rng.randrange(pp): rng.choice([0.5, 1, 1, 3])},
         "slow_links": {rng.randrange(pp): rng.choice([0.1, 1, 20])},
