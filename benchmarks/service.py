@@ -20,7 +20,7 @@ from tests.api.load import CLIENTS, mixed_round
 from tests.api.serving import resident_mib, serving
 
 HEALTH_TARGET_MS = 100
-CACHE_FILLING_REQUESTS = 3000
+REPEATS = 4  # It takes a few for each worker to have met each model.
 GROWTH_TARGET = 0.02  # What the allocator may add or give back without a leak.
 LARGE_SEARCH = {"model": "llama3-70b", "global_batch_size": 1024}
 
@@ -59,24 +59,12 @@ def during_a_search(client):
     return met
 
 
-def fill_caches(server):
-    """Workers remember the costs of their latest models. Filling that looks like a leak."""
-
-    def send(number):
-        scenario = {"model": "llama3-8b", "tp": 4, "micro_batches": 1, "seq_len": 5000 + number}
-        server.client.post("/v1/simulate", json=scenario).raise_for_status()
-
-    with ThreadPoolExecutor(CLIENTS) as threads:
-        list(threads.map(send, range(CACHE_FILLING_REQUESTS)))
-    workers_mib = resident_mib(server.descendants())
-    print(f"With their caches full, the quick workers hold {workers_mib:.1f} MiB")
-
-
 def under_load(server, count, rounds):
-    print(f"{CLIENTS} clients, {count:,} mixed requests a round. The first starts the slow lane:")
+    """Workers cache the costs of each new model, up to a bound. Repeated rounds add no new one."""
+    print(f"{CLIENTS} clients, {count:,} mixed requests a round. The first starts the workers:")
     errors, totals_mib = 0, []
-    for number in range(1, rounds + 1):
-        answers, round_ms = timed_ms(mixed_round, server.client, count, seed=number)
+    for number, seed in enumerate([*range(1, rounds + 1), *[rounds] * REPEATS], start=1):
+        answers, round_ms = timed_ms(mixed_round, server.client, count, seed)
         statuses = Counter(answer.reply.status_code for answer in answers)
         errors += sum(times for status, times in statuses.items() if status >= 400)
         own_mib = resident_mib({server.process.pid})
@@ -84,16 +72,17 @@ def under_load(server, count, rounds):
         totals_mib.append(own_mib + workers_mib)
         times = spread([answer.ms for answer in answers])
         print(
-            f"  round {number}: {count / round_ms * 1000:.0f}/s, {times}; {dict(statuses)}; "
-            f"then server {own_mib:.1f} + workers {workers_mib:.1f} MiB"
+            f"  {'new' if seed == number else 'repeated':<9}{count / round_ms * 1000:.0f}/s, "
+            f"{times}; {dict(statuses)}; then {own_mib:.1f} + workers {workers_mib:.1f} MiB"
         )
-    before_mib, after_mib = totals_mib[-2:]
-    steady = after_mib <= (1 + GROWTH_TARGET) * before_mib
+    of_new = totals_mib[rounds - 1] / totals_mib[rounds - 2] - 1
+    of_repeated = totals_mib[-1] / totals_mib[-2] - 1
+    steady = of_repeated <= GROWTH_TARGET
     print(f"  errors  {errors}   target 0: {verdict(errors == 0)}")
+    print(f"  memory  {of_new:+.1%} in the last round of new models, as the caches fill")
     print(
-        f"  memory  {before_mib:.1f} MiB before the last round, {after_mib:.1f} after "
-        f"({after_mib / before_mib - 1:+.1%})   target within {GROWTH_TARGET:.0%}: "
-        f"{verdict(steady)}"
+        f"  memory  {of_repeated:+.1%} in the last repeated round   "
+        f"target within {GROWTH_TARGET:.0%}: {verdict(steady)}"
     )
     return errors == 0 and steady
 
@@ -101,12 +90,11 @@ def under_load(server, count, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--requests", type=int, default=1000, help="in each round")
-    parser.add_argument("--rounds", type=int, default=3, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=3, help="of new requests; at least 2")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
         met = [during_a_search(server.client)]
     with tempfile.TemporaryDirectory() as folder, serving(folder) as server:
-        fill_caches(server)
         met.append(under_load(server, arguments.requests, max(2, arguments.rounds)))
     sys.exit(0 if all(met) else 1)
 
