@@ -11,11 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeloom.executor.training.optimizer import Optimizer
 from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.sharded_files import Sharded, read_sharded, write_sharded
+from pipeloom.executor.training.sharded_files import (
+    Sharded,
+    file_names,
+    read_sharded,
+    write_sharded,
+)
 from pipeloom.executor.training.slots import Slot, whole_slot
 from pipeloom.simulator.errors import InputError, RunError
 from pipeloom.simulator.files.documents import read_document
@@ -70,11 +75,11 @@ def save_checkpoint(
     if dist.get_rank() == 0:
         shutil.rmtree(draft, ignore_errors=True)  # Left by a run that was killed.
     dist.barrier()
-    names = write_sharded(draft, _training_state(optimizer))
+    write_sharded(draft, _training_state(optimizer))
     if dist.get_rank() != 0:
         return
     try:
-        sizes = {name: (draft / name).stat().st_size for name in sorted(names)}
+        sizes = {name: (draft / name).stat().st_size for name in sorted(file_names(draft))}
         manifest = Manifest(progress=progress, settings=settings, file_bytes=sizes)
         write_json(draft / _MANIFEST, manifest.model_dump(mode="json"))
         _rename_durably(draft, path)
@@ -92,13 +97,8 @@ def load_training_state(checkpoint: Checkpoint, optimizer: Optimizer) -> None:
 
 
 def load_slots(checkpoint: Checkpoint, slots: Iterable[Slot]) -> None:
+    """Read the weights alone, into a model of any layout and dtype."""
     read_sharded(checkpoint.path, _weights((slot, slot.own(slot.tensor)) for slot in slots))
-
-
-def load_weights(run_folder: StrPath, stages: Iterable[nn.Module]) -> None:
-    """Set stages of the built-in model, of any layout and dtype, to a run's latest weights."""
-    slots = [whole_slot(*named) for stage in stages for named in stage.named_parameters()]
-    load_slots(find_checkpoint(run_folder), slots)
 
 
 def _weights(values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sharded]:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -28,6 +27,7 @@ from torch.distributed.checkpoint.planner import (
     WriteItemType,
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from pipeloom.executor.training.slots import Piece
 from pipeloom.simulator.errors import InputError, RunError
@@ -38,16 +38,19 @@ class Sharded(NamedTuple):
     pieces: list[Piece]
 
 
-def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> set[str]:
-    """Return the names of all ranks' files. A piece that several ranks hold is written once."""
+def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:
+    """Every rank calls this together. A piece that several ranks hold is written once."""
     try:
-        metadata = save(
-            {}, storage_writer=FileSystemWriter(folder), planner=_Saver(tensors)
-        )
+        save({}, storage_writer=FileSystemWriter(folder), planner=_Saver(tensors))
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise RunError(f"rank {rank} could not write {folder}: {cause}") from None
-    return {".metadata", *(place.relative_path for place in metadata.storage_data.values())}
+
+
+def file_names(folder: Path) -> set[str]:
+    """Return the files that all ranks have written, whether or not this node sees them."""
+    places = FileSystemReader(folder).read_metadata().storage_data.values()
+    return {".metadata", *(place.relative_path for place in places)}
 
 
 def read_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:

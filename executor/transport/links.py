@@ -1,5 +1,6 @@
 """A link carries contiguous tensors one way between two ranks, matched by their order alone."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -27,10 +28,19 @@ class Link(NamedTuple):
         return self.group.recv([tensor], self.peer, _NO_TAG)
 
 
+class _GlooLink(Link):
+    def receive(self, tensor: Tensor) -> Work:
+        work = super().receive(tensor)
+        # If this thread's time slice ran out inside a later post, gloo's thread would spin on the
+        # connection's lock for a slice of its own. So it gets its turn now, while the lock is free.
+        os.sched_yield()
+        return work
+
+
 def shared_links(groups: Groups, links: Iterable[Ends]) -> dict[Ends, Link]:
     """Return this rank's links over gloo, where no transfer waits behind another."""
     return {
-        ends: _link(groups, ends, groups.pp.host_group)
+        ends: _GlooLink(*_link(groups, ends, groups.pp.host_group))
         for ends in links
         if groups.pp.position in ends
     }

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from pipeloom.executor.launch import World
 from pipeloom.executor.mesh import Backend
 from pipeloom.executor.models import build_whole
-from pipeloom.executor.training.checkpoint import load_weights
+from pipeloom.executor.training.checkpoint import find_checkpoint, load_slots
 from pipeloom.executor.training.preparing import prepare, source_to_resume
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.running import sum_up
 from pipeloom.executor.training.session import run_on_rank
+from pipeloom.executor.training.slots import whole_slot
 from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.run_folder import RunFolder
 from tests.ranks import run_on_ranks
@@ -60,6 +61,11 @@ def resume(folder, keys=None, **flags):
     """Go on with `pipeloom run --resume folder`, under other scenario keys."""
     source = source_to_resume(Request(resume=folder), keys or {})
     return execute(source, resume=folder, **flags)
+
+
+def load_weights(folder, stages):
+    slots = [whole_slot(*named) for stage in stages for named in stage.named_parameters()]
+    load_slots(find_checkpoint(folder), slots)
 
 
 def saved_weights(folder):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pipeloom.executor.models import build_stage
-from pipeloom.executor.training.checkpoint import find_checkpoint, load_weights
+from pipeloom.executor.training.checkpoint import find_checkpoint
 from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError, Scenario, make_plan
@@ -16,6 +16,7 @@ from tests.executor.training.runs import (
     GPT,
     STAGES,
     execute,
+    load_weights,
     resume,
     saved_weights,
     scenario,
