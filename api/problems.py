@@ -1,4 +1,4 @@
-"""Every error leaves the service as an RFC 9457 problem document with a 4xx status."""
+"""Every error leaves the service as an RFC 9457 problem document. Only a bug gets a 5xx."""
 
 import json
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ KINDS: dict[Kind, tuple[int, str]] = {
     "key-reused": (422, "The idempotency key belongs to another request"),
     "too-large-for-machine": (422, "The plan is too large for this machine"),
     "time-limit": (422, "The work took too long"),
-    "internal": (422, "The service failed on this request"),
+    "internal": (500, "The service failed on this request"),
     "busy": (429, "The queue is full"),
 }
 _HEADERS: dict[int, dict[str, str]] = {

@@ -77,5 +77,4 @@ def test_schemathesis_finds_no_failure(tmp_path):
         assert server.metric("pipeloom_requests_total") > 100
         of_runs = 'method="GET",route="/v1/runs/{run_id}/timeline",status="200"'
         assert server.metric(f"pipeloom_requests_total{{{of_runs}}}") > 0
-        # The service reports its own faults as 4xx too, so no 5xx alone would prove little.
         assert server.metric('pipeloom_problems_total{type="internal"}') == 0
