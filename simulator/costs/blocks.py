@@ -63,7 +63,7 @@ def block_costs(setup: Setup) -> Blocks:
     return _block_costs(workload_of(setup), hardware_of(setup), hides)
 
 
-@lru_cache(maxsize=16_384)
+@lru_cache(maxsize=1024)
 def stage_cost(blocks: Blocks, layers: int, has_embedding: bool, has_head: bool) -> StageCost:
     counted = ((blocks.head, has_head), (blocks.layer, layers), (blocks.embedding, has_embedding))
     parts = [(block, count) for block, count in counted if count]
@@ -98,7 +98,7 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
     return JobCost(ms, collective_ms, recompute_ms, workspace_gib)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) -> Blocks:
     sources: dict[str, Source] = {}
 

@@ -42,7 +42,7 @@ def split_evenly(layers: int, stages: int) -> tuple[int, ...]:
     return tuple(each + (index < extra) for index in range(stages))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def balance(
     layers: int, loads: Loads, placement: tuple[int, ...], slow_ranks: Factors = ()
 ) -> tuple[int, ...]:

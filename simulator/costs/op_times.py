@@ -43,7 +43,7 @@ def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ..
     return over_stage(stage, kind, lambda name: timed_block(work, hardware, name, hides)[kind])
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def timed_block(
     work: Workload, hardware: Hardware, name: BlockName, hides_collectives: bool
 ) -> Mapping[Kind, tuple[TimedOp, ...]]:

@@ -47,7 +47,7 @@ def over_stage(
     return first + layers + last if kind == "F" else last + layers + first
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def block_of(work: Workload, name: BlockName, hides_collectives: bool) -> Block:
     """With `hides_collectives`, B runs an input gradient's collective under the weight gradient."""
     nodes = _NODES[name](work)
