@@ -99,7 +99,7 @@ def _op_pass(trainer: Trainer) -> dict[tuple[int, str], float]:
         total, _ = cast(tuple[torch.Tensor, object], trainer.workload.loss_fn(logits, tokens))
         return total
 
-    times_us = {}
+    times_us: dict[tuple[int, str], float] = {}
     for index, module in pipeline.stages.items():
         stage = cast(TransformerStage, module)
         found = time_ops(stage, inputs, loss if stage.stage.has_head else None)

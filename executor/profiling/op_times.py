@@ -32,9 +32,9 @@ def time_ops(
     grads: list[Tensor | None] = [torch.randn_like(each) for each in state]
     while tape:
         name, given, made = tape.pop()
-        needed = [(output, grad) for output, grad in zip(made, grads) if grad is not None]
+        outputs, seeds = zip(*(pair for pair in zip(made, grads) if pair[1] is not None))
         with _deferring(stage) as deferred, recording.during("closing", f"{name}_grad"):
-            torch.autograd.backward(*zip(*needed))
+            torch.autograd.backward(outputs, seeds)
         with torch.no_grad(), recording.during("closing", f"{name}_weight_grad"):
             for each in deferred:
                 each.work()
