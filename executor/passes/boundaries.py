@@ -21,7 +21,7 @@ class Tape:
 
     def __init__(self) -> None:
         self._inlets: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._copies: list[Any] = []  # Tensors. Their type leaves out `_use_count`.
         self._edges: list[GradientEdge] = []
         self._grad_specs: list[TensorSpec] = []
         self._seed: Tensor | None = None
@@ -88,9 +88,10 @@ class Tape:
         if not tensor.requires_grad:
             return tensor
         inlet = self._track(tensor)
-        self._copies.append(inlet.clone())
+        copy = inlet.clone()
+        self._copies.append(copy)
         inlet.data = _zeros(tensor.shape, tensor.dtype, tensor.device)
-        return self._copies[-1]
+        return copy
 
 
 @lru_cache(maxsize=64)

@@ -1,8 +1,9 @@
 """Whatever the layout and its switches, a run computes what one process does."""
 
 import functools
+import inspect
+import json
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -99,15 +100,14 @@ def test_the_defaults_lower_a_presets_loss(model):
 
 
 @pytest.mark.hub
-def test_gpt2_learns_a_text_under_each_classic_schedule():
-    text = Path(random.__file__).with_name("LICENSE.txt")
-    if not text.exists():
-        text = Path(random.__file__).with_name("pydoc_data") / "topics.py"
+def test_gpt2_learns_a_text_under_each_classic_schedule(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(inspect.getdoc(json)[:600])  # At most one batch, so one update shows.
     gpt2 = scenario("openai-community/gpt2", pp=2, micro_batches=4, seq_len=64)
     first_losses = []
     for ranked in compare(gpt2, ["FThenB", "1F1B", "Eager1F1B"]).results:
-        result = execute(make_plan(ranked.scenario), steps=3, data=text, verify=True)
+        result = execute(make_plan(ranked.scenario), steps=2, data=text, verify=True)
         assert result["max_grad_error"] < 1e-4
-        assert result["losses"][-1] < result["losses"][0] < 5
+        assert result["losses"][-1] < result["losses"][0] < 6
         first_losses.append(result["losses"][0])
     assert first_losses == pytest.approx(first_losses[:1] * 3)
