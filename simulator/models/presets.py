@@ -22,15 +22,9 @@ def preset_name(name: str) -> str | None:
     return next((preset for preset in _presets() if _bare(preset) == _bare(name)), None)
 
 
-def preset_hub_id(name: str) -> str | None:
-    """Return the Hugging Face id of a preset's published weights."""
-    preset = preset_name(name)
-    return _presets()[preset].get("hub_id") if preset else None
-
-
 @cache
 def preset_model(preset: str) -> Model:
-    keys = {key: value for key, value in _presets()[preset].items() if key != "hub_id"}
+    keys = _presets()[preset]
     return InlineModel.parse(keys).complete(keys["context"])
 
 

@@ -6,7 +6,7 @@ from pipeloom.simulator import InputError, Scenario, simulate
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.lookup import find_model, is_hub_id, model_origin
 from pipeloom.simulator.models.parameters import parameter_count
-from pipeloom.simulator.models.presets import preset_hub_id, preset_names
+from pipeloom.simulator.models.presets import preset_names
 
 LLAMA = {
     "model_type": "llama",
@@ -79,7 +79,7 @@ def test_a_model_is_found_by_its_file_or_its_folder(tmp_path):
 
 
 def test_paths_are_not_hub_ids():
-    assert is_hub_id(preset_hub_id("qwen2.5-7b"))
+    assert is_hub_id("Qwen/Qwen2.5-7B")
     assert not any(map(is_hub_id, ["../model", "/models", "a/b/c", "model/config.json", "gpt2"]))
 
 
@@ -152,4 +152,4 @@ def test_a_hub_that_cannot_be_reached_is_bad_input(monkeypatch):
 
 @pytest.mark.hub
 def test_a_hub_id_gives_its_preset():
-    assert find_model(preset_hub_id("gpt2")) == find_model("gpt2")
+    assert find_model("openai-community/gpt2") == find_model("gpt2")
