@@ -225,7 +225,7 @@ def run_parts(world, names, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=PARTS, action="append")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     arguments = (options.only or [*PARTS], options.rounds)
     backend, figures = launch(run_parts, arguments, mesh=[("pp", RANKS)])

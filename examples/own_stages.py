@@ -34,7 +34,7 @@ def describe(plan, mesh):
         numbers = range(index * BLOCKS // stages, (index + 1) * BLOCKS // stages)
         # Names that are unique in the whole model let a checkpoint resume on another split.
         stage = nn.Sequential(OrderedDict((f"block{number}", Block(number)) for number in numbers))
-        return parallelize(stage, mesh) if plan.setup.tp > 1 and numbers else stage
+        return parallelize(stage, mesh) if plan.scenario.tp > 1 and numbers else stage
 
     inputs = torch.randn(SAMPLES, 16, WIDTH, generator=torch.Generator().manual_seed(0))
     return {

@@ -41,7 +41,7 @@ class WeightGrads:
         """
         if self.in_step:
             # Detached, so that what waits for W keeps no graph alive.
-            work = partial(add_linear_grads, weight, bias, inputs.detach(), grad_output.detach())
+            work = partial(add_linear_grads, weight, bias, inputs.detach(), grad_output)
             self.submit(work, *((weight,) if bias is None else (weight, bias)))
             return None, None
         inputs, grad_output = _as_rows(inputs), _as_rows(grad_output)
@@ -63,10 +63,10 @@ def grad_dtype(parameter: Tensor) -> torch.dtype:
 
 def add_grad(parameter: Tensor, grad: Tensor) -> None:
     """Add to `.grad`, which may take `grad` over."""
-    if parameter.grad is None:
+    if (total := parameter.grad) is None:
         parameter.grad = grad.to(grad_dtype(parameter))
     else:
-        parameter.grad.add_(grad)
+        total.add_(grad)
 
 
 def add_linear_grads(

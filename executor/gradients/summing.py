@@ -144,6 +144,8 @@ class Gradients:
                     tie.sum_grads(self._sums, self.owned_rows(tie.copies[0]))
 
     def scale(self, factor: Tensor) -> None:
+        if factor.is_cpu and factor == 1:  # On a GPU, asking would be a wait.
+            return
         for dtype in {grad.dtype for grad in self._sums.values()}:
             alike = [grad for grad in self._sums.values() if grad.dtype == dtype]
             torch._foreach_mul_(alike, factor.to(dtype))

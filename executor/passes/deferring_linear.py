@@ -38,13 +38,18 @@ def _is_plain(parameter: Tensor) -> bool:
     )
 
 
+def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The types differ only under autocast, and asking is cheaper than an idle `to`."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 class _Linear(Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, weight_grads: WeightGrads
     ) -> Tensor:
         output = nn.functional.linear(inputs, weight, bias)
-        ctx.save_for_backward(inputs.to(output.dtype))  # The types differ under autocast.
+        ctx.save_for_backward(_as_type(inputs, output.dtype))
         ctx.layer = weight, bias, weight_grads
         # The output can be a view, which the next layer would not be allowed to change in place.
         return output.detach()
@@ -55,5 +60,5 @@ class _Linear(Function):
         (inputs,) = ctx.saved_tensors
         grad_inputs = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = grad_output.matmul(weight.to(grad_output.dtype))
+            grad_inputs = grad_output.matmul(_as_type(weight, grad_output.dtype))
         return grad_inputs, *weight_grads.linear(weight, bias, inputs, grad_output), None
