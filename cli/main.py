@@ -1,5 +1,7 @@
 """The entry point: finds the command, runs it, and turns errors into messages and exit codes."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -30,6 +32,8 @@ COMMANDS = (
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # With torch loaded, the last garbage collection would take a second.
+        atexit.register(gc.freeze)
     arguments = fold_boolean_values(sys.argv[1:] if arguments is None else arguments)
     try:
         _build_app(arguments)(arguments, prog_name="pipeloom")

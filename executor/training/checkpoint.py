@@ -1,7 +1,8 @@
 """A checkpoint holds all that a run needs to go on, in a form that knows no layout.
 
 It is written under a hidden name and renamed once every rank's part is on disk, so a folder named
-`step-...` is always whole.
+`step-...` is always whole. `sharded_files` is imported on use, since torch's part of it would add a
+second to the start of every run.
 """
 
 import os
@@ -15,13 +16,7 @@ from torch import Tensor
 
 from pipeloom.executor.training.optimizer import Optimizer
 from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.sharded_files import (
-    Sharded,
-    file_names,
-    read_sharded,
-    write_sharded,
-)
-from pipeloom.executor.training.slots import Slot, whole_slot
+from pipeloom.executor.training.slots import Sharded, Slot, whole_slot
 from pipeloom.simulator.errors import InputError, RunError
 from pipeloom.simulator.files.documents import read_document
 from pipeloom.simulator.files.schema import Schema, input_errors
@@ -70,6 +65,8 @@ def save_checkpoint(
     folder: RunFolder, optimizer: Optimizer, progress: Progress, settings: Settings, keep: int
 ) -> None:
     """Save, then remove all but the latest `keep` checkpoints. Every rank must call it."""
+    from pipeloom.executor.training.sharded_files import file_names, write_sharded
+
     path = folder.checkpoint_path(progress.step)
     draft = path.with_name(_UNFINISHED)
     if dist.get_rank() == 0:
@@ -92,13 +89,19 @@ def save_checkpoint(
 
 def load_training_state(checkpoint: Checkpoint, optimizer: Optimizer) -> None:
     """Read this rank's weights and Adam state. Under ZeRO, that is only its own rows."""
-    read_sharded(checkpoint.path, _training_state(optimizer))
+    _read(checkpoint, _training_state(optimizer))
     optimizer.round_masters()
 
 
 def load_slots(checkpoint: Checkpoint, slots: Iterable[Slot]) -> None:
     """Read the weights alone, into a model of any layout and dtype."""
-    read_sharded(checkpoint.path, _weights((slot, slot.own(slot.tensor)) for slot in slots))
+    _read(checkpoint, _weights((slot, slot.own(slot.tensor)) for slot in slots))
+
+
+def _read(checkpoint: Checkpoint, tensors: dict[str, Sharded]) -> None:
+    from pipeloom.executor.training.sharded_files import read_sharded
+
+    read_sharded(checkpoint.path, tensors)
 
 
 def _weights(values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sharded]:

@@ -6,7 +6,6 @@ The files describe whole tensors, so the pieces that are read need not be those 
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,13 +28,8 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from pipeloom.executor.training.slots import Piece
+from pipeloom.executor.training.slots import Piece, Sharded
 from pipeloom.simulator.errors import InputError, RunError
-
-
-class Sharded(NamedTuple):
-    whole_shape: tuple[int, ...]
-    pieces: list[Piece]
 
 
 def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> None:

@@ -29,6 +29,11 @@ class Piece(NamedTuple):
         return whole[tuple(slice(offset, offset + size) for offset, size in boxes)]
 
 
+class Sharded(NamedTuple):
+    whole_shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
 @dataclass(frozen=True, eq=False)
 class Slot:
     name: str  # Tied copies share one.
