@@ -169,8 +169,8 @@ class Supervisor:
             raise diagnosis.stalled(task, self._statuses())
 
     def _silent(self) -> list[int]:
-        """Return the living ranks that have said nothing for most of the timeout."""
-        since_s = self._clock.now_s - 0.75 * self._task.timeout_s
+        """Return the living ranks that have said nothing for half of the timeout."""
+        since_s = self._clock.now_s - self._task.timeout_s / 2
         quiet = (number for number, rank in self._ranks.items() if rank.heard_s < since_s)
         return sorted(set(quiet) - set(self._dead))
 
