@@ -14,7 +14,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo.py out/demo
 
+# The tests start Pipeloom many times, so it is compiled once beforehand.
 test: install
+	$(BIN)/python -m compileall -q $(PARTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

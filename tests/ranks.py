@@ -31,7 +31,9 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor",
         "pipeloom.cli.main",
         "pipeloom.cli.run_report",
+        "pipeloom.executor.profiling.quick",
         "pipeloom.executor.training.preparing",
+        "pipeloom.executor.training.sharded_files",
         "pytest",
     ]
 )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pipeloom.simulator import Scenario
+from tests.executor.launch.commands import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,10 +23,10 @@ def blocks(page):
     return [(kind, code) for skipped, kind, code in found if kind in RUNNERS and not skipped]
 
 
-def run(command, folder):
+def run(words, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        words, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -38,10 +40,17 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_a_pages_code_runs(page, folder):
+def test_a_pages_code_runs(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     for kind, code in blocks(page):
-        (folder / "block").write_text(code)
-        run([*RUNNERS[kind], "block"], folder)
+        lines = code.replace("\\\n", "").splitlines()
+        if all(line.startswith("pipeloom ") for line in lines):  # These can skip importing torch.
+            for line in lines:
+                with command(folder / "logs", *shlex.split(line, comments=True)[1:]) as started:
+                    assert started.wait() == 0, started.err
+        else:
+            (folder / "block").write_text(code)
+            run([*RUNNERS[kind], "block"], folder)
 
 
 def test_the_demo_trains_with_the_winner(folder):

@@ -1,10 +1,12 @@
 """Starts `pipeloom serve` as users do, on a free loopback port."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,3 +83,9 @@ def _living_processes():
         if fields and fields[0] != "Z":
             kib = int(fields[21]) * os.sysconf("SC_PAGE_SIZE") // 1024
             yield int(file.parent.name), int(fields[1]), kib
+
+
+def awaited(coroutine):
+    """Run it in a thread of its own, since Playwright may hold this one's event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()

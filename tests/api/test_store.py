@@ -1,6 +1,5 @@
 """The database's versions."""
 
-import asyncio
 import shutil
 import sqlite3
 from contextlib import closing
@@ -12,7 +11,7 @@ from pipeloom.api.replies.stored import PlanPage, RunPage, RunReply
 from pipeloom.api.store.database import Database, released_migrations
 from pipeloom.simulator import InputError
 from tests.api.replies import typed
-from tests.api.serving import serving
+from tests.api.serving import awaited, serving
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "v1" / "pipeloom.db"
 
@@ -42,7 +41,7 @@ def test_a_later_migration_runs_once_and_keeps_the_rows(file):
     migrations = [*released_migrations(), "ALTER TABLE plans ADD COLUMN label TEXT DEFAULT 'old'"]
     for _ in range(2):
         with closing(Database(file, migrations)) as database:
-            [row] = asyncio.run(database.query("SELECT label FROM plans"))
+            [row] = awaited(database.query("SELECT label FROM plans"))
             assert row["label"] == "old"
     assert query(file, "PRAGMA user_version") == [(len(migrations),)]
 

@@ -4,7 +4,6 @@ A named pipe stands in for long work: a worker that reads it as a config waits f
 test likes.
 """
 
-import asyncio
 import os
 import signal
 import time
@@ -19,7 +18,7 @@ from pipeloom.api.settings import Settings
 from pipeloom.api.workers.lane import Lane
 from tests.api.load import mixed_round
 from tests.api.replies import problem
-from tests.api.serving import alive, eventually, resident_mib, serving
+from tests.api.serving import alive, awaited, eventually, resident_mib, serving
 
 ENDLESS = {"model": "pipe.json"}
 SLOW_TASKS = 'pipeloom_tasks{lane="slow"}'
@@ -42,7 +41,7 @@ def test_a_worker_past_the_time_limit_is_ended_and_replaced(tmp_path):
         await lane.close()
         assert not alive({last})
 
-    asyncio.run(check())
+    awaited(check())
 
 
 def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):

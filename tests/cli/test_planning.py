@@ -31,7 +31,8 @@ def test_simulate_draws_a_timeline_and_gives_advice(pipeloom):
     "flags",
     [
         "--no-p2p-overlap --slow-ranks 1:2 --costs p2p_ms=0.5,forward_ms=[1,3] --micro-batches 3",
-        "--p2p-overlap false --slow-ranks 1=2 --costs {p2p_ms:.5,forward_ms:[1,3]} --micro_batches=3",
+        "--p2p-overlap false --slow-ranks 1=2 --costs {p2p_ms:.5,forward_ms:[1,3]} "
+        "--micro_batches=3",
         '--p2p_overlap=No --slow-ranks {"1":2} --costs {"p2p_ms":0.5,"forward_ms":[1,3]} '
         "--global-batch-size 3e0",
     ],
