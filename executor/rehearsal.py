@@ -4,6 +4,7 @@ Nothing is computed or trained. A message holds only its identity and the moment
 simulated link would deliver it, and its receiver is held until then.
 """
 
+import os
 import time
 from dataclasses import replace
 from typing import cast
@@ -31,6 +32,7 @@ from pipeloom.simulator.scoring import job_durations
 from pipeloom.simulator.timeline import OPTIMIZER, Timeline
 
 _NOTE = TensorSpec((4,), torch.float64)  # When it is due, then the message's three parts.
+_EARLY_MS = 0.15
 
 
 class Rehearsal:
@@ -165,5 +167,9 @@ def _numbers(message: Message) -> list[int]:
 
 
 def _sleep(ms: float) -> None:
-    if ms > 0:
-        time.sleep(ms / 1000)
+    """A sleep ends late, so wake a little early and wait out the rest."""
+    deadline_s = time.perf_counter() + ms / 1000
+    if ms > _EARLY_MS:
+        time.sleep((ms - _EARLY_MS) / 1000)
+    while time.perf_counter() < deadline_s:
+        os.sched_yield()
