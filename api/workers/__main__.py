@@ -6,6 +6,7 @@ import resource
 import sys
 import threading
 import traceback
+from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
@@ -63,6 +64,8 @@ def _limit_memory() -> None:
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "linux":  # There, `ru_maxrss` starts from the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * KIB
     unit = 1 if sys.platform == "darwin" else KIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
