@@ -31,6 +31,7 @@ _KEYS = (
     "dtype",
     "fp32_residual",
     "flash_attention",
+    "compile",
     "scatter_gather",
 )
 _TEXT, _SAMPLING = "Text", "Sampling (greedy without any of the first three)"

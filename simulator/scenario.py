@@ -157,6 +157,8 @@ class Scenario(Schema):
     """Keep the residual stream, and so the transfers, in fp32."""
     flash_attention: bool = True
     """Fused attention that never stores the scores."""
+    compile: bool = False
+    """Run the layers under torch.compile."""
     p2p_overlap: bool = True
     """Let a rank compute while its message travels."""
     dp_overlap: bool = True

@@ -33,7 +33,9 @@ RUN_KEYS = (
     "fp32_residual",
     "dp_overlap",
     "scatter_gather",
+    "compile",
 )
+_WRITTEN_IF_CHANGED = ("auto_budget_s", "mode", "compile")
 DEFAULT_SEQ_LEN = 2048  # Where no model states its context.
 
 
@@ -81,6 +83,7 @@ class Setup:
     mode: Mode
     prompt_len: int | None
     new_tokens: int | None
+    compile: bool = False
 
     @property
     def stage_count(self) -> int:
@@ -98,6 +101,13 @@ class Setup:
     def mesh(self) -> tuple[tuple[Axis, int], ...]:
         """The named axes, outermost first: neighbouring GPUs are tensor-parallel peers."""
         return (("pp", self.pp), ("dp", self.dp), ("tp", self.tp))
+
+    @property
+    def pricing_notes(self) -> list[str]:
+        """Name the settings that a run applies, but that the cost model has no price for."""
+        if not self.compile or self.costs is not None:
+            return []
+        return ["compile has no price in the cost model: the prediction is for eager execution."]
 
     def changed(self, keys: Sequence[str]) -> list[str]:
         """Return those of `keys` that are not at their defaults."""
@@ -127,7 +137,7 @@ class Setup:
             unread += [*MODEL_KEYS, *(key for key in RUN_KEYS if key not in kept)]
             if run_keys:  # These are refused beside written costs, so the unit times stay implied.
                 unread.append("costs")
-        unread += {"auto_budget_s", "mode"} - {*self.changed(("auto_budget_s", "mode"))}
+        unread += {*_WRITTEN_IF_CHANGED} - {*self.changed(_WRITTEN_IF_CHANGED)}
         return Scenario(**{key: value for key, value in keys.items() if key not in unread})
 
     def __repr__(self) -> str:

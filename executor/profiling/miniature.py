@@ -46,6 +46,7 @@ def miniature_of(setup: Setup, ranks: int) -> Plan:
         recompute="none",
         zero=0,
         sequence_parallel=False,
+        compile=False,  # The cost model prices eager ops.
         dp_overlap=False,
         tp_overlap="weight_grad",
         slow_ranks=(),

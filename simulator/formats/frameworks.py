@@ -56,6 +56,8 @@ def _megatron_obstacles(setup: Setup) -> Iterator[str]:
         yield "Megatron needs a model, and this scenario has none. Set model."
         return
     yield from _megatron_model_obstacles(setup.model)
+    if setup.compile:
+        yield "Megatron has no flag that runs the layers under torch.compile. Remove compile."
     if setup.fp32_residual and setup.dtype == "fp32":
         yield "Megatron takes fp32_residual only with bf16 or fp16. Remove it."
     if setup.schedule == "1F1B":
@@ -96,6 +98,8 @@ def _torch_switches(setup: Setup) -> Iterator[Imposed]:
 
 
 def _paddle_obstacles(setup: Setup) -> Iterator[str]:
+    if setup.compile:
+        yield "Paddle cannot run the layers under torch.compile. Remove compile."
     if setup.tp_overlap == "paddle" and setup.schedule != "1F1B":
         yield (
             f"Paddle overlaps backward and forward only under 1F1B, not {setup.schedule}. "

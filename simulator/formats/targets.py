@@ -37,12 +37,15 @@ class Target(NamedTuple):
 
 
 def _csv_notes(plan: Plan) -> list[str]:
-    if plan.setup.model is None or len(plan.stages) == 1:
-        return []
-    return [
-        "The CSV holds the job order alone. Build the stages with these numbers of layers: "
-        f"{', '.join(map(str, plan.layer_split))}."
-    ]
+    notes = []
+    if plan.setup.model is not None and len(plan.stages) > 1:
+        notes.append(
+            "The CSV holds the job order alone. Build the stages with these numbers of layers: "
+            f"{', '.join(map(str, plan.layer_split))}."
+        )
+    if plan.setup.compile:
+        notes.append("The plan has compile: true. Wrap each stage's layers in torch.compile.")
+    return notes
 
 
 def _trace(plan: Plan, _notes: Sequence[str]) -> str:

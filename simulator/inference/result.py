@@ -141,7 +141,7 @@ class InferenceResult:
         """What a reader of the figures should also know."""
         setup, stages = self.setup, self._passes.plan.stages
         prompt_len, new_tokens = costs.lengths(setup)
-        notes = []
+        notes = setup.pricing_notes
         device_ms, host_ms = (
             sum(map(blocks.over, stages))
             for blocks in (costs.decoding_ms(setup, prompt_len), costs.launch_ms(setup))

@@ -46,7 +46,7 @@ def read_question(scenario: Scenario, gpus: int | None, framework: str | None) -
     slow = max((rank for rank, _ in base.slow_ranks + base.slow_links), default=0)
     if slow and "pp" not in fixed and base.costs is None:
         notes.append(f"Rank {slow} is named as slow, so pp is at least {slow + 1}.")
-    return Question(gpus, runner, base, fixed, batch, wants_auto, notes)
+    return Question(gpus, runner, base, fixed, batch, wants_auto, notes + base.pricing_notes)
 
 
 def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | None, list[str]]:

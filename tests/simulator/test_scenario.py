@@ -27,6 +27,8 @@ def test_defaults():
         {"pp": 4, "schedule": "gpipe", "costs": {"backward_ms": [1, 2, 3, 4], "p2p_ms": 0.5}},
         {"pp": 2, "schedule": "zbv", "slow_ranks": {1: 2}, "slow_links": {0: 3}},
         {"pp": 2, "dp": 2, "zero": 1, "fp32_residual": True},
+        {"pp": 2, "compile": True},
+        {"pp": 2, "compile": True, "model": "tiny"},
         {"pp": 2, "dtype": "bf16", "costs": {"forward_ms": 3}},
         {"pp": 4, "model": MODEL, "tp": 2, "dp": 2, "global_batch_size": 12, "recompute": "FULL"},
         {"pp": 2, "model": "tiny", "device": "cpu", "costs": {"forward_ms": 2}, "seq_len": 16},
@@ -36,6 +38,14 @@ def test_defaults():
 def test_a_resolved_scenario_is_valid_input_and_gives_the_same_result(keys):
     first = simulate(Scenario(**keys))
     assert simulate(Scenario(**first.scenario.to_dict())).to_dict() == first.to_dict()
+
+
+@pytest.mark.parametrize("model", ["tiny", None])
+def test_compile_is_written_only_when_it_is_on(model):
+    eager, compiled = (simulate(Scenario(model=model, compile=on)) for on in (False, True))
+    assert "compile" not in eager.scenario.to_dict() and not eager.notes
+    assert compiled.scenario.compile
+    assert compiled.step_ms == eager.step_ms
 
 
 def test_p10_a_global_batch_that_does_not_divide():

@@ -106,6 +106,7 @@ def _sections() -> dict[str, list[_Field]]:
             _Field("flash_attention", "Flash attention", "switch"),
             _Field("scatter_gather", "Scatter/gather", "switch"),
             _Field("fp32_residual", "fp32 residual", "switch"),
+            _Field("compile", "Compile", "switch"),
         ],
         "Stragglers": [
             _Field("slow_ranks", "Slow ranks", "factors"),

@@ -25,6 +25,8 @@ def plan_of(**keys):
         ("megatron", {"schedule": "Interleaved1F1B", "pp": 1}, "at least 2"),
         ("paddle", {"tp": 2, "schedule": "Eager1F1B", "tp_overlap": "paddle"}, "only under 1F1B"),
         ("paddle", {"tp": 2, "tp_overlap": "best"}, "Use paddle"),
+        ("megatron", {"compile": True}, "Remove compile"),
+        ("paddle", {"compile": True}, "Remove compile"),
         ("paddle", {"schedule": "ZBH1"}, "no ZBH1 schedule"),
         ("torch-csv", {"tp": 2, "tp_overlap": "best"}, "under the next forward"),
         ("slurm", {"dp": 6}, "gpus_per_node to 6"),
@@ -35,6 +37,10 @@ def test_what_a_target_cannot_express_is_refused_with_the_reason(target, keys, r
     assert reason in refusal(plan, target)
     with pytest.raises(InputError, match=reason):
         export(plan, target)
+
+
+def test_a_torch_schedule_comes_with_a_note_to_compile():
+    assert "torch.compile" in export(plan_of(compile=True), "torch-csv").notes[-1]
 
 
 def test_an_unknown_target_gets_a_suggestion():
