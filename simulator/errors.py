@@ -23,6 +23,10 @@ class PlanError(InputError):
     """A job order or plan cannot run: a job is missing, or ranks would wait for each other."""
 
 
+class DiskFullError(InputError):
+    """A file could not be written for lack of space or quota. The message names the file."""
+
+
 class RunError(RuntimeError):
     """A run or a verification failed. Commands exit with status 1."""
 

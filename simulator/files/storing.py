@@ -1,44 +1,94 @@
 """Files that Pipeloom writes: replaced whole or not at all, and versioned if they are read back."""
 
+import errno
 import json
 import os
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.errors import DiskFullError, InputError
 from pipeloom.simulator.files.documents import format_of, format_yaml
 from pipeloom.simulator.files.text import StrPath
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def disk_full_error(error: BaseException, path: StrPath | None = None) -> DiskFullError | None:
+    """Return the error to show if a full disk is behind `error`, however it was wrapped."""
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        name = path or error.filename or "a file"
+        return DiskFullError(f"{name}: cannot be written: {error.strerror}.")
+    return error.__context__ and disk_full_error(error.__context__, path)
+
+
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Turn a failure to write into an `InputError` that names `path`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if full := disk_full_error(error, path):
+            raise full from None
+        if isinstance(error, OSError):
+            raise InputError(f"{path}: cannot be written: {error.strerror}.") from None
+        raise
 
 
 def write_atomically(path: StrPath, content: str | bytes) -> None:
     """Write a file so that a failure or a kill leaves the earlier one whole."""
-    data = content.encode() if isinstance(content, str) else content
-    target = Path(path).expanduser()
-    draft = None
-    try:
-        if target.is_char_device() or target.is_fifo():  # /dev/stdout must not be replaced.
-            target.write_bytes(data)
-            return
-        target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.parent / f".{target.name}.{secrets.token_hex(4)}"
-        with draft.open("xb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}.") from None
-    finally:
-        if draft is not None:
-            with suppress(OSError):
-                draft.unlink()
+    with replacing({path: content}):
+        pass
+
+
+@contextmanager
+def replacing(contents: Mapping[StrPath, str | bytes]) -> Iterator[None]:
+    """Write files under hidden names, run the block, and only then rename them into place."""
+    with ExitStack() as stack:
+        drafts = []
+        for path, content in contents.items():
+            data = content.encode() if isinstance(content, str) else content
+            with writing(path):
+                target = Path(path).expanduser()
+                if target.is_char_device() or target.is_fifo():  # /dev/stdout must not be replaced.
+                    target.write_bytes(data)
+                    continue
+                target = target.resolve()
+                draft = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}"
+                stack.callback(_remove, draft)
+                _write_draft(draft, target, data)
+            drafts.append((path, draft, target))
+        yield
+        for path, draft, target in drafts:
+            with writing(path):
+                draft.replace(target)
+
+
+def _write_draft(draft: Path, target: Path, data: bytes) -> None:
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with draft.open("xb") as stream:
+        with suppress(OSError):  # A private file stays private.
+            shutil.copymode(target, draft)
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _remove(draft: Path) -> None:
+    with suppress(OSError):
+        draft.unlink()
+
+
+def format_json(document: object) -> str:
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
 def write_json(path: StrPath, document: object) -> None:
-    write_atomically(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    write_atomically(path, format_json(document))
 
 
 def write_document(path: StrPath, document: object) -> None:

@@ -1,0 +1,68 @@
+"""Makes a full disk behind stdout or stderr an error like that of any other file."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO, cast
+
+from pipeloom.simulator.errors import DiskFullError
+from pipeloom.simulator.files.storing import disk_full_error
+
+
+class _NamedStream:
+    def __init__(self, stream: TextIO, name: str) -> None:
+        self._stream, self._name = stream, name
+        self.error: DiskFullError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._checked():
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._checked():
+            self._stream.flush()
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = disk_full_error(error, self._name)
+            if self.error is None:
+                raise
+            discard_output(self._stream)
+            raise self.error from None
+
+
+def discard_output(stream: TextIO) -> None:
+    """Python flushes its streams at exit, and a failure there would change the exit status."""
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    """Raise `DiskFullError` if a full disk strikes the block or its buffered output."""
+    out, err = _NamedStream(sys.stdout, "stdout"), _NamedStream(sys.stderr, "stderr")
+    with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
+        try:
+            yield
+        except OSError as error:
+            raise disk_full_error(error) or error from None
+        finally:
+            with suppress(DiskFullError):
+                out.flush()
+            if full := out.error or err.error:  # Even if a library has swallowed it.
+                raise full
+
+
+def print_last(line: str, stream: TextIO) -> None:
+    """Print a failed command's message if that is possible. Its exit status stands either way."""
+    try:
+        print(line, file=stream, flush=True)
+    except OSError:
+        discard_output(stream)
