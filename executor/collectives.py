@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -12,6 +13,39 @@ _VOTE_TAG = 1  # Keeps votes apart from the transfers that share their group.
 # Torch 2.13 renamed these two.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# The types that both NCCL and gloo have.
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+_BACKEND_TYPES = _INTEGERS | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def as_sendable(tensor: Tensor) -> Tensor:
+    """Return a contiguous tensor, or a view of its bytes if a backend lacks its type.
+
+    For operations that only copy: sends, receives, broadcasts and gathers.
+    """
+    return tensor if tensor.dtype in _BACKEND_TYPES else tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def as_summable(tensor: Tensor) -> Tensor:
+    """Return a contiguous tensor, or if it is complex a flat view of its real and imaginary parts.
+
+    For all-reduces and reduce-scatters that add.
+    """
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+def in_plain_memory(tensor: Tensor) -> Tensor:
+    """Return the values as a backend reads them: contiguous, with no pending `conj` or negation."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup | None = None) -> None:
+    """Overwrite a tensor of any type and strides with that of `source`, a rank of the world."""
+    plain = in_plain_memory(tensor)
+    dist.broadcast(as_sendable(plain), source, group)
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor.detach().copy_(plain)
 
 
 def gather_objects(own: T, group: dist.ProcessGroup | None = None) -> list[T]:

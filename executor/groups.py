@@ -42,10 +42,12 @@ class Groups:
         self._place: list[int] = (grid == dist.get_rank()).nonzero()[0].tolist()
         self.pp, self.dp, self.tp = (self._line(*axis) for axis in enumerate(("pp", "dp", "tp")))
 
-    def among(self, pipeline_ranks: Sequence[int], use: str) -> ProcessGroup:
+    def among(
+        self, pipeline_ranks: Sequence[int], use: str, max_ctas: int | None = None
+    ) -> ProcessGroup:
         """Return a group of some ranks of this pipeline. Those outside it must call this too."""
         chosen = self._grid[list(pipeline_ranks)]
-        return new_group_along(chosen, 0, self.timeout_s, self._for_tensors, use)
+        return new_group_along(chosen, 0, self.timeout_s, self._for_tensors, use, max_ctas)
 
     def __str__(self) -> str:
         """Name this rank in a message."""

@@ -1,8 +1,10 @@
 """Where a rank runs: its device, its backend, and its place in the plan's (pp, dp, tp) mesh."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,32 +12,25 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.network import GLOO_INTERFACE, address_towards_master, choose_interface
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.setup import Setup
 
 DEFAULT_TIMEOUT_S = 600.0
 
 _groups_by_world: WeakKeyDictionary[object, dict[object, ProcessGroup]] = WeakKeyDictionary()
+_interface_by_world: WeakKeyDictionary[object, str | None] = WeakKeyDictionary()
 
 
 class Backend(NamedTuple):
     name: str  # As `init_process_group` takes it.
     device: torch.device
+    reason: str = ""  # Why the launcher chose it. Completes "because ...".
 
     def __str__(self) -> str:
         staged = self.name == "gloo" and self.device.type == "cuda"
         return "gloo through host memory" if staged else self.name
-
-
-def choose_backend(cpu_only: bool = False) -> Backend:
-    """Return NCCL with a GPU for each of this machine's ranks, and gloo with fewer or none."""
-    gpus = 0 if cpu_only or not torch.cuda.is_available() else torch.cuda.device_count()
-    if gpus == 0:
-        return Backend("gloo", torch.device("cpu"))
-    # NCCL refuses two ranks on one GPU.
-    shared = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-    return Backend("nccl" if dist.is_nccl_available() and not shared else "gloo", device)
 
 
 def world_has_nccl() -> bool:
@@ -79,17 +74,53 @@ def rank_grid(setup: Setup, mesh: DeviceMesh | None) -> torch.Tensor:
 
 
 def new_group_along(
-    grid: torch.Tensor, dim: int, timeout_s: float, backend: str | None = None, use: str = ""
+    grid: torch.Tensor,
+    dim: int,
+    timeout_s: float,
+    backend: str | None = None,
+    use: str = "",
+    max_ctas: int | None = None,
 ) -> ProcessGroup:
     """Group the ranks that differ in one coordinate only, and return this rank's group.
 
     Every rank of the world must call it. Groups cost threads and sockets and last as long as the
-    world, so the same arguments give the same group again.
+    world, so the same arguments give the same group again. `max_ctas` limits the thread blocks,
+    and so the SMs, of an NCCL group's kernels.
     """
     lines = grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
     made = _groups_by_world.setdefault(dist.group.WORLD, {})
-    key = (str(lines), timeout_s, backend, use)
+    key = (str(lines), timeout_s, backend, use, max_ctas)
     if key not in made:
         timeout = timedelta(seconds=timeout_s)
-        made[key], _ = dist.new_subgroups_by_enumeration(lines, timeout, backend)
+        on_nccl = backend is None and world_has_nccl() and dist.is_nccl_available()
+        options = _nccl_options(timeout, max_ctas) if on_nccl else None
+        with _on_reachable_interface() if backend == "gloo" else nullcontext():
+            made[key], _ = dist.new_subgroups_by_enumeration(lines, timeout, backend, options)
     return made[key]
+
+
+def _nccl_options(timeout: timedelta, max_ctas: int | None) -> Any:
+    # With priority, a collective gets its SMs ahead of the matmul that is issued to hide it.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if it differs from the group's.
+    if max_ctas is not None:
+        options.config.max_ctas = max_ctas
+    return options
+
+
+@contextmanager
+def _on_reachable_interface() -> Iterator[None]:
+    """For a gloo group beside an NCCL world. gloo takes its interface from the environment only."""
+    world = dist.group.WORLD
+    if world not in _interface_by_world:
+        own = address_towards_master()
+        _interface_by_world[world] = choose_interface(own, gather_objects(own))
+    interface = _interface_by_world[world]
+    if interface is None or os.environ.get(GLOO_INTERFACE):
+        yield
+        return
+    os.environ[GLOO_INTERFACE] = interface
+    try:
+        yield
+    finally:
+        del os.environ[GLOO_INTERFACE]

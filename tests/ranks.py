@@ -1,4 +1,4 @@
-"""A pool of gloo ranks that lives as long as the test session.
+"""A pool of ranks that lives as long as the test session.
 
     def total(offset):                      # A module-level function, run once on every rank.
         value = torch.tensor(dist.get_rank() + offset)
@@ -7,7 +7,8 @@
 
     assert run_on_ranks(2, total, 10) == [21, 21]
 
-Each call gets a fresh default process group. After a failure the ranks are replaced.
+Each call gets a fresh default process group. After a failure the ranks are replaced. With
+`backend="nccl"`, ranks share GPUs if there are too few.
 """
 
 import multiprocessing
@@ -20,12 +21,19 @@ from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import torch
+import torch.distributed as dist
+
+from pipeloom.executor.launch.backend_choice import own_device, pose_as_own_host
+
 MAX_RANKS = 8
 _GRACE_S = 2  # How long the other ranks get to report once one has failed.
+_LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
-_context = multiprocessing.get_context("forkserver")
+# CUDA does not survive a fork, and an import in the fork server may have started it.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 # Importing these would otherwise cost every rank seconds.
-_context.set_forkserver_preload(
+multiprocessing.set_forkserver_preload(
     [
         "torch._dynamo",
         "torch.distributed.tensor",
@@ -38,6 +46,7 @@ _context.set_forkserver_preload(
     ]
 )
 _pool = []
+_shares_gpus = set()  # Whether the pool did so in its calls on NCCL, which keeps its first host ID.
 
 
 class RanksFailed(AssertionError):
@@ -51,6 +60,11 @@ class RanksFailed(AssertionError):
 def run_on_ranks(size, function, *args, timeout_s=120, backend="gloo", **kwargs):
     """Return each rank's `function(*args, **kwargs)`, run in a world of `size` ranks."""
     assert 1 <= size <= MAX_RANKS
+    if backend == "nccl":
+        shares = size > torch.cuda.device_count()
+        if _shares_gpus - {shares}:
+            replace_ranks()
+        _shares_gpus.add(shares)
     while len(_pool) < size:
         ours, theirs = _context.Pipe()
         process = _context.Process(target=_serve, args=(theirs,), daemon=True)
@@ -70,6 +84,7 @@ def run_on_ranks(size, function, *args, timeout_s=120, backend="gloo", **kwargs)
 
 def replace_ranks():
     """End every rank. For tests that leave connections broken on purpose."""
+    _shares_gpus.clear()
     while _pool:
         process, pipe = _pool.pop()
         process.kill()
@@ -97,9 +112,7 @@ def _collect(size, timeout_s):
 
 
 def _serve(pipe):
-    import torch
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     with suppress(AttributeError, OSError):  # Keeps gloo's thread from starving the rank.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
@@ -109,13 +122,12 @@ def _serve(pipe):
 
 
 def _answer(backend, address, rank, size, timeout_s, call):
-    import torch
-    import torch.distributed as dist
-
     try:
         function, args, kwargs = pickle.loads(call)
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(own_device(cpu_only=False, local_rank=rank))
+            if size > torch.cuda.device_count():
+                pose_as_own_host(rank, _LOOPBACK)
         timeout = timedelta(seconds=timeout_s)
         dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
         torch.manual_seed(0)

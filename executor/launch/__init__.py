@@ -12,6 +12,7 @@ from pipeloom.executor.launch.own_ranks import start_ranks
 from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S, Mesh, Task
 from pipeloom.executor.launch.torchrun import join_torchrun, torchrun_rank
 from pipeloom.executor.launch.world import World
+from pipeloom.simulator.errors import InputError, RunError
 
 __all__ = ["World", "launch", "torchrun_rank"]
 
@@ -26,14 +27,16 @@ def launch(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     cpu_only: bool = False,
     on_event: Callable[[Any], None] = lambda event: None,
+    on_fault: Callable[[InputError | RunError], None] = lambda error: None,
 ) -> T | None:
     """Call `function(world, *args)` on each rank of `mesh`, inside the default process group.
 
     Return rank 0's value; torchrun's other ranks get None. `on_event` receives what the ranks pass
     to `world.report`. A fault raises `InputError` or `RunError`, and leaves no rank behind. Under
     torchrun it ends this process with that error's message and exit status instead, since a rank
-    that waits inside a collective cannot be interrupted.
+    that waits inside a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
     """
     task = Task(function, args, mesh, timeout_s, cpu_only)
-    run = start_ranks if torchrun_rank() is None else join_torchrun
-    return cast(T | None, run(task, on_event))
+    if torchrun_rank() is None:
+        return cast(T, start_ranks(task, on_event))
+    return cast(T | None, join_torchrun(task, on_event, on_fault))

@@ -1,5 +1,6 @@
 """How a rank uses its machine: which device, which backend and how many threads."""
 
+import json
 import os
 from contextlib import suppress
 from datetime import timedelta
@@ -9,8 +10,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
+from pipeloom.executor.launch.backend_choice import (
+    RankReport,
+    choose_backend,
+    own_device,
+    pose_as_own_host,
+    report_of,
+)
 from pipeloom.executor.launch.task import Task
-from pipeloom.executor.mesh import Backend, choose_backend
+from pipeloom.executor.mesh import Backend
+from pipeloom.executor.network import GLOO_INTERFACE, address_towards_master, choose_interface
 
 
 class Seat(NamedTuple):
@@ -35,12 +44,19 @@ class Seat(NamedTuple):
 
 def join_process_group(task: Task, seat: Seat, store: Store) -> Backend:
     """Make the default process group, on the fastest backend that every rank can use."""
-    backend = choose_backend(task.cpu_only)
-    if backend.device.type == "cuda":
-        torch.cuda.set_device(backend.device)
-    store.set(f"backend/{seat.rank}", backend.name)
-    if b"gloo" in store.multi_get([f"backend/{rank}" for rank in range(seat.size)]):
-        backend = backend._replace(name="gloo")
+    device = own_device(task.cpu_only, seat.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    own_address = address_towards_master()
+    store.set(f"report/{seat.rank}", json.dumps([report_of(device), own_address]))
+    stored = store.multi_get([f"report/{rank}" for rank in range(seat.size)])
+    reports, addresses = zip(*map(json.loads, stored))
+    choice = choose_backend([RankReport(*report) for report in reports], task.cpu_only)
+    if interface := choose_interface(own_address, addresses):
+        os.environ[GLOO_INTERFACE] = interface
+    if choice.needs_host_ids:
+        pose_as_own_host(seat.rank, os.environ.get(GLOO_INTERFACE))
+    backend = Backend(choice.backend, device, choice.reason)
     _share_cores(seat.local_size, backend)
     dist.init_process_group(
         backend.name,

@@ -85,9 +85,6 @@ def _child(rank: int, task: Task, address: Address, store_port: int, parent: int
     _, loopback = min(socket.if_nameindex())
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, loopback)
-    if dict(task.mesh).get("tp", 1) > 1:
-        # Makes a collective start before the matmul that is issued after it to hide it.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(task.size)))
     timeout = timedelta(seconds=2 * task.start_timeout_s)

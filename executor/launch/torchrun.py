@@ -20,13 +20,15 @@ from pipeloom.simulator.errors import InputError, RunError
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 
+OnFault = Callable[[InputError | RunError], None]
+
 
 def torchrun_rank() -> int | None:
     """Return this process's rank if torchrun, or a launcher like it, has started it."""
     return int(os.environ["RANK"]) if all(name in os.environ for name in _VARIABLES) else None
 
 
-def join_torchrun(task: Task, on_event: Callable[[Any], None]) -> Any:
+def join_torchrun(task: Task, on_event: Callable[[Any], None], on_fault: OnFault) -> Any:
     seat = Seat.from_environment()
     values: list[Any] = [None]
     try:
@@ -34,7 +36,8 @@ def join_torchrun(task: Task, on_event: Callable[[Any], None]) -> Any:
         if seat.rank == 0:
             listener = Listener(os.environ["MASTER_ADDR"])
             supervisor = Supervisor(task, seat.size, listener, on_event)
-            threading.Thread(target=_supervise, args=(supervisor, values), daemon=True).start()
+            arguments = (supervisor, values, on_fault)
+            threading.Thread(target=_supervise, args=arguments, daemon=True).start()
             store.set("supervisor", pickle.dumps((listener.address, Process.current())).hex())
         address, host = pickle.loads(bytes.fromhex(store.get("supervisor").decode()))
         run_rank(task, address, lambda: store, host)
@@ -54,13 +57,16 @@ def _open_store(task: Task, seat: Seat) -> Store:
     return PrefixStore(f"pipeloom/{attempt}", store)
 
 
-def _supervise(supervisor: Supervisor, values: list[Any]) -> None:
+def _supervise(supervisor: Supervisor, values: list[Any], on_fault: OnFault) -> None:
     try:
         values.append(supervisor.watch())
     except (InputError, RunError) as error:
-        for process in supervisor.stopped_processes():
-            kill_if_local(process)
-        supervisor.dismiss(error)
+        try:
+            on_fault(error)
+        finally:
+            for process in supervisor.stopped_processes():
+                kill_if_local(process)
+            supervisor.dismiss(error)
     except Exception as error:  # From `on_event`. The ranks must not be left to wait.
         supervisor.dismiss(RunError(f"rank 0 could not report its progress: {error!r}"))
     else:

@@ -14,8 +14,6 @@ from pipeloom.simulator.plan_file import plan_to_dict
 from pipeloom.simulator.setup import Setup
 
 _MAX_SCRIPT_BYTES = 4 * MIB  # Slurm's default `max_script_size`.
-# With this, a collective starts before the matmul that is issued after it, and so overlaps it.
-_ONE_QUEUE = "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"
 
 _SCRIPT = """\
 #!/bin/bash
@@ -30,7 +28,7 @@ The plan is packed below.
 # Arguments after the script go to the run:
 #   sbatch --partition=NAME --time=1:00:00 SCRIPT --steps 1000 --data corpus.txt --out runs/first
 set -euo pipefail
-{environment}
+
 plan="$PWD/plan-$SLURM_JOB_ID.json"
 base64 --decode <<'END_OF_PLAN' | gunzip > "$plan"
 {packed_plan}END_OF_PLAN
@@ -61,7 +59,6 @@ def slurm_script(plan: Plan) -> str:
         nodes=setup.gpus // per_node,
         per_node=per_node,
         resources="\n".join(f"#SBATCH {option}" for option in resources),
-        environment=_ONE_QUEUE if setup.tp > 1 else "",
         packed_plan=base64.encodebytes(packed).decode(),
     )
     if len(script) > _MAX_SCRIPT_BYTES:

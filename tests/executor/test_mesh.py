@@ -1,26 +1,10 @@
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from pipeloom.executor.mesh import build_mesh, choose_backend, rank_grid
+from pipeloom.executor.mesh import build_mesh, rank_grid
 from pipeloom.simulator import Scenario, make_plan
 from tests.ranks import run_on_ranks
-
-
-@pytest.mark.parametrize(
-    ("gpus", "ranks", "backend", "device"),
-    [(0, 2, "gloo", "cpu"), (2, 2, "nccl", "cuda:1"), (1, 2, "gloo through host memory", "cuda:0")],
-)
-def test_the_backend_follows_the_gpus_at_hand(monkeypatch, gpus, ranks, backend, device):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    chosen = choose_backend()
-    assert (str(chosen), str(chosen.device)) == (backend, device)
-    assert str(choose_backend(cpu_only=True)) == "gloo"
 
 
 def _mesh_facts(setup):

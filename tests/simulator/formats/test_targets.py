@@ -109,7 +109,7 @@ def test_the_slurm_script_unpacks_its_plan_and_calls_torchrun(tmp_path):
     assert "--rdzv-endpoint first:29500" in words
     assert words.endswith(f"-m pipeloom.executor run {folder}/plan-7.json --steps 3")
     assert "#SBATCH --nodes=2\n" in script
-    assert "\nexport CUDA_DEVICE_MAX_CONNECTIONS=1\n" in script
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in script
     assert [path.name for path in folder.iterdir()] == ["plan-7.json"]
     assert load_plan(folder / "plan-7.json").programs == plan.programs
 
