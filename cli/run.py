@@ -1,5 +1,6 @@
 """`pipeloom run`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,21 +95,24 @@ def command(
         resolve(source.scenario())  # Refuses bad input before torch takes seconds to import.
     from pipeloom.cli.run_report import print_summary, showing_progress
     from pipeloom.executor.profiling.quick import needs_profile, with_quick_profile
+    from pipeloom.executor.training.folders import lock_folders
     from pipeloom.executor.training.preparing import prepare, source_to_resume
     from pipeloom.executor.training.request import Request
     from pipeloom.executor.training.running import execute
 
     request = Request.from_flags(flags)
-    if request.resume and source.file is None and "model" not in source.flags:
-        run = prepare(source_to_resume(request, source.flags), request)
-    else:
-        is_plan = isinstance(source.content, Plan)
-        run = prepare(source.plan() if is_plan else source.scenario(), request)
-    if needs_profile(run):
-        log("Profiling this machine for the prediction (--no-profile skips this) ...")
-        run = with_quick_profile(run)
-    with showing_progress(run) as on_event:
-        summary = execute(run, on_event)
+    with lock_folders(request) as notes:
+        if request.resume and source.file is None and "model" not in source.flags:
+            run = prepare(source_to_resume(request, source.flags), request)
+        else:
+            is_plan = isinstance(source.content, Plan)
+            run = prepare(source.plan() if is_plan else source.scenario(), request)
+        run = replace(run, notes=(*run.notes, *notes))
+        if needs_profile(run):
+            log("Profiling this machine for the prediction (--no-profile skips this) ...")
+            run = with_quick_profile(run)
+        with showing_progress(run) as on_event:
+            summary = execute(run, on_event)
     if summary is None:
         return
     if as_json:

@@ -11,8 +11,7 @@ result.json     what `--json` prints; there once the run has ended
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,10 +19,18 @@ from typing import Any, Literal
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.files.documents import parse_json, read_document
 from pipeloom.simulator.files.schema import Schema, input_errors
-from pipeloom.simulator.files.storing import check_format_version, write_atomically, write_json
+from pipeloom.simulator.files.storing import (
+    check_format_version,
+    format_json,
+    replacing,
+    sync,
+    write_atomically,
+    write_json,
+    writing,
+)
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.plan_file import load_plan, save_plan
+from pipeloom.simulator.plan_file import load_plan, plan_to_dict
 from pipeloom.simulator.timeline import Timeline
 from pipeloom.simulator.timeline_file import timeline_from_dict, timeline_to_dict
 
@@ -80,9 +87,11 @@ class RunFolder:
                 data = stream.read()
         except FileNotFoundError:
             return [], offset
+        except OSError as error:
+            raise InputError(f"{file}: cannot be read: {error.strerror}.") from None
         whole = data[: data.rfind(b"\n") + 1]
         lines = whole.decode(errors="replace").splitlines()
-        return [parse_json(line, str(file)) for line in lines], offset + len(whole)
+        return [_row(line, file) for line in lines if line.strip()], offset + len(whole)
 
     def result(self) -> dict[str, Any] | None:
         file = self.path / _RESULT
@@ -116,17 +125,30 @@ class RunFolder:
 
     def begin(self, record: RunRecord, plan: Plan, continue_after: int | None = None) -> None:
         """Clear an earlier run away, or keep its checkpoints and metrics up to a step."""
-        with self._writing():
-            kept = [] if continue_after is None else self.metrics()[0]
+        kept = []
+        if continue_after is not None:
+            kept = [row for row in self.metrics()[0] if row["step"] <= continue_after]
+        files: dict[StrPath, str | bytes] = {
+            self.path / _PLAN: format_json(plan_to_dict(plan)),
+            self.path / _METRICS: "".join(map(_line, kept)),
+            self.path / _RECORD: format_json(record.model_dump(mode="json")),
+        }
+        # Nothing is removed until the disk has taken the new files.
+        with replacing(files), writing(self.path):
             for checkpoint in self.checkpoints() if continue_after is None else ():
                 self.discard(checkpoint)
             for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
                 file.unlink()
             (self.path / _RESULT).unlink(missing_ok=True)
-        save_plan(plan, self.path / _PLAN)
-        lines = (_line(row) for row in kept if row["step"] <= continue_after)
-        write_atomically(self.path / _METRICS, "".join(lines))
-        write_json(self.path / _RECORD, record.model_dump(mode="json"))
+
+    def commit_checkpoint(self, draft: Path, path: Path, keep: int) -> None:
+        """Give a whole checkpoint its name, then remove all but the latest `keep`."""
+        sync(self.path / _METRICS)  # So that a power cut keeps the metrics of its steps too.
+        sync(draft)
+        draft.rename(path)
+        sync(path.parent)
+        for old in self.checkpoints()[:-keep]:
+            self.discard(old)
 
     def discard(self, checkpoint: Path) -> None:
         """Hide it first, so that a kill cannot leave half a checkpoint under its name."""
@@ -135,7 +157,8 @@ class RunFolder:
         shutil.rmtree(checkpoint.rename(hidden))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with self._writing(), (self.path / _METRICS).open("a", encoding="utf-8") as stream:
+        file = self.path / _METRICS
+        with writing(file), file.open("a", encoding="utf-8") as stream:
             stream.write(_line(row))
 
     def finish(
@@ -151,13 +174,6 @@ class RunFolder:
         matches = ((name.fullmatch(entry.name), entry) for entry in (self.path / folder).glob("*"))
         return sorted((tuple(map(int, match.groups())), entry) for match, entry in matches if match)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot be written: {error.strerror}.") from None
-
 
 def median_timeline(timelines: Mapping[int, Sequence[Timeline]]) -> Timeline | None:
     """Return the slowest replica's timeline of the median step."""
@@ -167,6 +183,13 @@ def median_timeline(timelines: Mapping[int, Sequence[Timeline]]) -> Timeline | N
 
     steps = sorted((max(replicas, key=step_ms) for replicas in timelines.values()), key=step_ms)
     return steps[(len(steps) - 1) // 2] if steps else None
+
+
+def _row(line: str, file: Path) -> dict[str, Any]:
+    row = parse_json(line, str(file))
+    if not isinstance(row, dict) or type(row.get("step")) is not int:
+        raise InputError(f"{file} is damaged: the line {line[:40]!r} has no step. Remove it.")
+    return row
 
 
 def _line(row: Mapping[str, Any]) -> str:

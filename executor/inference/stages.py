@@ -45,9 +45,10 @@ def build_stages(
         if part.rank == rank
     }
     if checkpoint is not None:
-        from pipeloom.executor.training.checkpoint import load_slots
+        from pipeloom.executor.training.checkpoint import load_slots, verify_checkpoint
         from pipeloom.executor.training.slots import whole_slot
 
+        verify_checkpoint(checkpoint)
         named = (pair for stage in stages.values() for pair in stage.named_parameters())
         load_slots(checkpoint, [whole_slot(*pair) for pair in named])
     return stages

@@ -1,11 +1,10 @@
 """A checkpoint holds all that a run needs to go on, in a form that knows no layout.
 
 It is written under a hidden name and renamed once every rank's part is on disk, so a folder named
-`step-...` is always whole. `sharded_files` is imported on use, since torch's part of it would add a
+`step-...` is always whole. `shard_writer` is imported on use, since torch's part of it would add a
 second to the start of every run.
 """
 
-import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,77 +13,113 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.training.manifest import (
+    Manifest,
+    file_sha256,
+    read_manifest,
+    write_manifest,
+)
 from pipeloom.executor.training.optimizer import Optimizer
 from pipeloom.executor.training.settings import Progress, Settings
+from pipeloom.executor.training.shard_reader import DamagedFileError, read_sharded
 from pipeloom.executor.training.slots import Sharded, Slot, whole_slot
 from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.files.documents import read_document
-from pipeloom.simulator.files.schema import Schema, input_errors
-from pipeloom.simulator.files.storing import check_format_version, write_json
+from pipeloom.simulator.files.storing import writing
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.run_folder import RunFolder
 
-FORMAT_VERSION = 1
-
-_MANIFEST = "checkpoint.json"
 _UNFINISHED = ".unfinished"
-
-
-class Manifest(Schema):
-    format_version: int = FORMAT_VERSION
-    progress: Progress
-    settings: Settings
-    file_bytes: dict[str, int]
 
 
 class Checkpoint(NamedTuple):
     path: Path
-    progress: Progress
-    settings: Settings
+    manifest: Manifest
+    has_earlier: bool
+
+    @property
+    def progress(self) -> Progress:
+        return self.manifest.progress
+
+    @property
+    def settings(self) -> Settings:
+        return self.manifest.settings
+
+    def damaged(self, cause: object) -> InputError:
+        fix = " Remove it to use the one before." if self.has_earlier else ""
+        return InputError(f"{self.path} is damaged: {cause}.{fix}", "resume")
 
 
 def find_checkpoint(run_folder: StrPath) -> Checkpoint:
-    """Return a run's latest checkpoint, or raise `InputError` if it cannot be used."""
+    """Return a run's latest checkpoint, after the checks that read none of its tensors."""
     folder = RunFolder(Path(run_folder).expanduser())
-    kind, path = folder.record().kind, folder.latest_checkpoint()
-    if path is None:
+    kind, paths = folder.record().kind, folder.checkpoints()
+    if not paths:
         why = "it ended before its first save" if kind == "training" else "it trained nothing"
         raise InputError(f"{run_folder} holds no checkpoint: {why}.", "resume")
-    with input_errors(str(path / _MANIFEST)):
-        document = read_document(path / _MANIFEST)
-        check_format_version(document, FORMAT_VERSION, "checkpoint")
-        manifest = Manifest.parse(document)
-    for name, size in manifest.file_bytes.items():
-        if not (path / name).is_file() or (path / name).stat().st_size != size:
-            fix = " Remove it to use the one before." if len(folder.checkpoints()) > 1 else ""
-            raise InputError(f"{path} is damaged: {name} is missing or cut short.{fix}", "resume")
-    return Checkpoint(path, manifest.progress, manifest.settings)
+    checkpoint = Checkpoint(paths[-1], read_manifest(paths[-1]), len(paths) > 1)
+    for name, size in checkpoint.manifest.file_bytes.items():
+        file = checkpoint.path / name
+        if not file.is_file() or file.stat().st_size != size:
+            raise checkpoint.damaged(f"{name} is missing or cut short")
+    return checkpoint
+
+
+def verify_checkpoint(checkpoint: Checkpoint) -> None:
+    """Check each file against its checksum. All ranks call this, and share the files out."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    faults = []
+    for name, expected in sorted(checkpoint.manifest.file_sha256.items())[rank::ranks]:
+        try:
+            if file_sha256(checkpoint.path / name) != expected:
+                faults.append(f"{name} does not match its checksum")
+        except OSError as error:
+            faults.append(f"{name} cannot be read: {error.strerror}")
+    if ranks > 1:
+        faults = [fault for found in gather_objects(faults) for fault in found]
+    if faults:
+        raise checkpoint.damaged(faults[0])
 
 
 def save_checkpoint(
     folder: RunFolder, optimizer: Optimizer, progress: Progress, settings: Settings, keep: int
 ) -> None:
     """Save, then remove all but the latest `keep` checkpoints. Every rank must call it."""
-    from pipeloom.executor.training.sharded_files import file_names, write_sharded
+    from pipeloom.executor.training.shard_writer import write_sharded
 
     path = folder.checkpoint_path(progress.step)
     draft = path.with_name(_UNFINISHED)
-    if dist.get_rank() == 0:
-        shutil.rmtree(draft, ignore_errors=True)  # Left by a run that was killed.
-    dist.barrier()
-    write_sharded(draft, _training_state(optimizer))
+    _remove_draft(draft)  # Left by a run that was killed.
+    try:
+        files = write_sharded(draft, _training_state(optimizer))
+    except (InputError, RunError):
+        _remove_draft(draft)  # It may be what fills the disk.
+        raise
+    by_rank = gather_objects({file.name: file_sha256(file) for file in files})
     if dist.get_rank() != 0:
         return
+    checksums = dict(sorted(entry for own in by_rank for entry in own.items()))
     try:
-        sizes = {name: (draft / name).stat().st_size for name in sorted(file_names(draft))}
-        manifest = Manifest(progress=progress, settings=settings, file_bytes=sizes)
-        write_json(draft / _MANIFEST, manifest.model_dump(mode="json"))
-        _rename_durably(draft, path)
-        for old in folder.checkpoints()[:-keep]:
-            folder.discard(old)
-    except OSError as error:
-        hint = " All nodes must share this folder." if isinstance(error, FileNotFoundError) else ""
-        raise RunError(f"{path} could not be saved: {error}.{hint}") from None
+        if unseen := [name for name in checksums if not (draft / name).exists()]:
+            raise RunError(
+                f"{path} could not be saved: rank 0 does not see {unseen[0]}. All nodes must share "
+                "this folder."
+            )
+        with writing(path):
+            sizes = {name: (draft / name).stat().st_size for name in checksums}
+            manifest = Manifest(
+                progress=progress, settings=settings, file_bytes=sizes, file_sha256=checksums
+            )
+            write_manifest(draft, manifest)
+            folder.commit_checkpoint(draft, path, keep)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_draft(draft: Path) -> None:
+    if dist.get_rank() == 0:
+        shutil.rmtree(draft, ignore_errors=True)
+    dist.barrier()
 
 
 def load_training_state(checkpoint: Checkpoint, optimizer: Optimizer) -> None:
@@ -99,9 +134,10 @@ def load_slots(checkpoint: Checkpoint, slots: Iterable[Slot]) -> None:
 
 
 def _read(checkpoint: Checkpoint, tensors: dict[str, Sharded]) -> None:
-    from pipeloom.executor.training.sharded_files import read_sharded
-
-    read_sharded(checkpoint.path, tensors)
+    try:
+        read_sharded(checkpoint.path, checkpoint.manifest.file_bytes, tensors)
+    except DamagedFileError as error:
+        raise checkpoint.damaged(error) from None
 
 
 def _weights(values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sharded]:
@@ -126,17 +162,3 @@ def _by_key(prefix: str, values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sha
             sharded = tensors.setdefault(f"{prefix}/{slot.name}", Sharded(slot.whole_shape, []))
             sharded.pieces.extend(slot.pieces(own))  # Tied copies may share a rank.
     return tensors
-
-
-def _rename_durably(draft: Path, path: Path) -> None:
-    _sync(draft)
-    draft.rename(path)
-    _sync(path.parent)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

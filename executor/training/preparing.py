@@ -1,6 +1,5 @@
 """From a request to a run. All that can be refused is refused here, before any rank starts."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from pipeloom.executor.models.source import runnable_model
 from pipeloom.executor.training import resuming
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.checkpoint import Checkpoint, find_checkpoint
+from pipeloom.executor.training.folders import check_folders
 from pipeloom.executor.training.own_stages import load_own_stages
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.run import Run
@@ -40,7 +40,7 @@ def prepare(source: Scenario | Plan, request: Request) -> Run:
     else:
         run = _with_model(source, request)
     if not torchrun_rank():  # Rank 0 writes them, and may have begun by the time another looks.
-        _check_folders(run)
+        check_folders(run)
     return run
 
 
@@ -176,33 +176,3 @@ def _check_resumed(run: Run, earlier: Plan | None) -> list[str]:
     if run.request.eval:
         return []
     return resuming.notes_on_changes(earlier.setup, run.plan.setup, before, settings)
-
-
-def _check_folders(run: Run) -> None:
-    request = run.request
-    if run.continues_in_place and request.eval:
-        raise InputError("--eval would replace the run that it reads. Give another --out.", "out")
-    if run.folder:
-        _check_writable(run.folder.path, "--out")
-        if (found := run.folder.contents()) and not (request.overwrite or run.continues_in_place):
-            go_on = f" --resume {request.out} to go on with it," if run.folder.checkpoints() else ""
-            raise InputError(
-                f"{found[0]} exists, and this run would replace it. Give another --out,{go_on} or "
-                "--overwrite.",
-                "out",
-            )
-    if request.export:
-        export = request.export.expanduser()
-        _check_writable(export, "--export")
-        if (export / "config.json").exists() and not request.overwrite:
-            raise InputError(
-                f"{export} already holds a model. Give another --export, or --overwrite.", "export"
-            )
-
-
-def _check_writable(folder: Path, flag: str) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"{flag} {folder}: {nearest} is not a folder.", flag[2:])
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{flag} {folder}: {nearest} cannot be written.", flag[2:])

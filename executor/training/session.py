@@ -13,7 +13,8 @@ from pipeloom.executor.launch import World
 from pipeloom.executor.models import export_model
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.rehearsal import Rehearsal
-from pipeloom.executor.training.checkpoint import save_checkpoint
+from pipeloom.executor.training.checkpoint import save_checkpoint, verify_checkpoint
+from pipeloom.executor.training.folders import share_locks
 from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
 from pipeloom.executor.training.trainer import Evaluator, Trainer
 from pipeloom.simulator.errors import RunError
@@ -31,7 +32,12 @@ def run_on_rank(world: World, run: Run) -> Outcome:
     """Only rank 0's outcome is complete."""
     _check_ranks_agree(run)
     sessions = {"training": _train, "evaluation": _evaluate, "rehearsal": _rehearse}
-    return sessions[run.request.kind](world, run)
+    # Only after a collective, which shows that the run's own lock is still held.
+    with share_locks(run.request):
+        if run.checkpoint:
+            world.doing("verifying the checkpoint", open_ended=True)
+            verify_checkpoint(run.checkpoint)
+        return sessions[run.request.kind](world, run)
 
 
 def _train(world: World, run: Run) -> Outcome:
@@ -145,6 +151,7 @@ def _check_ranks_agree(run: Run) -> None:
     flags = run.settings.model_dump(exclude={"data", "stages"}) | {
         "steps": run.last_step,
         "checkpoint": run.start,
+        "the checkpoint's checksum": run.checkpoint and run.checkpoint.manifest.sha256,
         "out": bool(request.folder),
         "export": bool(request.export),
     }

@@ -83,6 +83,15 @@ def _remove(draft: Path) -> None:
         draft.unlink()
 
 
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def format_json(document: object) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 

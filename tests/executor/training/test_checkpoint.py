@@ -181,6 +181,6 @@ def test_a_version_1_checkpoint_resumes():
 
 def test_a_newer_checkpoint_is_refused(folder):
     manifest = RunFolder(folder).latest_checkpoint() / "checkpoint.json"
-    manifest.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="checkpoint has format version 2"):
+    manifest.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(InputError, match="checkpoint has format version 3"):
         find_checkpoint(folder)

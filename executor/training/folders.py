@@ -1,0 +1,75 @@
+"""The folders that a run writes to, `--out` and `--export`: their checks and their locks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pipeloom.executor.launch import torchrun_rank
+from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.run import Run
+from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.files.locking import lock_folder, share_lock
+
+
+@contextmanager
+def lock_folders(request: Request) -> Iterator[list[str]]:
+    """Lock the folders before anything in them is read. Yield notes on those that cannot be."""
+    notes = []
+    with ExitStack() as stack:
+        for folder, key in _folders(request).items() if not torchrun_rank() else ():
+            _check_writable(folder, key)
+            if not stack.enter_context(lock_folder(folder, key)):
+                notes.append(
+                    f"The file system of {folder} has no locks, so nothing keeps a second run out."
+                )
+        yield notes
+
+
+@contextmanager
+def share_locks(request: Request) -> Iterator[None]:
+    """Keep the folders locked while this rank lives, even if it outlives the rest of its run."""
+    with ExitStack() as stack:
+        for folder in _folders(request):
+            stack.enter_context(share_lock(folder))
+        yield
+
+
+def check_folders(run: Run) -> None:
+    request = run.request
+    if run.continues_in_place and request.eval:
+        raise InputError("--eval would replace the run that it reads. Give another --out.", "out")
+    for folder, key in _folders(request).items():
+        _check_writable(folder, key)
+    may_replace = request.overwrite or run.continues_in_place
+    if run.folder and not may_replace and (found := run.folder.contents()):
+        go_on = f" --resume {request.out} to go on with it," if run.folder.checkpoints() else ""
+        raise InputError(
+            f"{found[0]} exists, and this run would replace it. Give another --out,{go_on} or "
+            "--overwrite.",
+            "out",
+        )
+    if request.export:
+        export = request.export.expanduser()
+        if (export / "config.json").exists() and not request.overwrite:
+            raise InputError(
+                f"{export} already holds a model. Give another --export, or --overwrite.", "export"
+            )
+
+
+def _check_writable(folder: Path, key: str) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"--{key} {folder}: {nearest} is not a folder.", key)
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"--{key} {folder}: {nearest} cannot be written.", key)
+
+
+def _folders(request: Request) -> dict[Path, str]:
+    """Return each folder once, with its flag."""
+    folders = {request.folder: "out"} if request.folder else {}
+    if request.export:
+        export = request.export.expanduser()
+        if os.path.realpath(export) not in map(os.path.realpath, folders):
+            folders[export] = "export"
+    return folders
