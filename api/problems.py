@@ -1,4 +1,4 @@
-"""Every error leaves the service as an RFC 9457 problem document. Only a bug gets a 5xx."""
+"""Every error leaves the service as an RFC 9457 problem document. No input gets a 5xx."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.errors import DiskFullError, InputError, LimitError
 
 MEDIA_TYPE = "application/problem+json"
 TYPE_PREFIX = "urn:pipeloom:problem:"
@@ -30,6 +30,8 @@ Kind = Literal[
     "time-limit",
     "internal",
     "busy",
+    "damaged-database",
+    "disk-full",
 ]
 KINDS: dict[Kind, tuple[int, str]] = {
     "unauthorized": (401, "The bearer token is missing or wrong"),
@@ -47,6 +49,8 @@ KINDS: dict[Kind, tuple[int, str]] = {
     "time-limit": (422, "The work took too long"),
     "internal": (500, "The service failed on this request"),
     "busy": (429, "The queue is full"),
+    "damaged-database": (503, "The database is damaged"),
+    "disk-full": (507, "The service's disk is full"),
 }
 _HEADERS: dict[int, dict[str, str]] = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -102,6 +106,8 @@ def internal_problem(error: BaseException) -> ProblemError:
 
 
 def as_problem(error: ProblemError | InputError) -> ProblemError:
+    if isinstance(error, DiskFullError):
+        return ProblemError("disk-full", str(error))
     if isinstance(error, InputError):
         kind: Kind = "over-limit" if isinstance(error, LimitError) else "invalid-input"
         return ProblemError(kind, str(error), {"key": error.key} if error.key else None)

@@ -18,6 +18,7 @@ class Service:
         self, settings: Settings, folder: DataFolder, database: Database, machine: Machine
     ) -> None:
         self.settings, self.folder, self.machine = settings, folder, machine
+        self.database = database
         self.plans, self.runs = Plans(database), Runs(database)
         self.run_queue = RunQueue(folder, machine, self.plans, self.runs, settings.queue_limit)
         # Two lanes, so that an edit in the dashboard never waits for someone's search.

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from pipeloom.api.problems import ProblemError
 from pipeloom.api.replies.catalogue import Health
 from pipeloom.api.routes.inputs import TheService
 
@@ -11,8 +12,13 @@ router = APIRouter(tags=["monitoring"])
 
 
 @router.get("/healthz")
-async def health() -> Health:
-    """Say that the service is up. Needs no token, and waits for no worker."""
+async def health(service: TheService) -> Health:
+    """Say that the service is up, or with 503 that it has found its database damaged.
+
+    Needs no token, and waits for no worker.
+    """
+    if service.database.damage:
+        raise ProblemError("damaged-database", service.database.damage)
     return Health(status="ok")
 
 

@@ -19,7 +19,7 @@ from pipeloom.api.runs.admission import CPU
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.runs import Ending
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.files.storing import write_atomically, writing
 from pipeloom.simulator.limits import KIB
 from pipeloom.simulator.run_folder import RunFolder
 
@@ -67,7 +67,9 @@ class Execution:
             *request.flags(out=self._out, **input_paths(self._folder, request)),
         ]
         gpus = ",".join(device for device in self.devices if device != CPU)
-        with (self._out / LOG).open("ab") as log:
+        with writing(self._out / LOG):
+            log = (self._out / LOG).open("ab")
+        with log:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             environment = {"CUDA_VISIBLE_DEVICES": gpus}
             return await start_child(command, self._folder.root, DEVNULL, log, environment)
@@ -81,6 +83,8 @@ class Execution:
             tail = "\n" + log.read().decode(errors="replace")
         _, found, message = tail.rpartition("\nError: ")
         error = message.strip() if found else f"the run ended with status {code}. See its log."
+        if code == 2 and not (found and message.endswith("\n")):  # A refusal always says why.
+            error = f"{self._out / LOG}: cannot be written. The disk or your quota may be full."
         return Ending("failed", error, result)
 
 

@@ -16,10 +16,11 @@ from pipeloom.api.runs.execution import Execution, input_paths, wait_until_gone
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Ending, Run, Runs
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.errors import DiskFullError, InputError
 from pipeloom.simulator.run_folder import RunFolder
 from pipeloom.simulator.scenario import Scenario
 
+_RETRY_S = 1.0
 _CANCELLED = Ending("cancelled")
 _INTERRUPTED = Ending("interrupted", "the service stopped while this run was in flight.")
 
@@ -39,6 +40,7 @@ class RunQueue:
         self._plans, self._runs = plans, runs
         self._in_flight: dict[str, _InFlight] = {}
         self._changing = asyncio.Lock()  # Held from reading a status to acting on it.
+        self._retry: asyncio.Task[None] | None = None
         self._closed = False
 
     async def open(self) -> None:
@@ -53,6 +55,9 @@ class RunQueue:
         """Interrupt the runs in flight. Those that wait will start under the next server."""
         async with self._changing:
             self._closed = True
+            if self._retry:
+                self._retry.cancel()
+            await self._advance()
             in_flight = list(self._in_flight.values())
         for execution, _ in in_flight:
             execution.stop(_INTERRUPTED)
@@ -72,7 +77,7 @@ class RunQueue:
             if (waiting := len(await self._runs.with_status("queued"))) >= self._limit:
                 raise ProblemError("busy", f"{waiting} runs are waiting. Cancel one, or try later.")
             run = await self._runs.add(request.changed(), need.ranks, idempotency_key)
-            await self._start_due_runs()
+            await self._advance()
             return run
 
     async def cancel(self, run_id: str) -> Run:
@@ -81,7 +86,7 @@ class RunQueue:
             in_flight = self._in_flight.get(run_id)
             if (await self._runs.get(run_id)).status == "queued":
                 await self._runs.end(run_id, _CANCELLED)
-                await self._start_due_runs()
+                await self._advance()
         if in_flight is not None:
             in_flight.execution.stop(_CANCELLED)
             await asyncio.shield(in_flight.task)
@@ -106,6 +111,21 @@ class RunQueue:
                 "step, and on the way with checkpoint_every.",
                 "resume",
             )
+
+    async def _advance(self) -> None:
+        """Store what has ended and start what is due. If the database refuses, try again later."""
+        try:
+            await self._runs.save_endings()
+            await self._start_due_runs()
+        except (DiskFullError, ProblemError):
+            if self._retry is None and not self._closed:
+                self._retry = asyncio.create_task(self._advance_later())
+
+    async def _advance_later(self) -> None:
+        await asyncio.sleep(_RETRY_S)
+        async with self._changing:
+            self._retry = None
+            await self._advance()
 
     async def _start_due_runs(self) -> None:
         for run in [] if self._closed else await self._runs.with_status("queued"):
@@ -136,5 +156,9 @@ class RunQueue:
             ending = Ending("failed", str(internal_problem(error)))
         async with self._changing:
             del self._in_flight[run_id]
-            await self._runs.end(run_id, ending)
-            await self._start_due_runs()
+            try:
+                await self._runs.end(run_id, ending)
+            except (DiskFullError, ProblemError) as error:
+                _log.error("The end of run %s is not stored yet: %s", run_id, error)
+                self._runs.unsaved[run_id] = ending
+            await self._advance()

@@ -1,6 +1,5 @@
 """Stored plans. They never change."""
 
-import json
 import sqlite3
 from dataclasses import dataclass
 from typing import Any
@@ -23,22 +22,26 @@ class Plans:
             "RETURNING id, created_at, summary",
             *(new_id(), now(), summary, file),
         )
-        return _summary(row)
+        return self._summary(row)
 
     async def summary(self, plan_id: str) -> PlanSummary:
-        return _summary(await self._row(_SELECT, plan_id))
+        return self._summary(await self._row(_SELECT, plan_id))
 
     async def file(self, plan_id: str) -> bytes:
-        return bytes((await self._row("SELECT file FROM plans", plan_id))["file"])
+        select = "SELECT file, json_valid(CAST(file AS TEXT)) FROM plans"
+        file, is_json = await self._row(select, plan_id)
+        if not is_json:
+            raise self.database.report_damage(f"plans.file of {plan_id} is not JSON")
+        return bytes(file)
 
     async def page(self, paging: Paging) -> Page[PlanSummary]:
-        return await self.database.page(_SELECT, {}, paging, _summary)
+        return await self.database.page(_SELECT, {}, paging, self._summary)
 
     async def _row(self, select: str, plan_id: str) -> sqlite3.Row:
         for row in await self.database.query(f"{select} WHERE id = ?", plan_id):
             return row
         raise ProblemError("not-found", f"there is no plan '{plan_id[:80]}'. See GET /v1/plans.")
 
-
-def _summary(row: sqlite3.Row) -> PlanSummary:
-    return {"id": row["id"], "created_at": row["created_at"], **json.loads(row["summary"])}
+    def _summary(self, row: sqlite3.Row) -> PlanSummary:
+        summary = self.database.parse_json(row["summary"])
+        return {"id": row["id"], "created_at": row["created_at"], **summary}

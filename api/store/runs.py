@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from pipeloom.api.problems import ProblemError
@@ -46,6 +46,8 @@ class Ending(NamedTuple):
 @dataclass(frozen=True)
 class Runs:
     database: Database
+    unsaved: dict[str, Ending] = field(default_factory=dict)
+    """Endings for which the disk had no room. They are shown all the same."""
 
     async def add(self, request: dict[str, Any], ranks: int, idempotency_key: str | None) -> Run:
         [row] = await self.database.query(
@@ -53,7 +55,7 @@ class Runs:
             f"VALUES (?, ?, ?, 'queued', ?, ?, ?) RETURNING {_COLUMNS}, result",
             *(new_id(), request["plan_id"], idempotency_key, json.dumps(request), ranks, now()),
         )
-        return _run(row)
+        return self._run(row)
 
     async def start(self, run_id: str) -> None:
         sql = "UPDATE runs SET status = 'running', started_at = ? WHERE id = ?"
@@ -65,6 +67,11 @@ class Runs:
             *(ending.status, ending.error, ending.result and json.dumps(ending.result)),
             *(now(), run_id),
         )
+
+    async def save_endings(self) -> None:
+        for run_id, ending in list(self.unsaved.items()):
+            await self.end(run_id, ending)
+            del self.unsaved[run_id]
 
     async def get(self, run_id: str) -> Run:
         for run in await self._where("id", run_id):
@@ -86,15 +93,17 @@ class Runs:
         """Return a page of runs, without the lists in their results that grow with the steps."""
         select = f"SELECT {_COLUMNS}, {_WITHOUT_STEPS} FROM runs"
         return await self.database.page(
-            select, {"status": status, "plan_id": plan_id}, paging, _run
+            select, {"status": status, "plan_id": plan_id}, paging, self._run
         )
 
     async def _where(self, column: str, value: str) -> list[Run]:
         rows = await self.database.query(f"{_SELECT} WHERE {column} = ? ORDER BY position", value)
-        return [_run(row) for row in rows]
+        return [self._run(row) for row in rows]
 
-
-def _run(row: sqlite3.Row) -> Run:
-    run = Run(*(row[name] for name in Run._fields))
-    result = row["result"] and json.loads(row["result"])
-    return run._replace(request=json.loads(row["request"]), result=result)
+    def _run(self, row: sqlite3.Row) -> Run:
+        run, parse = Run(*(row[name] for name in Run._fields)), self.database.parse_json
+        run = run._replace(
+            request=parse(row["request"]), result=row["result"] and parse(row["result"])
+        )
+        ending = self.unsaved.get(run.id)
+        return run._replace(**ending._asdict()) if ending else run
