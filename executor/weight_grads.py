@@ -19,6 +19,10 @@ class Deferred(NamedTuple):
     parameters: tuple[Tensor, ...]
 
 
+class OwnHook(partial[None]):
+    """Wraps a post-accumulate hook of the pipeline's own, which a direct gradient may bypass."""
+
+
 class WeightGrads:
     def __init__(self) -> None:
         self.in_step = False  # True while a pipeline runs a B, I or W job.

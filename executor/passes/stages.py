@@ -101,6 +101,12 @@ class StageRunner:
 
 
 @contextmanager
+def deferring(runners: Iterable[StageRunner]) -> Iterator[None]:
+    """Let the stages' linear layers defer their weight gradients, for one step."""
+    yield
+
+
+@contextmanager
 def in_eval_mode(stages: Iterable[nn.Module]) -> Iterator[None]:
     """Afterwards each module has its own mode again, which may differ from its stage's."""
     stages = list(stages)
