@@ -5,13 +5,14 @@ import gc
 import json
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from pipeloom.cli.flags import fold_boolean_values
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.errors import InputError, LimitError, RunError
 
 # Each is a module of this package with a function named `command`.
 COMMANDS = (
@@ -36,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
         atexit.register(gc.freeze)
     arguments = fold_boolean_values(sys.argv[1:] if arguments is None else arguments)
     try:
-        _build_app(arguments)(arguments, prog_name="pipeloom")
+        _run(arguments)
     except (InputError, RunError) as error:
         if "--json" in arguments:
             print(json.dumps({"ok": False, "error": str(error)}))
@@ -44,6 +45,17 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _run(arguments: list[str]) -> None:
+    with suppress(MemoryError):  # Reported below, once its traceback has let go of the memory.
+        _build_app(arguments)(arguments, prog_name="pipeloom")
+        return
+    gc.collect()
+    raise LimitError(
+        "out of memory. Use a smaller file, or fewer stages or micro-batches, or give the "
+        "command more memory."
+    )
 
 
 def _build_app(arguments: list[str]) -> typer.Typer:

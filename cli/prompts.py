@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.files.documents import parse_json
 from pipeloom.simulator.files.text import read_text
+from pipeloom.simulator.limits import MAX_PROMPT_LINES
 
 _UNFINISHED_CHARACTER = "\ufffd"
 
@@ -14,6 +15,8 @@ _UNFINISHED_CHARACTER = "\ufffd"
 def read_prompts(path: Path) -> list[str]:
     """Read one prompt a line; or JSON or JSON Lines, of strings or of objects with a `prompt`."""
     text, suffixes = read_text(path), {suffix.lower() for suffix in path.suffixes}
+    if text.count("\n") > MAX_PROMPT_LINES:
+        raise LimitError(f"{path}: more lines than the limit of {MAX_PROMPT_LINES:,}.")
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if ".jsonl" in suffixes:
         places = ((f"{path}, line {number}", line) for number, line in lines)

@@ -1,5 +1,7 @@
 """Limits on input, checked before any work that grows with it."""
 
+from typing import NamedTuple
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
@@ -19,3 +21,14 @@ MAX_FILE_BYTES = 256 * MIB  # Plans, CSV, traces and training text.
 MAX_UNPACKED_BYTES = 256 * MIB
 MAX_NESTING = 32
 MAX_YAML_VALUES = 100_000  # After aliases are expanded.
+MAX_PROMPT_LINES = 1 << 20
+
+
+class JsonLimit(NamedTuple):
+    collections: int  # Lists and objects.
+    values: int
+
+
+MAX_JSON = JsonLimit(12_000_000, 40_000_000)
+# Per stage and micro-batch, a plan has at most 7 actions and one overlapped pair of 2 jobs.
+MAX_PLAN_JSON = JsonLimit(MAX_JOBS // 2, 4 * MAX_JOBS)

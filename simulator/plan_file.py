@@ -7,14 +7,15 @@ from pydantic import Field
 
 from pipeloom.simulator.actions import parse_action
 from pipeloom.simulator.checker import check_plan
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.costs.device import device_to_dict, load_device
 from pipeloom.simulator.errors import LimitError, PlanError
 from pipeloom.simulator.files.documents import read_document
-from pipeloom.simulator.files.schema import Amount, Index, Schema, input_errors
+from pipeloom.simulator.files.schema import Amount, Index, LongList, LongTuple, Schema, input_errors
 from pipeloom.simulator.files.storing import check_format_version, write_json
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.jobs import Cuts, Job, Pair
-from pipeloom.simulator.limits import MAX_JOBS, MAX_RANKS, MAX_STAGES
+from pipeloom.simulator.limits import MAX_JOBS, MAX_PLAN_JSON, MAX_RANKS, MAX_STAGES
 from pipeloom.simulator.models.spec import Model
 from pipeloom.simulator.plan import Bound, Plan
 from pipeloom.simulator.resolving import resolve
@@ -23,6 +24,8 @@ from pipeloom.simulator.setup_checks import check_setup
 from pipeloom.simulator.stages import make_stages
 
 FORMAT_VERSION = 1
+_ACTIONS_PER_PASS = 7  # F, I and W, and a receive and a send in each direction.
+_SPARE_ACTIONS = 100_000  # The closing ones, and room for mistakes that the checker will name.
 
 
 class _StoredStage(Schema):
@@ -31,9 +34,9 @@ class _StoredStage(Schema):
 
 
 class _StoredOverlap(Schema):
-    backward_cuts: tuple[Index, ...]
-    forward_cuts: tuple[Index, ...]
-    pairs: list[tuple[str, str]]
+    backward_cuts: LongTuple[Index]
+    forward_cuts: LongTuple[Index]
+    pairs: LongList[tuple[str, str]]
 
 
 class _StoredBound(Schema):
@@ -46,10 +49,10 @@ class _StoredPlan(Schema):
     scenario: Scenario
     model: Model | None = None
     device: dict[str, Any]
-    mesh: list[tuple[str, int]]
+    mesh: LongList[tuple[str, int]]
     stages: list[_StoredStage] = Field(min_length=1, max_length=MAX_STAGES)
-    programs: list[list[str]] = Field(max_length=MAX_RANKS)
-    overlaps: list[_StoredOverlap] = Field(default_factory=list)
+    programs: list[LongList[str]] = Field(max_length=MAX_RANKS)
+    overlaps: LongList[_StoredOverlap] = Field(default_factory=list)
     bound: _StoredBound | None = None
 
 
@@ -61,7 +64,7 @@ def save_plan(plan: Plan, path: StrPath) -> None:
 def load_plan(path: StrPath) -> Plan:
     """Read and check a plan that this or an earlier version saved."""
     with input_errors(str(path)):
-        return plan_from_dict(read_document(path))
+        return plan_from_dict(read_document(path, MAX_PLAN_JSON))
 
 
 def plan_to_dict(plan: Plan) -> dict[str, Any]:
@@ -85,11 +88,11 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
     }
 
 
+@collector_paused()
 def plan_from_dict(document: object) -> Plan:
     check_format_version(document, FORMAT_VERSION, "plan")
     stored = _StoredPlan.parse(document)
-    if sum(map(len, stored.programs)) > 3 * MAX_JOBS:
-        raise LimitError(f"more actions than the limit of {MAX_JOBS:,} jobs allows.")
+    _check_length(stored)
     placement = [stage.rank for stage in stored.stages]
     split = tuple(stage.layers for stage in stored.stages)
     programs = tuple(
@@ -109,6 +112,16 @@ def plan_from_dict(document: object) -> Plan:
     plan = Plan(setup, make_stages(placement, split), programs, _pairs(stored.overlaps), bound)
     check_plan(plan)
     return plan
+
+
+def _check_length(stored: _StoredPlan) -> None:
+    """Count before parsing, which takes seconds for each million actions."""
+    actions = sum(len(program) + "".join(program).count("+") for program in stored.programs)
+    if actions > 3 * MAX_JOBS:
+        raise LimitError(f"more actions than the limit of {MAX_JOBS:,} jobs allows.")
+    passes = len(stored.stages) * (stored.scenario.micro_batches or MAX_JOBS)
+    if actions > _ACTIONS_PER_PASS * passes + _SPARE_ACTIONS:
+        raise PlanError(f"{actions:,} actions are more than its stages and micro-batches can have.")
 
 
 def _pairs(overlaps: list[_StoredOverlap]) -> dict[Job, Pair]:

@@ -16,7 +16,7 @@ from pipeloom.simulator.files.schema import input_errors
 from pipeloom.simulator.files.text import StrPath, check_size
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_script import is_megatron_script
-from pipeloom.simulator.limits import MAX_SETTINGS_BYTES
+from pipeloom.simulator.limits import MAX_PLAN_JSON, MAX_SETTINGS_BYTES
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.plan_file import plan_from_dict
 from pipeloom.simulator.scenario import Scenario
@@ -41,13 +41,15 @@ def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -
             for note in imported.notes:
                 tell(note)
             return imported.scenario
-        document = parse_document(text, str(path))
+        document = parse_document(text, str(path), MAX_PLAN_JSON)
         if document is None:
             raise InputError("the file is empty. Give it a key, such as 'pp: 4'.")
         if not isinstance(document, Mapping):
             raise InputError("a scenario is keys with values, such as 'pp: 4'.")
         if "format_version" in document:
+            del text  # A large plan needs the room.
             return plan_from_dict(document)
+        check_size(len(text), MAX_SETTINGS_BYTES, str(path))
         keys = Scenario.normal_keys({k: v for k, v in document.items() if k != "$schema"})
         return Scenario(**keys | _files_beside(keys, Path(path).parent))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeloom.simulator.actions import Direction, Message
 from pipeloom.simulator.explain import Explanation
-from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.files.schema import LongList, Schema
 from pipeloom.simulator.files.storing import check_format_version
 from pipeloom.simulator.jobs import Job, Kind
 from pipeloom.simulator.timeline import ClosingSpan, JobSpan, MemorySample, Timeline, TransferSpan
@@ -49,10 +49,10 @@ class TransferEntry(_Interval):
 
 
 class RankEntry(Schema):
-    jobs: list[JobEntry]
-    closing: list[ClosingEntry]
-    idle: list[IdleEntry]
-    memory: list[tuple[float, float]]
+    jobs: LongList[JobEntry]
+    closing: LongList[ClosingEntry]
+    idle: LongList[IdleEntry]
+    memory: LongList[tuple[float, float]]
     """[time_ms, gib], each held until the next."""
 
 
@@ -63,8 +63,8 @@ class TimelineDocument(Schema):
     measured: bool
     blocking_sends: bool
     step_ms: float
-    ranks: list[RankEntry]
-    transfers: list[TransferEntry]
+    ranks: LongList[RankEntry]
+    transfers: LongList[TransferEntry]
 
 
 def timeline_to_dict(

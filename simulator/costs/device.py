@@ -17,6 +17,7 @@ from pipeloom.simulator.files.schema import (
     AS_WORD,
     Amount,
     Count,
+    LongTuple,
     PositiveAmount,
     Schema,
     input_errors,
@@ -39,7 +40,7 @@ class OpEntry(Schema):
 
     op: Annotated[str, AS_WORD]
     us: Amount
-    shape: tuple[Count, ...] | None = None
+    shape: LongTuple[Count] | None = None
     dtype: Annotated[DType, AS_WORD] | None = None
 
     @field_validator("op")
@@ -96,7 +97,7 @@ class Device(Schema):
     """Clipping and Adam, as measured. Without it, they are priced by their memory traffic."""
     typical_error: Share = 0.1
     """The relative error to expect of a step time. Closer results are ties."""
-    ops: tuple[OpEntry, ...] = ()
+    ops: LongTuple[OpEntry] = ()
 
     @model_validator(mode="after")
     def _check_entries(self) -> Self:

@@ -8,22 +8,30 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.files.sizes import (
+    check_json_size,
+    check_toml_keys,
+    check_yaml_expansion,
+    too_deep,
+)
 from pipeloom.simulator.files.text import StrPath, check_size, read_text
 from pipeloom.simulator.limits import (
     MAX_FILE_BYTES,
     MAX_HANDWRITTEN_BYTES,
+    MAX_JSON,
     MAX_NESTING,
     MAX_SETTINGS_BYTES,
-    MAX_YAML_VALUES,
+    JsonLimit,
 )
 
 _FORMATS = {".json": "json", ".toml": "toml", ".yaml": "yaml", ".yml": "yaml"}
 _SURROGATE_ESCAPE = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
 
 
-def read_document(path: StrPath) -> Any:
-    return parse_document(read_document_text(path), str(path))
+def read_document(path: StrPath, limit: JsonLimit = MAX_JSON) -> Any:
+    return parse_document(read_document_text(path), str(path), limit)
 
 
 def read_settings(path: StrPath) -> Any:
@@ -38,15 +46,15 @@ def read_document_text(path: StrPath) -> str:
     return read_text(path, MAX_HANDWRITTEN_BYTES if handwritten else MAX_FILE_BYTES)
 
 
-def parse_document(text: str, name: str) -> Any:
+def parse_document(text: str, name: str, limit: JsonLimit = MAX_JSON) -> Any:
     """Return a file's content. The name's ending picks the format; YAML is the fallback."""
-    if not text.strip():
+    if not text or text.isspace():
         raise InputError(f"{name}: the file is empty. Give it keys with values.")
     named = format_of(name)
     if named == "toml":
         return parse_toml(text, name)
     if named == "json" or (len(text) > MAX_HANDWRITTEN_BYTES and text[0] in "{["):
-        return parse_json(text, name)
+        return parse_json(text, name, limit=limit)
     return parse_yaml(text, name)
 
 
@@ -54,7 +62,10 @@ def format_of(path: StrPath) -> str | None:
     return _FORMATS.get(Path(str(path).lower().removesuffix(".gz")).suffix)
 
 
-def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
+@collector_paused()
+def parse_json(
+    text: str, source: str, machine_written: bool = False, limit: JsonLimit = MAX_JSON
+) -> Any:
     """Duplicate keys are refused, unless the text is another program's output."""
 
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,12 +75,13 @@ def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
             raise InputError(f"{source}: '{key}' is given twice. Keep one.", key)
         return mapping
 
+    check_json_size(text, source, limit)
     try:
         document = json.loads(
             text, object_pairs_hook=None if machine_written else without_duplicates
         )
     except RecursionError:
-        raise _too_deep(source) from None
+        raise too_deep(source) from None
     except json.JSONDecodeError as error:
         problem = f"not valid JSON: {error.msg}{_near(text, error.pos)}"
         raise InputError(f"{source}, line {error.lineno}: {problem}.") from None
@@ -81,10 +93,12 @@ def parse_json(text: str, source: str, machine_written: bool = False) -> Any:
 
 
 def parse_toml(text: str, source: str) -> Any:
+    check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
+    check_toml_keys(text, source)
     try:
         return _check_nesting(tomllib.loads(text), source)
     except RecursionError:
-        raise _too_deep(source) from None
+        raise too_deep(source) from None
     except InputError:
         raise
     except ValueError as error:
@@ -99,7 +113,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
     check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
     try:
-        _check_expansion(YAML(typ="safe", pure=True).parse(text), source)
+        check_yaml_expansion(YAML(typ="safe", pure=True).parse(text), source)
         document = _check_nesting(YAML(typ="safe", pure=True).load(text), source)
         return _check_characters(document, text, source)
     except MarkedYAMLError as error:
@@ -109,7 +123,7 @@ def parse_yaml(text: str, source: str) -> Any:
         problem = f"not valid YAML: {problem}{hint}"
         raise InputError(f"{source}, line {mark.line + 1}: {problem}.") from None
     except RecursionError:
-        raise _too_deep(source) from None
+        raise too_deep(source) from None
     except InputError:
         raise
     # A value that its tag cannot hold, such as `!!int x`, escapes the parser as a built-in error.
@@ -133,33 +147,6 @@ def _near(text: str, index: int) -> str:
     return f", near {text[max(0, index - 24) : index + 12]!a}"
 
 
-def _check_expansion(events: Any, source: str) -> None:
-    """Count the values that aliases stand for, without expanding them."""
-    from ruamel.yaml import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
-
-    values = 0
-    sizes: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
-    for event in events:
-        if isinstance(event, CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-            sizes[event.anchor] = MAX_YAML_VALUES  # An alias to an open collection never ends.
-            values += 1
-        elif isinstance(event, CollectionEndEvent):
-            anchor, values_before = open_collections.pop()
-            sizes[anchor] = values - values_before
-        elif isinstance(event, AliasEvent):
-            values += sizes.get(event.anchor, 1)
-        elif isinstance(event, ScalarEvent):
-            values += 1
-        if len(open_collections) > MAX_NESTING:
-            raise _too_deep(source)
-        if values > MAX_YAML_VALUES:
-            raise LimitError(
-                f"{source}: more than {MAX_YAML_VALUES:,} values once its aliases are expanded."
-            )
-
-
 def _check_nesting(document: Any, source: str) -> Any:
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(MAX_NESTING):
@@ -170,7 +157,7 @@ def _check_nesting(document: Any, source: str) -> Any:
             if isinstance(child, (dict, list))
         ]
     if level:
-        raise _too_deep(source)
+        raise too_deep(source)
     return document
 
 
@@ -183,7 +170,3 @@ def _check_characters(document: Any, text: str, source: str) -> Any:
             escape = ascii(error.object[error.start]).strip("'")
             raise InputError(f"{source}: {escape} is not a Unicode character.") from None
     return document
-
-
-def _too_deep(source: str) -> LimitError:
-    return LimitError(f"{source}: nested deeper than the limit of {MAX_NESTING} levels.")

@@ -3,9 +3,17 @@
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from pipeloom.simulator.errors import InputError, LimitError, suggest
@@ -38,6 +46,11 @@ Count = Annotated[int, Field(ge=1, le=MAX_SIZE), AS_NUMBER]
 Index = Annotated[int, Field(ge=0, le=MAX_SIZE), AS_NUMBER]
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT), AS_NUMBER]
 PositiveAmount = Annotated[float, Field(ge=1 / MAX_AMOUNT, le=MAX_AMOUNT), AS_NUMBER]
+
+# Only the first wrong item is reported, and listing millions more would take gigabytes.
+_Item = TypeVar("_Item")
+LongList = Annotated[list[_Item], Field(fail_fast=True)]
+LongTuple = Annotated[tuple[_Item, ...], Field(fail_fast=True)]
 
 
 class Schema(BaseModel):

@@ -1,8 +1,8 @@
 """Text as people save it: any Unicode encoding, any line ending, gzipped or not."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from os import PathLike
 from pathlib import Path
@@ -13,12 +13,6 @@ from pipeloom.simulator.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES, MIB
 StrPath = str | PathLike[str]
 
 _GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
 
 
 def read_text(path: StrPath, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -39,7 +33,7 @@ def decode(data: bytes, source: str) -> str:
     if data.startswith(_GZIP_MAGIC):
         data = _unpack(data, source)
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}, line {line}: not Unicode text. Save it as UTF-8.") from None
@@ -49,19 +43,6 @@ def decode(data: bytes, source: str) -> str:
 def check_size(size: int, max_bytes: int, source: str) -> None:
     if size > max_bytes:
         raise LimitError(f"{source}: larger than the limit of {max_bytes / MIB:g} MiB.")
-
-
-def _encoding(data: bytes) -> str:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte of Latin text.
-    head = data[:256]
-    if head[1::2].count(0) > len(head) / 4:
-        return "utf-16-le"
-    if head[0::2].count(0) > len(head) / 4:
-        return "utf-16-be"
-    return "utf-8"
 
 
 def _unpack(data: bytes, source: str) -> bytes:

@@ -6,12 +6,14 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.costs.link_fit import LinkSample
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.files.documents import parse_json
 from pipeloom.simulator.limits import MAX_AMOUNT
 
-_RANK_LINE = re.compile(r"#\s+Rank\s+\d+\s.*?\bon\s+(\S+)\s+device")
+_RANK_LINE = re.compile(r"#\s+Rank\s+\d+\s.{0,200}?\bon\s+(\S{1,255})\s+device")
+_HEADER_OR_ROW = re.compile(r"^[^\S\n]*+(?:#[^\S\n]++size|\d++)(?!\S).{0,1000}", re.MULTILINE)
 _MOST_ROWS = 10_000
+_MOST_LINES = 100_000  # Headers and rows, timed or not.
 
 
 class LinkTest(NamedTuple):
@@ -68,17 +70,20 @@ def _kind(largest: _Row, ranks: int, says_sendrecv: bool) -> Any:
 def _text_rows(text: str, source: str) -> Iterator[_Row]:
     """Go by the header, and take the first of its two sets of columns: out of place."""
     header: list[str] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        words = line.split()
+    for count, line in enumerate(_HEADER_OR_ROW.finditer(text)):
+        if count > _MOST_LINES:
+            raise LimitError(f"{source}: more rows than the limit of {_MOST_LINES:,}.")
+        words = line[0].split()
         if words[:2] == ["#", "size"]:
             header = [word.replace("cputime", "time") for word in words[1:]]
-        elif header and words and words[0].isdecimal():
+        elif header:
             # Some versions leave `redop` blank where there is none, so count from the right.
             named = dict(zip(header[::-1], words[::-1])) | {"size": words[0]}
             try:
                 times = [float(named[key]) for key in ("size", "time", "algbw", "busbw")]
                 wrong = float(named.get("#wrong", "0").replace("N/A", "0"))
             except (KeyError, ValueError):
+                number = text.count("\n", 0, line.start()) + 1
                 raise InputError(f"{source}, line {number}: does not fit the header.") from None
             yield _checked(*times, wrong)
 

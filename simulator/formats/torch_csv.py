@@ -1,9 +1,9 @@
 """torch.distributed.pipelining's schedule CSV: one row per rank, one action per cell."""
 
 import csv
-import io
 import re
 
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.files.schema import input_errors
 from pipeloom.simulator.files.text import StrPath, read_text
@@ -16,10 +16,12 @@ _TRANSFER = re.compile(r"[0-9]+(SEND|RECV)_[FB][0-9]+")
 _SHARDING = re.compile(r"[0-9]+(UNSHARD|RESHARD|REDUCE_GRAD)")
 # A semicolon parts cells too, except inside an overlapped pair's brackets.
 _OTHER_DELIMITER = re.compile(r"(\([^()\n]{0,80}\))|[;\t]")
+_LINE = re.compile(r".+\n?|\n")
+_MOST_LINES = 100_000  # Blank ones too.
 
 
 def is_csv_name(name: str) -> bool:
-    return name.lower().endswith((".csv", ".tsv"))
+    return name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
 
 
 def read_csv_jobs(path: StrPath) -> list[list[Job]]:
@@ -36,18 +38,17 @@ def read_csv_actions(path: StrPath) -> list[list[Job | str]]:
     return parse_csv(read_text(path), str(path))
 
 
+@collector_paused()
 def parse_csv(text: str, source: str) -> list[list[Job | str]]:
     _check_size(text, source)
     text = re.sub(r"\Asep=.(?=\n)", "", text)  # Excel's hint at the delimiter.
-    reader = csv.reader(
-        io.StringIO(_OTHER_DELIMITER.sub(lambda match: match[1] or ",", text)),
-        skipinitialspace=True,
-    )
+    text = _OTHER_DELIMITER.sub(lambda match: match[1] or ",", text)
+    reader = csv.reader(_LINE.findall(text), skipinitialspace=True)
     rows = []
     try:
-        for cells in reader:
+        for cells in filter(any, reader):
             with input_errors(f"{source}, line {reader.line_num}"):
-                if row := [action for cell in cells for action in _parse_cell(cell)]:
+                if row := [action for cell in filter(None, cells) for action in _parse_cell(cell)]:
                     rows.append(row)
                 if len(rows) > MAX_RANKS:
                     raise LimitError(f"more rows than the limit of {MAX_RANKS} ranks.")
@@ -78,8 +79,10 @@ def _check_size(text: str, source: str) -> None:
     """Count before parsing, which takes seconds for each million cells."""
     jobs = sum(map(text.count, "FBIWfbiw")) - text.count("_")  # Transfers have a `_F` or `_B`.
     # A lowered file has up to two transfers per job, and blank cells where a rank idles.
-    if jobs > MAX_JOBS or sum(map(text.count, ",;\t\n")) > 4 * MAX_JOBS:
+    if max(jobs, text.count("(")) > MAX_JOBS or sum(map(text.count, ",;\t\n")) > 4 * MAX_JOBS:
         raise LimitError(f"{source}: more cells than the limit of {MAX_JOBS:,} jobs allows.")
+    if text.count("\n") > _MOST_LINES:
+        raise LimitError(f"{source}: more lines than the limit of {_MOST_LINES:,}.")
 
 
 def _parse_cell(cell: str) -> list[Job | str]:

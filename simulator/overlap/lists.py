@@ -7,7 +7,7 @@ from pydantic import Field
 
 from pipeloom.simulator.costs.op_times import timed_stage_ops
 from pipeloom.simulator.files.documents import format_of, read_document
-from pipeloom.simulator.files.schema import Amount, Index, Schema, normal_key
+from pipeloom.simulator.files.schema import Amount, Index, LongList, Schema, normal_key
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.jobs import Kind
 from pipeloom.simulator.overlap.paddle import WINDOW_US
@@ -39,9 +39,9 @@ class OpsFile(Schema):
     window_us: Amount = WINDOW_US
     forward: list[tuple[str, Amount]] = Field(max_length=_MAX_OPS)
     backward: list[tuple[str, Amount]] = Field(max_length=_MAX_OPS)
-    forward_cuts: list[Index] | None = None
+    forward_cuts: LongList[Index] | None = None
     """Cuts that another tool made, to compare with."""
-    backward_cuts: list[Index] | None = None
+    backward_cuts: LongList[Index] | None = None
 
     def lists(self) -> OpLists:
         def op(name: str, us: float) -> StreamOp:
