@@ -1,5 +1,9 @@
 """`pipeloom compare`."""
 
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +12,22 @@ from rich.console import Group
 
 from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag, takes_scenario
-from pipeloom.cli.output import console, log, print_json, say
+from pipeloom.cli.output import console, log, say
+from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.results import heading, results_table, say_notes
 from pipeloom.cli.source import Source
-from pipeloom.simulator import Comparison, compare
+from pipeloom.simulator import Comparison, Scenario, compare
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.schedules import AUTO
 
 _CHARTS = 3
+_QUICK_PASSES = 4_096  # Stages × micro-batches.
 
 
 @takes_scenario()
+@collector_paused()
 def command(
     source: Source,
     schedules: Annotated[
@@ -31,26 +41,48 @@ def command(
 ) -> None:
     """Rank schedules for one scenario, and say which to pick."""
     names = None if schedules is None else filter(None, map(str.strip, schedules.split(",")))
-    comparison = compare(source.scenario(), names)
+    scenario = source.scenario()
+    with _progress("Comparing", scenario) as report:
+        comparison = compare(scenario, names, progress=report)
     if html is not None:
         from pipeloom.web.report import comparison_report
 
-        write_atomically(html, comparison_report(comparison))
+        with _progress("Drawing", scenario) as report:
+            write_atomically(html, comparison_report(comparison, report))
         log(f"Wrote {html}")
     if as_json:
-        print_json(comparison.to_dict())
+        _print_json(comparison)
     else:
         print_comparison(comparison)
 
 
+@contextmanager
+def _progress(title: str, scenario: Scenario) -> Iterator[Callable[[int, int], None]]:
+    """Work that ends within a second or so shows none."""
+    setup = resolve(scenario)
+    if setup.stage_count * setup.micro_batches <= _QUICK_PASSES and setup.schedule != AUTO:
+        yield lambda *_: None
+        return
+    with progress_bar(title) as show:
+        yield lambda done, total: show(done / total, f"{total} schedules")
+
+
+def _print_json(comparison: Comparison) -> None:
+    """Print `to_dict()`, with the names of only one result's jobs in memory at a time."""
+    document = comparison.to_dict(jobs=False)
+    for entry, result in zip(document["results"], comparison.results):
+        entry["jobs"] = result
+    print(json.dumps(document, allow_nan=False, default=attrgetter("jobs")))
+
+
 def print_comparison(comparison: Comparison) -> None:
     out, results = console(), comparison.results
-    say(heading(results[0].plan.setup), "bold")
+    say(heading(results[0].setup), "bold")
     out.print(Group("", results_table(results), ""))
     axis_ms = max(result.step_ms for result in results[:_CHARTS])
     for result in results[:_CHARTS]:
         say(result.schedule)
-        out.print(timeline_chart(result.timeline, out.width, axis_ms))
+        out.print(timeline_chart(result.job_timeline(), out.width, axis_ms))
     say(f"{LEGEND}\n", "dim")
     for schedule, reason in comparison.skipped:
         say(f"Skipped {schedule}: {reason}", "dim")

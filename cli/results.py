@@ -26,7 +26,11 @@ def results_table(results: Sequence[Result]) -> Table:
     throughput = ("MFU", "Tokens/s") if with_model else ()
     shown = table("Schedule", "Stages", "Step", "Bubble", *throughput, "Peak memory", "Fits")
     for result in results:
-        figures = [str(len(result.plan.stages)), duration(result.step_ms), percent(result.bubble)]
+        figures = [
+            str(len(result.outline.stages)),
+            duration(result.step_ms),
+            percent(result.bubble),
+        ]
         if with_model:
             figures += [percent(result.mfu or 0.0), f"{result.tokens_per_s:,.0f}"]
         figures += [memory(max(result.peak_memory_gib)), "yes" if result.fits else "no"]

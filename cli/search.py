@@ -2,18 +2,15 @@
 
 import json
 import shlex
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-from rich import progress as bars
 from rich.console import Group
 from rich.table import Table
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
+from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.results import say_notes
 from pipeloom.cli.source import Source
 from pipeloom.simulator.collector import collector_paused
@@ -23,7 +20,6 @@ from pipeloom.simulator.searching.answer import Ranked, schedule_label
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.wording import duration, memory, percent
 
-_LOGGED_STEPS = 5  # Lines of progress when stderr is not a terminal.
 _CHOSEN_KEYS = (
     *("tp", "pp", "dp", "schedule", "virtual_stages", "micro_batch_size", "layer_split"),
     *("recompute", "zero", "sequence_parallel", "tp_overlap", "p2p_overlap", "scatter_gather"),
@@ -46,40 +42,27 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest layout, schedule and settings for a number of GPUs."""
-    with _progress() as report:
+    with progress_bar("Searching") as show:
+
+        def report(now: Progress) -> None:
+            show(now.share, _progress_words(now))
+
         found = search(source.scenario(), gpus, framework=framework, top=top, progress=report)
     if as_json:
         print_json(found.to_dict())
         return
     _print_search(found)
     if found.results[0].fits:
-        say(f"\nTo save it: {_plan_command(source, found.results[0].plan.setup)}")
+        say(f"\nTo save it: {_plan_command(source, found.results[0].setup)}")
 
 
-@contextmanager
-def _progress() -> Iterator[Callable[[Progress], None]]:
-    def words(now: Progress) -> str:
-        best = "" if now.best_ms is None else f", best {duration(now.best_ms)}"
-        return f"{now.total:,} candidates, {now.scored:,} scored{best}"
-
-    if sys.stderr.isatty():
-        columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TextColumn("{task.description}")
-        with bars.Progress(*columns, console=console("stderr"), transient=True) as bar:
-            task = bar.add_task("Searching", total=1)
-            yield lambda now: bar.update(task, completed=now.share, description=words(now))
-        return
-    logged = set()
-
-    def log(now: Progress) -> None:
-        if (step := int(now.share * _LOGGED_STEPS)) not in logged:
-            logged.add(step)
-            print(f"Searching: {now.share:.0%} of {words(now)}", file=sys.stderr)
-
-    yield log
+def _progress_words(now: Progress) -> str:
+    best = "" if now.best_ms is None else f", best {duration(now.best_ms)}"
+    return f"{now.total:,} candidates, {now.scored:,} scored{best}"
 
 
 def _print_search(found: Search) -> None:
-    out, setup = console(), found.results[0].plan.setup
+    out, setup = console(), found.results[0].setup
     what = setup.model_name or ("Inline model" if setup.model else "Given costs")
     say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
     out.print(Group("", _plans_table(found.ranked, numbered=True), ""))
@@ -103,7 +86,7 @@ def _print_search(found: Search) -> None:
     say_notes(found.notes + found.results[0].notes)
     say(found.verdict, "bold")
     if setup.model and setup.stage_count > 1:
-        say(f"Layers per stage: {', '.join(map(str, found.results[0].plan.layer_split))}")
+        say(f"Layers per stage: {', '.join(map(str, found.results[0].layer_split or ()))}")
 
 
 def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
@@ -111,7 +94,7 @@ def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
     shown.add_column("Schedule and settings", overflow="fold")
     shown.padding = (0, 1, 0, 0)
     for place, each in enumerate(plans, start=1):
-        result, setup = each.result, each.result.plan.setup
+        result, setup = each.result, each.result.setup
         shown.add_row(
             f"{place if numbered else ''}{'=' * each.tie}",
             *map(str, (setup.tp, setup.pp, setup.dp)),

@@ -14,7 +14,7 @@ from pipeloom.cli.inference_report import print_inference
 from pipeloom.cli.output import console, print_json, say
 from pipeloom.cli.results import breakdown_table, heading, results_table, say_notes
 from pipeloom.cli.source import Source
-from pipeloom.simulator import Result, simulate, simulate_inference
+from pipeloom.simulator import Plan, Result, simulate, simulate_inference
 from pipeloom.simulator.files.storing import write_atomically
 from pipeloom.simulator.timeline_file import timeline_to_dict
 from pipeloom.simulator.verdict import verdict_on
@@ -28,8 +28,7 @@ TimelineOption = Annotated[
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
 def command(source: Source, timeline: TimelineOption = None, as_json: JsonFlag = False) -> None:
     """Predict a training step, or a generation: its time, its bubble and its memory."""
-    inference = source.is_inference
-    result = simulate_inference(source.scenario()) if inference else simulate(source.plan())
+    result = simulate_inference(source.scenario()) if source.is_inference else _simulate(source)
     if timeline is not None:
         write_atomically(timeline, json.dumps(timeline_to_dict(result.timeline)))
     if as_json:
@@ -40,10 +39,15 @@ def command(source: Source, timeline: TimelineOption = None, as_json: JsonFlag =
         print_inference(result)
 
 
+def _simulate(source: Source) -> Result:
+    return simulate(source.plan() if isinstance(source.content, Plan) else source.scenario())
+
+
 def _print_step(result: Result) -> None:
     out = console()
-    say(heading(result.plan.setup), "bold")
-    out.print(Group("", results_table([result]), "", timeline_chart(result.timeline, out.width)))
+    say(heading(result.setup), "bold")
+    chart = timeline_chart(result.job_timeline(), out.width)
+    out.print(Group("", results_table([result]), "", chart))
     say(LEGEND, "dim")
     out.print(Group("", breakdown_table(result.breakdown_ms), ""))
     for line in _details(result):
@@ -56,10 +60,10 @@ def _details(result: Result) -> list[str]:
     lines = [f"Peak memory by rank: {', '.join(map(memory, result.peak_memory_gib))}."]
     if result.layer_split is not None:
         lines.append(f"Layers by stage: {', '.join(map(str, result.layer_split))}.")
-    if sources := Counter(result.draft.costs.sources.values()):
+    if sources := Counter(result.outline.costs.sources.values()):
         counts = ", ".join(f"{count} by {source}" for source, count in sources.most_common())
         lines.append(f"Ops priced: {counts}.")
-    if (bound := result.plan.bound) and result.step_ms:
+    if (bound := result.outline.bound) and result.step_ms:
         gap = percent(max(0.0, 1 - bound.lower_bound_ms / result.step_ms))
         lines.append(
             f"Lower bound: {duration(bound.lower_bound_ms)}, a gap of {gap}, for {bound.holds_for}."

@@ -122,7 +122,7 @@ def notes_on(draft: Draft) -> list[str]:
             )
     else:
         notes += _idle_switches(setup) + _overlap_notes(draft)
-    return notes
+    return notes + setup.pricing_notes
 
 
 def _idle_switches(setup: Setup) -> list[str]:

@@ -1,15 +1,16 @@
 """Simulates one scenario under several schedules, and says which to pick."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.drafting import with_schedule
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.formats.torch_csv import is_csv_name
 from pipeloom.simulator.planner import make_draft
 from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.result import Result, simulate_draft
+from pipeloom.simulator.result import Result, scored
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.schedules import AUTO, SCHEDULES, canonical_name
 from pipeloom.simulator.setup import Setup
@@ -41,8 +42,17 @@ class Comparison:
         }
 
 
-def compare(scenario: Scenario, schedules: Iterable[str] | None = None) -> Comparison:
-    """Rank `schedules`: by default every named one, and the scenario's own."""
+@collector_paused()
+def compare(
+    scenario: Scenario,
+    schedules: Iterable[str] | None = None,
+    *,
+    progress: Callable[[int, int], None] | None = None,
+) -> Comparison:
+    """Rank `schedules`: by default every named one, and the scenario's own.
+
+    `progress` hears how many of them are done, and of how many.
+    """
     base = resolve(scenario)
     if schedules is None:
         names = [*SCHEDULES, base.schedule]
@@ -51,13 +61,16 @@ def compare(scenario: Scenario, schedules: Iterable[str] | None = None) -> Compa
     if not names:
         raise InputError("there are no schedules to compare.", "schedules")
     results, skipped = [], []
-    for name in dict.fromkeys(names):
+    names, report = list(dict.fromkeys(names)), progress or (lambda *_: None)
+    for done, name in enumerate(names):
+        report(done, len(names))
         try:
-            results.append(simulate_draft(make_draft(_under(name, base, scenario))))
+            results.append(scored(make_draft(_under(name, base, scenario))))
         except InputError as error:
             if is_csv_name(name):
                 raise
             skipped.append(Skipped(name, str(error)))
+    report(len(names), len(names))
     if not results:
         raise InputError(f"{skipped[0].schedule} cannot run this scenario: {skipped[0].reason}")
     return Comparison(sorted(results, key=preference), skipped)

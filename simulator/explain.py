@@ -16,7 +16,7 @@ CAUSES: dict[Cause, str] = {
     "overhead": "the input was there, but the job had not started",
     "drain": "other ranks are still finishing",
 }
-_NEGLIGIBLE_MS = 1e-9
+NEGLIGIBLE_MS = 1e-9
 
 
 class IdleSpan(NamedTuple):
@@ -40,7 +40,7 @@ class Explanation:
 
     def idle(self, rank: int) -> list[IdleSpan]:
         """Return spans that fill all of a rank's time that is not busy."""
-        return [span for span in self._gaps(rank) if span.end_ms - span.start_ms > _NEGLIGIBLE_MS]
+        return [span for span in self._gaps(rank) if span.end_ms - span.start_ms > NEGLIGIBLE_MS]
 
     def critical_path(self) -> list[Job]:
         """Return the chain of jobs, each held up by the one before, that ends last."""
@@ -61,7 +61,7 @@ class Explanation:
             path[span.job] = None
             incoming = self._incoming(span.partner if span.stall and span.partner else span.job)
             free_ms = self._free_ms(jobs[rank][index - 1]) if index else -1.0
-            if incoming and incoming.end_ms > free_ms + _NEGLIGIBLE_MS:
+            if incoming and incoming.end_ms > free_ms + NEGLIGIBLE_MS:
                 rank, index = makers[incoming.message]
             else:
                 index -= 1

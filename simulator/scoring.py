@@ -31,13 +31,13 @@ def score(draft: Draft) -> float:
 
 def finish_times(draft: Draft) -> list[float]:
     """Return when each rank is free after its last job."""
-    return _Pass(draft, None).run()
+    return OnePass(draft, None).run()
 
 
 def job_ends(draft: Draft) -> dict[Job, float]:
     """Return when each job ends. The keys come in an order that respects every dependency."""
     ends: dict[Job, float] = {}
-    _Pass(draft, ends).run()
+    OnePass(draft, ends).run()
     return ends
 
 
@@ -57,7 +57,7 @@ def job_durations(draft: Draft) -> list[dict[Kind, list[float]]]:
     return durations
 
 
-class _Pass:
+class OnePass:
     """Takes the ranks in turn, and runs each until it needs a message that is yet to be sent."""
 
     def __init__(self, draft: Draft, ends: dict[Job, float] | None) -> None:

@@ -24,6 +24,10 @@ def work_ms(span: JobSpan) -> float:
     return span.end_ms - span.start_ms - (span.stall[1] - span.stall[0] if span.stall else 0.0)
 
 
+def bubble_of(busy_ms: Sequence[float], step_ms: float) -> float:
+    return max(0.0, 1 - sum(busy_ms) / len(busy_ms) / step_ms) if step_ms else 0.0
+
+
 class TransferSpan(NamedTuple):
     message: Message
     source: int
@@ -78,9 +82,7 @@ class Timeline:
     @property
     def bubble(self) -> float:
         """The share of the step that the mean rank is not busy."""
-        if self.step_ms == 0:
-            return 0.0
-        return max(0.0, 1 - sum(self.busy_ms) / len(self.busy_ms) / self.step_ms)
+        return bubble_of(self.busy_ms, self.step_ms)
 
     @cached_property
     def peak_memory_gib(self) -> tuple[float, ...]:

@@ -45,7 +45,7 @@ def verdict_on(result: Result) -> str:
     """Speak of one plan, against the named schedules if it is small enough to try them at once."""
     if not result.fits:
         return f"It does not fit: {shortfall(result)}"
-    setup = result.plan.setup
+    setup = result.setup
     fits_at = f"{result.schedule} fits, at {duration(result.step_ms)} a step"
     if setup.stage_count * setup.micro_batches > _MOST_PASSES_TO_COMPARE:
         return f"{fits_at}; `pipeloom compare` ranks it against the other schedules."

@@ -6,6 +6,8 @@ It holds the dashboard's own styles, modules and figures, so the two cannot drif
 import json
 import re
 from base64 import b64encode
+from collections.abc import Callable
+from copy import copy
 from string import Template
 
 from pipeloom.simulator.comparison import Comparison
@@ -19,13 +21,16 @@ _IMPORT = re.compile(r'from "\./([\w-]+\.js)"')
 _MAX_JOBS_HIDDEN = MAX_JOBS_DRAWN // 5  # Keeps the file small when eleven timelines are large.
 
 
-def comparison_report(comparison: Comparison) -> str:
-    """Return the page that `pipeloom compare --html` writes."""
+def comparison_report(
+    comparison: Comparison, progress: Callable[[int, int], None] = lambda *_: None
+) -> str:
+    """Return the page that `pipeloom compare --html` writes. `progress` is as for `compare`."""
     shown = shown_by_default(comparison)
-    charts = [
-        result_chart(one, max_jobs=MAX_JOBS_DRAWN if one.schedule in shown else _MAX_JOBS_HIDDEN)
-        for one in comparison.results
-    ]
+    charts = []
+    for done, result in enumerate(comparison.results):
+        progress(done, len(comparison.results))
+        max_jobs = MAX_JOBS_DRAWN if result.schedule in shown else _MAX_JOBS_HIDDEN
+        charts.append(result_chart(copy(result), max_jobs=max_jobs))  # One timeline at a time.
     scenario = comparison.results[0].scenario.to_dict()
     data = comparison_summary(comparison) | {"charts": charts, "shown": shown, "scenario": scenario}
     return Template(_read("report.html")).substitute(

@@ -8,7 +8,7 @@ from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.costs.modelled import reserve_gib
 from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.result import simulate_draft
+from pipeloom.simulator.result import scored
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching.answer import Ranked, Search
@@ -102,13 +102,13 @@ def _family(space: Space, tree: Tree, top: int) -> Callable[[Setup], Hashable]:
 
 
 def _ranked(best: list[Found], frontier: list[Found], margin: float) -> dict[int, Ranked]:
-    """Simulate each plan once, though it may be both listed and on the frontier."""
+    """Score each plan once, though it may be both listed and on the frontier."""
     winner = best[0]
     has_tie = any(slowdown(found, winner) <= margin for found in best[1:])
-    ranked = {id(winner): Ranked(simulate_draft(winner.draft), 0.0, has_tie, None)}
+    ranked = {id(winner): Ranked(scored(winner.draft), 0.0, has_tie, None)}
     for found in best + frontier:
         if id(found) not in ranked:
-            loss, result = slowdown(found, winner), simulate_draft(found.draft)
+            loss, result = slowdown(found, winner), scored(found.draft)
             ranked[id(found)] = Ranked(result, loss, loss <= margin, why_lost(found, winner))
     return ranked
 

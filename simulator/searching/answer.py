@@ -29,7 +29,7 @@ class Ranked(NamedTuple):
 
     @property
     def label(self) -> str:
-        setup = self.result.plan.setup
+        setup = self.result.setup
         parts = [f"tp {setup.tp}", f"pp {setup.pp}", f"dp {setup.dp}", schedule_label(setup)]
         if setup.model is not None:
             batches = "micro-batch" if setup.micro_batches == 1 else "micro-batches"

@@ -1,7 +1,17 @@
+import json
+import pickle
+from dataclasses import replace
+
 import pytest
 
+from pipeloom.cli.main import main
 from pipeloom.simulator import InputError, Scenario, compare, simulate
+from pipeloom.simulator.planner import make_draft
+from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.result import scored, simulate_draft
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.web.report import comparison_report
+from tests.random_plans import random_draft
 
 CLASSIC = ["FThenB", "1F1B", "Eager1F1B"]
 SLOW_LINKS = Scenario(pp=4, micro_batches=8, costs={"p2p_ms": 0.5, "activation_gib": 1})
@@ -89,3 +99,63 @@ def test_when_nothing_fits_the_verdict_says_what_to_change():
     verdict = compare(Scenario(model="llama3-70b", pp=4)).verdict
     assert verdict.startswith("No schedule fits")
     assert "it fits" in verdict
+
+
+def assert_scored_as_simulated(draft):
+    quick, full = scored(draft), simulate_draft(draft)
+    mine, theirs = quick.to_dict(remedy=False), full.to_dict(remedy=False)
+    assert list(mine["breakdown_ms"]) == list(theirs["breakdown_ms"])
+    for key in ("step_ms", "rank_span_ms", "bubble", "breakdown_ms"):
+        assert mine.pop(key) == pytest.approx(theirs.pop(key), rel=1e-12)
+    assert mine == theirs
+    assert (quick.plan, quick.timeline) == (full.plan, full.timeline)
+
+
+def test_one_pass_gives_the_engines_result_for_any_job_order():
+    for seed in range(60):
+        assert_scored_as_simulated(random_draft(seed))
+
+
+@pytest.mark.parametrize("schedule", ["1F1B", "Interleaved1F1B", "DualPipeV"])
+@pytest.mark.parametrize("p2p_overlap", [True, False])
+def test_one_pass_gives_the_engines_result_with_pairs_and_queued_links(schedule, p2p_overlap):
+    keys = {"model": "llama3-8b", "tp": 4, "pp": 3, "micro_batches": 7, "inter_node_gbit_s": 2}
+    scenario = Scenario(**keys, schedule=schedule, tp_overlap="paddle", p2p_overlap=p2p_overlap)
+    draft = make_draft(resolve(scenario))
+    assert draft.pairs
+    assert_scored_as_simulated(draft)
+
+
+@pytest.mark.parametrize("command", ["compare", "compare --json", "search --gpus 4 --top 2"])
+def test_commands_that_rank_make_no_plan_and_run_no_engine(monkeypatch, capsys, command):
+    monkeypatch.delattr("pipeloom.simulator.result.lower")
+    monkeypatch.delattr("pipeloom.simulator.result.run_engine")
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--model", "tiny", "--pp", "2"])
+    printed = capsys.readouterr().out
+    if "--json" in command:
+        assert printed == json.dumps(compare(Scenario(model="tiny", pp=2)).to_dict()) + "\n"
+
+
+def test_a_report_leaves_no_jobs_plan_or_timeline_in_the_results():
+    comparison = compare(SLOW_LINKS.replace(memory_gib=0.5), CLASSIC)
+    comparison_report(comparison)
+    comparison.to_dict()
+    assert not any(vars(one).keys() & {"draft", "plan", "timeline"} for one in comparison.results)
+
+
+def test_a_compared_result_is_a_whole_result():
+    [result] = compare(SLOW_LINKS, ["1F1B"]).results
+    assert pickle.loads(pickle.dumps(result)).timeline == simulate(result.scenario).timeline
+    assert result.plan is result.plan
+    assert replace(result).to_dict() == result.to_dict()
+    assert not hasattr(result, "timelines")
+
+
+def test_a_long_comparison_shows_its_progress_on_stderr(monkeypatch, capsys):
+    monkeypatch.setattr("pipeloom.cli.compare._QUICK_PASSES", 0)
+    with pytest.raises(SystemExit, match="0"):
+        main(["compare", "--pp", "2", "--schedules", "1F1B,ZBH1", "--json"])
+    out, error = capsys.readouterr()
+    assert error.splitlines() == [f"Comparing: {done}% of 2 schedules" for done in (0, 50, 100)]
+    assert len(json.loads(out)["results"]) == 2

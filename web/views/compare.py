@@ -1,6 +1,7 @@
 """The main view: the verdict, every schedule's figures, and the timelines of a chosen few."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -41,12 +42,15 @@ def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | Non
     if show is None:
         show = shown_by_default(comparison, setup.schedule)
     summary = comparison_summary(comparison)
-    for row, result in zip(summary["rows"], comparison.results):
+    charts = []
+    # Copies, so that only one result's plan and timeline are in memory at a time.
+    for row, result in zip(summary["rows"], map(copy, comparison.results)):
         row["scenario"] = result.scenario.to_dict()
         row["refusals"] = {target: refusal(result.plan, target) for target in TARGETS}
-    shown = [result for result in comparison.results if result.schedule in show]
+        if result.schedule in show:
+            charts.append(result_chart(result))
     resolved = setup.to_scenario().to_dict() | {"global_batch_size": setup.global_batch_size}
-    return summary | {"resolved": resolved, "charts": [result_chart(result) for result in shown]}
+    return summary | {"resolved": resolved, "charts": charts}
 
 
 def timeline_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
@@ -71,14 +75,14 @@ def comparison_summary(comparison: Comparison) -> Json:
         | {
             "description": _DESCRIPTIONS.get(result.schedule, "Your own job order."),
             "breakdown": breakdown_parts(result),
-            "virtual_stages": result.plan.setup.virtual_stages,
+            "virtual_stages": result.setup.virtual_stages,
         }
         for result in comparison.results
     ]
     return {
         "verdict": comparison.verdict,
         "fits": best.fits,
-        "facts": _facts(best.plan.setup),
+        "facts": _facts(best.setup),
         "notes": best.notes,
         "remedy": best.remedy and {"text": str(best.remedy), "changes": best.remedy.changes},
         "rows": rows,
@@ -95,7 +99,7 @@ def result_chart(
         caption.append(f"lower bound {duration(result.lower_bound_ms)}")
     if result.layer_split:
         caption.append(f"layers {_layers(result.layer_split)}")
-    return timeline_chart(result.timeline, window, usable_gib(result.draft), max_jobs) | {
+    return timeline_chart(result.timeline, window, usable_gib(result.outline), max_jobs) | {
         "title": result.schedule,
         "scenario": result.scenario.to_dict(),  # To ask for a window of it.
         "caption": " · ".join(caption),

@@ -70,7 +70,7 @@ def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
         ],
         "notes": found.notes,
         "rows": rows,
-        "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.result.draft)),
+        "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.result.outline)),
     }
 
 
@@ -86,7 +86,7 @@ def _fixed_keys(setup: Setup, keep: set[_Choice]) -> dict[str, Any]:
 
 
 def _row(plan: Ranked, best: Result) -> Json:
-    setup = plan.result.plan.setup
+    setup = plan.result.setup
     changed = setup.changed(tuple(_SWITCH_WORDS))
     return result_row(plan.result, best) | {
         "label": f"pp {setup.pp} × tp {setup.tp} × dp {setup.dp}, {schedule_label(setup)}",
