@@ -3,7 +3,6 @@
 import atexit
 import gc
 import json
-import os
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 from pipeloom.cli.flags import fold_boolean_values
+from pipeloom.cli.streams import discard_output, print_last, reporting_full_disk
 from pipeloom.simulator.errors import InputError, LimitError, RunError
 
 # Each is a module of this package with a function named `command`.
@@ -40,15 +40,16 @@ def main(arguments: list[str] | None = None) -> None:
         _run(arguments)
     except (InputError, RunError) as error:
         if "--json" in arguments:
-            print(json.dumps({"ok": False, "error": str(error)}))
-        print(f"Error: {error}", file=sys.stderr)
+            print_last(json.dumps({"ok": False, "error": str(error)}), sys.stdout)
+        print_last(f"Error: {error}", sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
 
 
 def _run(arguments: list[str]) -> None:
-    with suppress(MemoryError):  # Reported below, once its traceback has let go of the memory.
+    # A MemoryError is reported below, once its traceback has let go of the memory.
+    with suppress(MemoryError), reporting_full_disk():
         _build_app(arguments)(arguments, prog_name="pipeloom")
         return
     gc.collect()
