@@ -25,6 +25,7 @@ COMMANDS = (
     "overlap",
     "run",
     "generate",
+    "doctor",
     "profile",
     "analyze",
     "serve",

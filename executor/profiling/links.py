@@ -21,6 +21,8 @@ from pipeloom.simulator.planner import make_plan
 from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.setup import Setup
 
+_DEEPEST_PIPELINE = 16  # A pipeline's jobs grow with the square of its depth.
+
 
 def time_links(world: World, quick: bool) -> list[LinkSample]:
     """Every rank calls this together. Ranks that share a GPU talk through host memory."""
@@ -45,7 +47,8 @@ def time_links(world: World, quick: bool) -> list[LinkSample]:
 
 def time_job_overhead_us(world: World, setup: Setup, steps: int) -> float:
     """Return the host's time between two jobs, in a pipeline that passes the real messages."""
-    plan = make_plan(Scenario(pp=world.size, schedule="Eager1F1B"))
+    pp = max(size for size in range(1, _DEEPEST_PIPELINE + 1) if world.size % size == 0)
+    plan = make_plan(Scenario(pp=pp, dp=world.size // pp, schedule="Eager1F1B"))
     pipeline = Pipeline(
         plan,
         lambda _: _Scale(),
