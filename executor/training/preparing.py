@@ -68,6 +68,8 @@ def _with_model(source: Scenario | Plan, request: Request) -> Run:
         resuming.check_same_model(earlier.setup, setup, had_own_stages, has_own)
     own_data = None
     if settings.stages:
+        if not request.stages:
+            resuming.check_stages_lie_outside(settings.stages, _earlier(request).path)
         own_data = load_own_stages(settings.stages, plan, None).dataset
     else:
         _check_built_in_model(plan, request)

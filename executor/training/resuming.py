@@ -1,6 +1,8 @@
 """What `--resume` takes over from the earlier run, and what it refuses to change."""
 
 from collections.abc import Mapping
+from importlib.machinery import all_suffixes
+from pathlib import Path
 from typing import Any
 
 from pipeloom.executor.training.settings import Settings
@@ -55,6 +57,25 @@ def check_same_model(earlier: Setup, setup: Setup, had_own_stages: bool, has_own
             f"--resume needs the model that the checkpoint holds, but this one has "
             f"{'; '.join(changes[:3])}.",
             "model",
+        )
+
+
+def check_stages_lie_outside(stages: str, run_folder: Path) -> None:
+    """A checkpoint names its `--stages`, but that must not make code from its own folder run."""
+    module = stages.rpartition(":")[0]
+    if module.endswith(".py"):
+        imported = [Path(module).expanduser()]
+    else:  # Each package on the way is imported too.
+        names = module.split(".")
+        paths = (Path(*names[:count]) for count in range(1, len(names) + 1))
+        imported = [Path(f"{path}{ending}") for path in paths for ending in ("", *all_suffixes())]
+    if any(
+        path.exists() and path.resolve().is_relative_to(run_folder.resolve()) for path in imported
+    ):
+        raise InputError(
+            f"the checkpoint asks for code inside {run_folder}. If you trust that code, add "
+            f"--stages {stages}.",
+            "stages",
         )
 
 

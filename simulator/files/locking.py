@@ -5,7 +5,6 @@ stays locked until the last process that could write to it is gone.
 """
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,7 +32,7 @@ def lock_folder(folder: Path, key: str) -> Iterator[bool]:
                 folder.mkdir(parents=True, exist_ok=True)
                 stream = stack.enter_context(file.open("a+b"))
                 try:
-                    locked = _lock(stream, fcntl.LOCK_EX) and _lock(stream, fcntl.LOCK_SH)
+                    locked = _lock(stream, shared=False) and _lock(stream, shared=True)
                 except BlockingIOError:
                     raise InputError(
                         f"{folder} is in use by another run, which holds its lock. Wait for that "
@@ -52,13 +51,21 @@ def share_lock(folder: Path) -> Iterator[None]:
     """Hold a lock that this run has already taken, in another of its processes."""
     with ExitStack() as stack:
         with writing(folder), suppress(FileNotFoundError):  # This node may not see the folder.
-            _lock(stack.enter_context((folder / _LOCK_FILE).open("rb")), fcntl.LOCK_SH)
+            _lock(stack.enter_context((folder / _LOCK_FILE).open("rb")), shared=True)
         yield
 
 
-def _lock(stream: BinaryIO, kind: int) -> bool:
+def holds_only_a_lock(folder: str) -> bool:
+    with suppress(OSError):
+        return [entry.name for entry in Path(folder).iterdir()] == [_LOCK_FILE]
+    return False
+
+
+def _lock(stream: BinaryIO, *, shared: bool) -> bool:
+    import fcntl  # Windows has none, and the simulator needs no lock.
+
     try:
-        fcntl.flock(stream, kind | fcntl.LOCK_NB)
+        fcntl.flock(stream, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
@@ -74,7 +81,7 @@ def _is_at(stream: BinaryIO, file: Path) -> bool:
 
 def _remove(stream: BinaryIO, file: Path, made: list[Path]) -> None:
     with suppress(OSError):
-        _lock(stream, fcntl.LOCK_EX)  # Raises while a rank is left, whose lock must stay in place.
+        _lock(stream, shared=False)  # Raises while a rank is left, whose lock must stay in place.
         if _is_at(stream, file):
             file.unlink()
         for folder in made:

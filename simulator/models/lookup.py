@@ -7,6 +7,7 @@ from typing import Literal
 
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.files.documents import read_settings
+from pipeloom.simulator.files.locking import holds_only_a_lock
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.presets import preset_model, preset_name, preset_names
 from pipeloom.simulator.models.spec import Model
@@ -23,7 +24,8 @@ def model_origin(name: str) -> Origin:
     if preset_name(name):
         return "preset"
     path = os.path.expanduser(name)  # noqa: PTH111 - Unlike `Path`, `os.path` never raises.
-    if os.path.exists(path):  # noqa: PTH110
+    # `--model owner/name --export owner/name` makes that folder before the model is read.
+    if os.path.exists(path) and not (is_hub_id(name) and holds_only_a_lock(path)):  # noqa: PTH110
         return "folder" if os.path.isdir(path) else "file"  # noqa: PTH112
     if is_hub_id(name):
         return "hub"

@@ -1,7 +1,8 @@
-"""The database's versions."""
+"""The database's versions, damage to it, and a full disk."""
 
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -10,10 +11,13 @@ import pytest
 from pipeloom.api.replies.stored import PlanPage, RunPage, RunReply
 from pipeloom.api.store.database import Database, released_migrations
 from pipeloom.simulator import InputError
-from tests.api.replies import typed
-from tests.api.serving import awaited, serving
+from tests.api.replies import problem, typed
+from tests.api.serving import awaited, eventually, serving
+from tests.api.test_runs import TIMES, path_of, rehearse, store_plan, wait_for_a_step
+from tests.full_disk import files_limited_to
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "v1" / "pipeloom.db"
+PAGE_BYTES = 4096
 
 
 @pytest.fixture
@@ -65,3 +69,73 @@ def test_a_file_that_is_no_database_is_refused(file):
     file.write_text("not a database, but long enough to be taken for the header of one\n" * 4)
     with pytest.raises(InputError, match="not a database"):
         Database(file)
+
+
+def overwrite(file, position, data):
+    with file.open("r+b") as stream:
+        stream.seek(position)
+        stream.write(data)
+
+
+def assert_refused_and_left_alone(file):
+    def contents():  # The -shm file is only an index of the log.
+        return {each: each.read_bytes() for each in file.parent.glob("*[!m]")}
+
+    before = contents()
+    with pytest.raises(InputError, match=r"pipeloom\.db is damaged: .*Restore a backup"):
+        Database(file)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+def test_a_database_with_any_page_damaged_is_refused_and_left_alone(file, byte):
+    for start in range(0, SAMPLE.stat().st_size, PAGE_BYTES):
+        shutil.copy(SAMPLE, file)
+        overwrite(file, start, byte * PAGE_BYTES)
+        assert_refused_and_left_alone(file)
+
+
+@pytest.mark.parametrize("text", [b'"programs"', b'"predicted_step_ms"'])
+def test_damage_inside_a_value_is_refused(file, text):
+    overwrite(file, file.read_bytes().index(text), bytes(8))
+    assert query(file, "PRAGMA integrity_check") == [("ok",)]
+    assert_refused_and_left_alone(file)
+
+
+def test_the_log_of_a_killed_server_is_read_but_not_moved_into_a_damaged_file(file, tmp_path):
+    with closing(Database(file)) as database:
+        awaited(database.query("UPDATE runs SET error = 'kept'"))
+        sound, damaged = (
+            shutil.copytree(tmp_path, tmp_path / name, ignore=shutil.ignore_patterns("copy*"))
+            for name in ("copy #1?", "copy 2")
+        )
+    with closing(Database(sound / file.name)) as database:
+        assert awaited(database.query("SELECT error FROM runs"))[0]["error"] == "kept"
+    overwrite(damaged / file.name, PAGE_BYTES, bytes(PAGE_BYTES))
+    assert_refused_and_left_alone(damaged / file.name)
+
+
+def test_health_fails_once_damage_shows(file):
+    with serving(file.parent) as server:
+        assert server.client.get("/healthz").status_code == 200
+        overwrite(file, PAGE_BYTES, bytes(PAGE_BYTES))  # The root of `plans`, not yet cached.
+        problem(server.client.get("/v1/plans"), 503, "damaged-database")
+        detail = problem(server.client.get("/healthz"), 503, "damaged-database")["detail"]
+    assert detail.startswith("pipeloom.db is damaged")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_the_service_names_a_full_disk_and_goes_on_once_there_is_room(file):
+    with serving(file.parent) as server:
+        client = server.client
+        plan_id = store_plan(client)
+        path = path_of(rehearse(client, plan_id, 100_000))
+        wait_for_a_step(client, path)
+        with files_limited_to(1, server.process.pid):
+            for reply in (client.post("/v1/plans", json=TIMES), rehearse(client, plan_id, 1)):
+                assert f"{file}: cannot be written" in problem(reply, 507, "disk-full")["detail"]
+            assert client.post(f"{path}/cancel").json()["status"] == "cancelled"
+            assert len(client.get("/v1/plans").json()["items"]) == 2
+        statuses = [("succeeded",), ("cancelled",)]
+        eventually(lambda: query(file, "SELECT status FROM runs ORDER BY position") == statuses)
+        assert client.post("/v1/plans", json=TIMES).status_code == 201

@@ -48,6 +48,15 @@ def test_metrics_are_followed_by_whole_lines(folder):
     assert folder.metrics(offset)[0] == [{"step": 4}]
 
 
+@pytest.mark.parametrize("line", ["[]", "{}", '{"step": "3"}', "\0" * 9])
+def test_a_damaged_line_of_metrics_is_named_before_anything_is_removed(folder, line):
+    with (folder.path / "metrics.jsonl").open("a") as stream:
+        stream.write(f"{line}\n")
+    with pytest.raises(InputError, match=r"metrics\.jsonl"):
+        folder.begin(folder.record(), folder.plan(), continue_after=2)
+    assert folder.result() and folder.timelines()
+
+
 def test_going_on_keeps_the_checkpoints_and_drops_later_metrics(folder):
     folder.append_metrics({"step": 3})
     folder.begin(folder.record(), folder.plan(), continue_after=2)
