@@ -1,17 +1,16 @@
 """A recording is the list of moments at which a rank began something, in one step.
 
-It is cheap enough to be always on: a clock reading on a CPU, and an event on CUDA that nobody waits
-for. `measuring.py` turns the ranks' recordings into a timeline, and fault messages read the end.
+It is cheap enough to be always on: a clock reading on a CPU, and on CUDA an event that no step
+awaits. `measuring.py` turns the ranks' recordings into a timeline; fault messages read the end.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from pipeloom.executor.clocks import HostClock, clock_for
 from pipeloom.executor.faults import Activity
 from pipeloom.simulator.actions import input_of, output_of
 from pipeloom.simulator.plan import Plan
@@ -19,7 +18,7 @@ from pipeloom.simulator.plan import Plan
 # A state's subject: the job that is running or has just finished; the message that is awaited; the
 # name of a closing span, or of an exchange that is no work, with the ranks that take part in it.
 State = Literal["running", "finished", "receiving", "sending", "closing", "meeting", "idle"]
-_Entry = tuple[State, Any, Any]  # With its subject, and a clock reading or a CUDA event.
+_Entry = tuple[State, Any, Any]  # With its subject, and the clock's stamp.
 
 
 class Mark(NamedTuple):
@@ -29,13 +28,13 @@ class Mark(NamedTuple):
 
 
 class Recording:
-    def __init__(self, device: torch.device, timed: bool = True) -> None:
+    def __init__(
+        self, device: torch.device, timed: bool = True, may_serialize: bool = False
+    ) -> None:
+        """`may_serialize` is for timing work that overlaps nothing: it always gets exact times."""
         self.timed = timed
-        self._device = device
-        self._on_cuda = timed and device.type == "cuda"
-        self._stamp: Callable[[], Any] = self._event if self._on_cuda else perf_counter
-        if not timed:
-            self._stamp = float
+        self._clock = clock_for(device, may_serialize) if timed else HostClock()
+        self._stamp = self._clock.stamp
         self._entries: list[_Entry] = []
 
     @property
@@ -52,41 +51,19 @@ class Recording:
         self.mark("idle")
 
     def marks(self) -> list[Mark]:
-        """Return the marks on this host's `perf_counter`. On CUDA, this waits for the stream."""
-        if not self._on_cuda:
-            return [Mark(state, subject, 1000 * at) for state, subject, at in self._entries]
-        torch.cuda.current_stream(self._device).synchronize()
-        now = self._event()
-        now.synchronize()
-        first = self._entries[0][2]
-        first_ms = 1000 * perf_counter() - first.elapsed_time(now)
+        """Return the marks on this host's `perf_counter`. On CUDA, this waits for the last one."""
+        times_ms = self._clock.times_ms([stamp for _, _, stamp in self._entries])
         return [
-            Mark(state, subject, first_ms + first.elapsed_time(event))
-            for state, subject, event in self._entries
+            Mark(state, subject, at) for (state, subject, _), at in zip(self._entries, times_ms)
         ]
 
     def activity(self, plan: Plan, world_ranks: tuple[int, ...]) -> Activity | None:
-        """Return what the rank is at. Any thread may ask."""
+        """Return what the device is at, which the host may be ahead of. Any thread may ask."""
         entries = self._entries[:]
         if not entries:
             return None
-        state, subject, _ = entries[self._reached(entries) if self._on_cuda else -1]
+        state, subject, _ = entries[self._clock.last_passed([stamp for _, _, stamp in entries])]
         return _describe(state, subject, plan, world_ranks)
-
-    def _reached(self, entries: list[_Entry]) -> int:
-        """The host runs ahead, so return the index of the last event that the device has passed."""
-        try:
-            with torch.cuda.device(self._device):
-                return max(
-                    0, bisect_left(entries, True, key=lambda entry: not entry[2].query()) - 1
-                )
-        except RuntimeError:  # After a fault on the device every call fails, but it must be told.
-            return -1
-
-    def _event(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
 
 
 def _describe(

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from pipeloom.executor.faults import backend_text, is_backend_error
 from pipeloom.executor.launch.line import Failed
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import Status
 from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.files.storing import disk_full_error
 
 Statuses = Mapping[int, Status]
 
@@ -23,7 +25,10 @@ def failure(error: BaseException, status: Status) -> Failed:
     """Return what a rank sends in place of an exception, which may not survive pickling."""
     if isinstance(error, InputError | RunError):
         return Failed(error, status, foreseen=True)
-    cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE]
+    if disk_full := disk_full_error(error):
+        return Failed(disk_full, status, foreseen=True)
+    longest = None if is_backend_error(error) else _LONGEST_CAUSE
+    cause = f"{type(error).__name__}: {backend_text(error)}"[:longest]
     frames = traceback.extract_tb(error.__traceback__)
     torch_folder = Path(torch.__file__).parent
     *_, place = (frame for frame in frames if torch_folder not in Path(frame.filename).parents)

@@ -9,10 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from pipeloom.executor.collectives import as_sendable
 from pipeloom.executor.groups import Groups
 
 Ends = tuple[int, int]  # The pipeline ranks of the sender and the receiver.
 _NO_TAG = 0
+# A posted receive spins until its message comes, on as many SMs as it has thread blocks (CTAs).
+# Over NVLink, NCCL's default would take about a quarter of the GPU from the running job.
+MAX_LINK_CTAS = 4
 
 
 class Link(NamedTuple):
@@ -22,10 +26,10 @@ class Link(NamedTuple):
     peer: int  # Within the group.
 
     def send(self, tensor: Tensor) -> Work:
-        return self.group.send([tensor], self.peer, _NO_TAG)
+        return self.group.send([as_sendable(tensor)], self.peer, _NO_TAG)
 
     def receive(self, tensor: Tensor) -> Work:
-        return self.group.recv([tensor], self.peer, _NO_TAG)
+        return self.group.recv([as_sendable(tensor)], self.peer, _NO_TAG)
 
 
 class _GlooLink(Link):
@@ -50,7 +54,7 @@ def separate_links(groups: Groups, links: Iterable[Ends]) -> dict[Ends, Link]:
     """Return this rank's links with a group each, since NCCL runs a group's transfers in turn."""
     own = {}
     for ends in sorted(links):
-        group = groups.among(ends, use=f"link {ends}")
+        group = groups.among(ends, f"link {ends}", MAX_LINK_CTAS)
         if groups.pp.position in ends:
             own[ends] = _link(groups, ends, group)
     # A link's first use blocks the host, so all ranks take theirs now, in one order.

@@ -5,19 +5,22 @@ and nothing synchronises the device: on NCCL a wait only orders the current stre
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed import Work
 
-from pipeloom.executor.faults import PeerError
+from pipeloom.executor.faults import peer_error
 from pipeloom.executor.groups import Groups
 from pipeloom.executor.transport.headers import header_tensors, receive_header
 from pipeloom.executor.transport.links import Ends, separate_links, shared_links
+from pipeloom.executor.transport.ordering import in_order_once_ready
 from pipeloom.executor.transport.wire import Wire
 from pipeloom.executor.trees import Layout, TensorSpec, Tree, layout_of, leaves, with_leaves
 from pipeloom.simulator.errors import RunError
+
+# How long a strict transfer whose peer is there waits for one that comes before it in launch order.
+_ORDER_WAIT_S = 1.0
 
 
 class Outgoing(NamedTuple):
@@ -52,7 +55,7 @@ class Transfer:
         try:
             self._works = [*map(post, filter(Tensor.numel, buffers))] if post else []
         except RuntimeError as error:
-            raise PeerError(peer, error) from error
+            raise peer_error(peer, error) from error
 
     def wait(self) -> Tree:
         """Return what was received, or None for a send."""
@@ -62,7 +65,7 @@ class Transfer:
             for work in works:
                 work.wait()
         except RuntimeError as error:
-            raise PeerError(self._peer, error) from error
+            raise peer_error(self._peer, error) from error
         buffers, self.buffers = self.buffers, ()
         wire, self._wire = self._wire, None
         if wire is not None:
@@ -84,6 +87,7 @@ class Transport:
         self._header_links = shared_links(groups, links)
         on_nccl = groups.backend.name == "nccl"
         self._links = separate_links(groups, links) if on_nccl else self._header_links
+        self._order_wait_s = _ORDER_WAIT_S if on_nccl else 0.0
 
     def post(self, *parts: Outgoing | Incoming) -> list[Transfer]:
         """Start all parts, so that none waits behind another, and return their futures."""
@@ -95,38 +99,29 @@ class Transport:
     def exchange(self, *parts: Outgoing | Incoming) -> list[Tree]:
         """Strict mode: block until all parts are done, and return what each received.
 
-        A header goes ahead of each message, so the peers must be in `exchange` too.
+        A header goes ahead of each message, so the peers must be in `exchange` too. A launch may
+        block until the other end's, so a message starts only once its header has passed, and in
+        the order that `post` keeps. A peer that stays away holds up no other, since it may be
+        waiting for that other.
         """
-        headers: list[Transfer] = []
-        started: dict[int, Transfer] = {}
-        by_source: dict[int | None, dict[int, Incoming]] = {}
+        started = {index: Transfer() for index, part in enumerate(parts) if part.peer is None}
+        queues: dict[Ends, list[int]] = {}
         for index in self._launch_order(parts):
-            if isinstance(part := parts[index], Outgoing):
-                headers.append(self._send_header(part))
-                started[index] = self._start(part)
-            else:
-                by_source.setdefault(part.peer, {})[index] = part
-
-        def accept(incoming: dict[int, Incoming]) -> None:
-            for index, part in incoming.items():
-                started[index] = self._start(part._replace(layout=self._receive_header(part)))
-
-        # One sender may be unable to start until another is through, so none may come first.
-        with ThreadPoolExecutor(max(1, len(by_source))) as threads:
-            list((threads.map if len(by_source) > 1 else map)(accept, by_source.values()))
-        for header in headers:
-            header.wait()
+            if index not in started:
+                queues.setdefault(self._ends(parts[index]), []).append(index)
+        for index, part in in_order_once_ready(
+            [*queues.values()], lambda index: self._pass_header(parts[index]), self._order_wait_s
+        ):
+            started[index] = self._start(part)
         return [started[index].wait() for index in range(len(parts))]
 
     def _launch_order(self, parts: Sequence[Outgoing | Incoming]) -> list[int]:
         """NCCL needs all ranks to launch on their communicators in one order."""
+        return sorted(range(len(parts)), key=lambda index: self._ends(parts[index]))
 
-        def ends(index: int) -> Ends:
-            part = parts[index]
-            peer = part.peer or 0
-            return (self.rank, peer) if isinstance(part, Outgoing) else (peer, self.rank)
-
-        return sorted(range(len(parts)), key=ends)
+    def _ends(self, part: Outgoing | Incoming) -> Ends:
+        peer = part.peer or 0
+        return (self.rank, peer) if isinstance(part, Outgoing) else (peer, self.rank)
 
     def _start(self, part: Outgoing | Incoming) -> Transfer:
         peer, wire = part.peer, self.wire
@@ -139,22 +134,18 @@ class Transport:
         receive = self._links[peer, self.rank].receive
         return Transfer(self._world_ranks[peer], buffers, receive, part.layout, wire)
 
-    def _send_header(self, part: Outgoing) -> Transfer:
-        if part.peer is None:
-            return Transfer()
-        header = header_tensors(str(part.identity), layout_of(part.tree))
-        send = self._header_links[self.rank, part.peer].send
-        return Transfer(self._world_ranks[part.peer], header, send)
-
-    def _receive_header(self, part: Incoming) -> Layout:
-        """Return the message's layout, if it is the message that `part` expects."""
-        if part.peer is None:
-            return None
-        sender = self._world_ranks[part.peer]
+    def _pass_header(self, part: Outgoing | Incoming) -> Outgoing | Incoming:
+        """Wait until the other end is at this message too. A receive gains its layout."""
+        assert part.peer is not None
+        peer, link = self._world_ranks[part.peer], self._header_links[self._ends(part)]
+        if isinstance(part, Outgoing):
+            header = header_tensors(str(part.identity), layout_of(part.tree))
+            Transfer(peer, header, link.send).wait()
+            return part
         try:
-            identity, layout = receive_header(self._header_links[part.peer, self.rank])
+            identity, layout = receive_header(link)
         except RuntimeError as error:
-            raise PeerError(sender, error) from error
+            raise peer_error(peer, error) from error
         if identity != str(part.identity):
-            raise RunError(f"rank {sender} sent {identity} in place of {part.identity}.")
-        return layout
+            raise RunError(f"rank {peer} sent {identity} in place of {part.identity}.")
+        return part._replace(layout=layout)

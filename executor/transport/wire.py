@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from pipeloom.executor.collectives import all_gather_single
+from pipeloom.executor.collectives import all_gather_single, as_sendable, in_plain_memory
 from pipeloom.executor.groups import Groups
 from pipeloom.executor.trees import TensorSpec, Tree, leaves
 from pipeloom.simulator.errors import InputError
@@ -31,7 +31,7 @@ class Wire:
         self._changes_nothing = not (fp32 or self._parts > 1 or self._via_host)
 
     def pack(self, tensor: Tensor) -> Tensor:
-        packed = tensor.detach().contiguous()
+        packed = in_plain_memory(tensor)
         if self._changes_nothing and packed.device == self._device:
             return packed
         if self._is_scattered(packed.numel(), packed.dtype):
@@ -88,5 +88,5 @@ class Wire:
 
     def _gathered(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
         whole = part.new_empty(shape)
-        all_gather_single(whole.view(-1), part, self._tp)
+        all_gather_single(as_sendable(whole.view(-1)), as_sendable(part), self._tp)
         return whole

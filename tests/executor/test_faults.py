@@ -1,7 +1,10 @@
 """Bad input is refused by name, and a lost rank is named with the job that waited for it."""
 
+import errno
 import os
+import pickle
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from pipeloom.executor import Pipeline
-from pipeloom.simulator import InputError, Scenario
+from pipeloom.executor.faults import Activity, naming_faults
+from pipeloom.executor.launch import diagnosis
+from pipeloom.executor.launch.world import Status
+from pipeloom.executor.transport import Transfer
+from pipeloom.simulator import InputError, RunError, Scenario
 from tests.ranks import RanksFailed, run_on_ranks
 from tests.toy_stages import WIDTH, batch, mlp, plan_of, squared_error
 
@@ -130,6 +137,58 @@ def test_e15_a_stopped_rank_is_named_with_the_job_that_waited():
         "RunError: rank 0 was waiting in 0B2 for stage 1's gradient of micro-batch 2, "
         "but rank 1 did not answer within the timeout.\n"
     )
+
+
+NCCL_OUT_OF_MEMORY = (
+    f"NCCL error in: {'/long/path' * 40}/NCCLUtils.cpp:94, unhandled cuda error\n"
+    "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+    "Cuda failure 2 'out of memory'\nException raised from create at NCCLUtils.cpp:94\nframe #0"
+)
+
+
+def _reported(action):
+    """Return the message that the supervisor gets of a rank's fault."""
+    with pytest.raises(Exception) as raised:
+        action()
+    return str(pickle.loads(pickle.dumps(diagnosis.failure(raised.value, Status()))).error)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (dist.DistBackendError(NCCL_OUT_OF_MEMORY), "Last error: Cuda failure 2 'out of memory'"),
+        (RuntimeError(NCCL_OUT_OF_MEMORY), "Last error: Cuda failure 2 'out of memory'"),
+        (dist.DistBackendError("Watchdog caught collective operation timeout"), "Watchdog caught"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc] connect [127.0.1.1]: refused"), "127.0.1.1"),
+    ],
+)
+def test_the_backends_own_text_is_kept(error, cause):
+    fail, buffers = mock.Mock(side_effect=error), [torch.ones(1)]
+    in_a_step = naming_faults("rank 0", lambda: Activity("running 0F0", (1,)))
+    for action in (
+        fail,
+        in_a_step(fail),
+        lambda: Transfer(1, buffers, fail),
+        Transfer(1, buffers, lambda _: mock.Mock(wait=fail)).wait,
+    ):
+        message = _reported(action)
+        assert cause in message and "was lost" not in message and "frame #0" not in message
+
+
+def test_a_failed_transfer_names_the_job_the_peer_and_the_cause():
+    fail = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))
+    expected = "rank 0 was running 0F0, but communication with rank 3 failed: CUDA out of memory."
+    with (
+        pytest.raises(RunError, match=expected),
+        naming_faults("rank 0", lambda: Activity("running 0F0")),
+    ):
+        Transfer(3, [torch.ones(1)], fail)
+
+
+def test_a_full_disk_on_a_rank_is_bad_input():
+    full = OSError(errno.ENOSPC, "No space left on device", "weights.bin")
+    report = diagnosis.failure(full, Status())
+    assert isinstance(report.error, InputError) and "weights.bin" in str(report.error)
 
 
 def _shape_changes_unannounced():
