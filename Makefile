@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARTS := simulator executor api web cli
 
-.PHONY: install demo test lint types check-install clean
+.PHONY: install demo test test-gpu lint types check-install clean
 
 install: .venv/installed
 
@@ -18,6 +18,10 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q $(PARTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# GPU_PYTHON names an environment of your own, with Pipeloom and a CUDA build of torch in it.
+test-gpu: $(if $(GPU_PYTHON),,install)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -p tests.require_gpu -m gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 import json
+from functools import partial
 
 import pytest
-import torch
 
 from tests.executor.launch.commands import command
 from tests.executor.training.runs import EXAMPLE, STAGES
@@ -9,8 +9,8 @@ from tests.executor.training.runs import EXAMPLE, STAGES
 _TINY = ("--model", "tiny", "--seq-len", 16, "--global-batch-size", 4, "--no-profile")
 
 
-def _run(folder, *words):
-    with command(folder, "run", *words) as run:
+def _run(folder, *words, env=None):
+    with command(folder, "run", *words, env=env) as run:
         run.wait()
     return run.process.exitcode, run.out, run.err
 
@@ -74,11 +74,11 @@ def test_bad_input_exits_with_2(pipeloom):
 def test_a_run_on_gpus_matches_one_process_and_resumes(layout, tmp_path):
     out = tmp_path / "run"
     words = (*_TINY, *layout.split(), "--verify", "--json")
-    expected = json.loads(_run(tmp_path, *words, "--steps", 4)[1])
-    shares_a_gpu = expected["ranks"] > torch.cuda.device_count()
-    assert expected["backend"] == ("gloo through host memory" if shares_a_gpu else "nccl")
+    run = partial(_run, tmp_path, env={"PIPELOOM_BACKEND": "nccl"})
+    expected = json.loads(run(*words, "--steps", 4)[1])
+    assert expected["backend"] == "nccl"
     assert expected["ok"] and expected["losses"][-1] < expected["losses"][0]
-    _run(tmp_path, *words, "--steps", 2, "--out", out, "--export", tmp_path / "model")
-    resumed = json.loads(_run(tmp_path, "--resume", out, "--steps", 4, "--json")[1])
+    run(*words, "--steps", 2, "--out", out, "--export", tmp_path / "model")
+    resumed = json.loads(run("--resume", out, "--steps", 4, "--json")[1])
     assert resumed["losses"] == pytest.approx(expected["losses"][2:], rel=1e-3)
     assert (tmp_path / "model" / "model.safetensors").exists()

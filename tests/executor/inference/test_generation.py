@@ -168,10 +168,9 @@ def on_cuda(folder, keys):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keys", [{"pp": 1}, {"pp": 2}, {"tp": 2}])
-def test_cuda_gives_the_tokens_and_logits_of_the_cpu(saved, keys):
-    """Over NCCL with a GPU for each rank, and else through host memory."""
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_cuda_gives_the_tokens_and_logits_of_the_cpu(saved, keys, backend):
     folder, size = saved("llama3")[1], max(keys.values())
-    backend = "nccl" if torch.cuda.device_count() >= size else "gloo"
     tokens, logits = run_on_ranks(size, on_cuda, folder, keys, backend=backend)[-1]
     cpu = InferencePipeline(scenario(folder))
     assert tokens == [cpu.generate(PROMPTS, COUNT, **keys).token_ids for keys in ({}, SAMPLED)]

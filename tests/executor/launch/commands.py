@@ -1,14 +1,13 @@
 """Commands in processes of their own, and the ranks that those start."""
 
-import multiprocessing
 import os
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import tests.ranks  # noqa: F401 - Its fork server has torch imported, which saves seconds a command.
 from pipeloom.cli.main import main
+from tests.ranks import _context  # Its fork server has torch imported, which saves seconds.
 
 PATIENCE_S = 120
 
@@ -46,8 +45,7 @@ class Command:
         self._files = folder / "stdout", folder / "stderr"
         for file in self._files:
             file.write_text("")
-        context = multiprocessing.get_context("forkserver")
-        self.process = context.Process(target=_main, args=([*map(str, words)], self._files, env))
+        self.process = _context.Process(target=_main, args=([*map(str, words)], self._files, env))
         self.process.start()
 
     @property
