@@ -30,6 +30,12 @@ def _has_gpu():
     return torch.cuda.is_available()
 
 
+def _why_no_fake_cuda():
+    from tests.fake_cuda.guard import why_unavailable
+
+    return why_unavailable()
+
+
 def pytest_runtest_setup(item):
     unavailable = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("gpu") and not _has_gpu():
@@ -38,3 +44,5 @@ def pytest_runtest_setup(item):
         unavailable("huggingface.co cannot be reached")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         unavailable("needs chromium on PATH")
+    if item.get_closest_marker("fake_cuda") and (reason := _why_no_fake_cuda()):
+        unavailable(reason)

@@ -17,7 +17,7 @@ import pickle
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -45,8 +45,6 @@ multiprocessing.set_forkserver_preload(
         "pytest",
     ]
 )
-_pool = []
-_shares_gpus = set()  # Whether the pool did so in its calls on NCCL, which keeps its first host ID.
 
 
 class RanksFailed(AssertionError):
@@ -57,43 +55,55 @@ class RanksFailed(AssertionError):
         self.errors = errors
 
 
-def run_on_ranks(size, function, *args, timeout_s=120, backend="gloo", **kwargs):
-    """Return each rank's `function(*args, **kwargs)`, run in a world of `size` ranks."""
-    assert 1 <= size <= MAX_RANKS
-    if backend == "nccl":
-        shares = size > torch.cuda.device_count()
-        if _shares_gpus - {shares}:
-            replace_ranks()
-        _shares_gpus.add(shares)
-    while len(_pool) < size:
-        ours, theirs = _context.Pipe()
-        process = _context.Process(target=_serve, args=(theirs,), daemon=True)
-        process.start()
-        theirs.close()
-        _pool.append((process, ours))
-    call = pickle.dumps((function, args, kwargs))
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for rank, (_, pipe) in enumerate(_pool[:size]):
-                pipe.send((backend, f"file://{folder}/store", rank, size, timeout_s, call))
-            return _collect(size, timeout_s)
-        except BaseException:
-            replace_ranks()
-            raise
+class Pool:
+    """Each call runs inside `surroundings(size)`, a context manager that the ranks can import."""
+
+    def __init__(self, surroundings=nullcontext):
+        self._surroundings = surroundings
+        self._ranks = []
+        self._shares_gpus = set()  # Whether its calls on NCCL did, which keeps its first host ID.
+
+    def run(self, size, function, *args, timeout_s=120, backend="gloo", **kwargs):
+        """Return each rank's `function(*args, **kwargs)`, run in a world of `size` ranks."""
+        assert 1 <= size <= MAX_RANKS
+        if backend == "nccl" and torch.cuda.is_available():
+            shares = size > torch.cuda.device_count()
+            if self._shares_gpus - {shares}:
+                self.replace()
+            self._shares_gpus.add(shares)
+        while len(self._ranks) < size:
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+        call = pickle.dumps((self._surroundings, function, args, kwargs))
+        pipes = [pipe for _, pipe in self._ranks[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for rank, pipe in enumerate(pipes):
+                    pipe.send((backend, f"file://{folder}/store", rank, size, timeout_s, call))
+                return _collect(pipes, timeout_s)
+            except BaseException:
+                self.replace()
+                raise
+
+    def replace(self):
+        """End every rank. For tests that leave connections broken on purpose."""
+        self._shares_gpus.clear()
+        while self._ranks:
+            process, pipe = self._ranks.pop()
+            process.kill()
+            process.join()
+            pipe.close()
 
 
-def replace_ranks():
-    """End every rank. For tests that leave connections broken on purpose."""
-    _shares_gpus.clear()
-    while _pool:
-        process, pipe = _pool.pop()
-        process.kill()
-        process.join()
-        pipe.close()
+_shared = Pool()
+run_on_ranks, replace_ranks = _shared.run, _shared.replace
 
 
-def _collect(size, timeout_s):
-    waiting = {pipe: rank for rank, (_, pipe) in enumerate(_pool[:size])}
+def _collect(pipes, timeout_s):
+    waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
     results, errors = {}, {}
     deadline = time.monotonic() + timeout_s
     while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
@@ -108,7 +118,7 @@ def _collect(size, timeout_s):
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
     if errors or waiting:
         raise RanksFailed(errors | dict.fromkeys(waiting.values(), "Still running."))
-    return [results[rank] for rank in range(size)]
+    return [results[rank] for rank in range(len(pipes))]
 
 
 def _serve(pipe):
@@ -123,18 +133,19 @@ def _serve(pipe):
 
 def _answer(backend, address, rank, size, timeout_s, call):
     try:
-        function, args, kwargs = pickle.loads(call)
-        if backend == "nccl":
-            torch.cuda.set_device(own_device(cpu_only=False, local_rank=rank))
-            if size > torch.cuda.device_count():
-                pose_as_own_host(rank, _LOOPBACK)
-        timeout = timedelta(seconds=timeout_s)
-        dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
-        torch.manual_seed(0)
-        answer = pickle.dumps((function(*args, **kwargs), None))
-        with suppress(RuntimeError):  # A test may have broken the connections on purpose.
-            dist.barrier()
-        dist.destroy_process_group()
+        surroundings, function, args, kwargs = pickle.loads(call)
+        with surroundings(size):
+            if backend == "nccl":
+                torch.cuda.set_device(own_device(cpu_only=False, local_rank=rank))
+                if size > torch.cuda.device_count():
+                    pose_as_own_host(rank, _LOOPBACK)
+            timeout = timedelta(seconds=timeout_s)
+            dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
+            torch.manual_seed(0)
+            answer = pickle.dumps((function(*args, **kwargs), None))
+            with suppress(RuntimeError):  # A test may have broken the connections on purpose.
+                dist.barrier()
+            dist.destroy_process_group()
         return answer
     except BaseException:
         return pickle.dumps((None, traceback.format_exc()))
