@@ -4,6 +4,9 @@ A layer that has a `weight_grads` attribute hands its weight gradient to that ob
 own backward. The pipeline gives all of its layers one such object, and says for each job whether
 the work runs at once or is kept. The choice is plain state, not thread-local, and is read at
 backward time: autograd has its own thread on CUDA, and recomputation runs forwards in a backward.
+
+Such a gradient bypasses autograd. Wherever that could show, `takes` says no, and the layer returns
+the gradient to autograd as a plain layer does.
 """
 
 from collections.abc import Callable
@@ -11,7 +14,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from pipeloom.executor.accumulation import add_product
+from pipeloom.executor.autograd_state import accumulator_of, has_hooks, is_needed, will_accumulate
+from pipeloom.executor.copies import lazy_copy
 
 
 class Deferred(NamedTuple):
@@ -29,6 +36,27 @@ class WeightGrads:
         self.kept: list[Deferred] | None = None  # A list while an I job runs.
         self.on_added: Callable[[Tensor], None] | None = None
 
+    def __reduce__(self) -> tuple[type["WeightGrads"], tuple[()]]:
+        """A copied or unpickled layer belongs to no pipeline."""
+        return WeightGrads, ()
+
+    def takes(self, *parameters: Tensor | None) -> bool:
+        """Inside a layer's backward, say whether its gradients may go straight to `.grad`."""
+        if not self.in_step or torch.is_grad_enabled():  # Enabled means `create_graph`.
+            return False
+        for parameter in parameters:
+            if parameter is not None and parameter.requires_grad and not self._takes(parameter):
+                return False
+        return True
+
+    def defers(self, *parameters: Tensor | None) -> bool:
+        """Inside a layer's backward, say whether its gradients will wait for W."""
+        return self.kept is not None and self.takes(*parameters)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Return what submitted work holds of a tensor: no graph, and no later change in place."""
+        return tensor.detach() if self.kept is None else lazy_copy(tensor)
+
     def submit(self, work: Callable[[], None], *parameters: Tensor) -> None:
         """Have `work` add to the parameters' `.grad`: now, or in the W job if this is an I job."""
         if self.kept is None:
@@ -41,17 +69,18 @@ class WeightGrads:
     ) -> tuple[Tensor | None, Tensor | None]:
         """Return what the backward of `inputs @ weight.T + bias` returns for weight and bias.
 
-        In a pipeline's step that is nothing, since the gradients go straight to `.grad`.
+        That is nothing if the gradients go straight to `.grad`.
         """
-        if self.in_step:
-            # Detached, so that what waits for W keeps no graph alive.
-            work = partial(add_linear_grads, weight, bias, inputs.detach(), grad_output)
+        if self.takes(weight, bias):
+            work = partial(
+                add_linear_grads, weight, bias, self.keep(inputs), self.keep(grad_output)
+            )
             self.submit(work, *((weight,) if bias is None else (weight, bias)))
             return None, None
         inputs, grad_output = _as_rows(inputs), _as_rows(grad_output)
         return (
-            _weight_grad(inputs, grad_output) if weight.requires_grad else None,
-            grad_output.sum(0) if bias is not None and bias.requires_grad else None,
+            _weight_grad(inputs, grad_output) if is_needed(weight) else None,
+            grad_output.sum(0) if bias is not None and is_needed(bias) else None,
         )
 
     def run(self, deferred: Deferred) -> None:
@@ -59,6 +88,16 @@ class WeightGrads:
         if self.on_added is not None:
             for parameter in deferred.parameters:
                 self.on_added(parameter)
+
+    def _takes(self, parameter: Tensor) -> bool:
+        if type(parameter) is not nn.Parameter or parameter._backward_hooks:
+            return False
+        if (hooks := parameter._post_accumulate_grad_hooks) and not all(
+            isinstance(hook, OwnHook) or hook == self.on_added for hook in hooks.values()
+        ):
+            return False
+        node = accumulator_of(parameter)
+        return node is not None and will_accumulate(node) and not has_hooks(node)
 
 
 def grad_dtype(parameter: Tensor) -> torch.dtype:
@@ -80,10 +119,14 @@ def add_linear_grads(
     inputs, grad_output = _as_rows(inputs), _as_rows(grad_output)
     if weight.requires_grad:
         total = weight.grad
-        if total is not None and total.dtype == grad_output.dtype == inputs.dtype:
-            total.addmm_(grad_output.t(), inputs)  # Saves a temporary and a pass over it.
+        if total is None and grad_dtype(weight) == grad_output.dtype:
+            weight.grad = _weight_grad(inputs, grad_output)
         else:
-            add_grad(weight, _weight_grad(inputs, grad_output))
+            if total is None:
+                total = weight.grad = torch.zeros_like(weight, dtype=grad_dtype(weight))
+            elif total.is_sparse:  # From an embedding that shares the weight.
+                total = weight.grad = total.to_dense()
+            add_product(total, grad_output.t(), inputs.to(grad_output.dtype))
     if bias is not None and bias.requires_grad:
         add_grad(bias, grad_output.sum(0, dtype=grad_dtype(bias)))
 
