@@ -1,11 +1,10 @@
 """Cuts a replica's batch into the plan's micro-batches."""
 
-from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
-from torch import Tensor
-
-from pipeloom.executor.trees import Tree, leaves, with_leaves
+from pipeloom.executor.passes.rows import arrays_in, count_rows, split_rows
+from pipeloom.executor.trees import Tree
 from pipeloom.simulator.errors import InputError
 
 
@@ -17,7 +16,7 @@ class MicroBatch(NamedTuple):
 
 def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch]:
     """Return the micro-batches that are not empty, by their index."""
-    if not leaves(Tensor, inputs) and inputs != []:
+    if not arrays_in(inputs) and not (isinstance(inputs, list) and not inputs):
         raise InputError(
             f"inputs holds no tensor, only a {type(inputs).__name__}. Every rank passes its "
             "replica's batch, whichever stages it has."
@@ -25,9 +24,9 @@ def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch
     ready = _ready(inputs, targets, count) if isinstance(inputs, list) else None
     micro_batches = {}
     for index, (x, y) in enumerate(_cut(inputs, targets, count) if ready is None else ready):
-        if rows := _rows(x):
-            tensors = leaves(Tensor, y)
-            micro_batches[index] = MicroBatch(x, y, tensors[0].numel() if tensors else rows)
+        if rows := count_rows(x):
+            arrays = arrays_in(y)
+            micro_batches[index] = MicroBatch(x, y, prod(arrays[0].shape) if arrays else rows)
     return micro_batches
 
 
@@ -49,25 +48,7 @@ def _cut(inputs: Tree, targets: Tree, count: int) -> list[tuple[Tree, Tree]]:
     """The first micro-batches get a row more than the last where `count` does not divide."""
     if isinstance(targets, list):
         raise InputError("targets is a list of ready micro-batches, so inputs must be one too.")
-    tensors = leaves(Tensor, (inputs, targets))
-    if len({tensor.shape[:1] for tensor in tensors}) > 1:
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
-        raise InputError(
-            f"inputs and targets are split along their first dimension, but it differs: {shapes}."
-        )
-    _rows(inputs)
-    return list(zip(_pieces(inputs, count), _pieces(targets, count)))
-
-
-def _pieces(tree: Tree, count: int) -> Sequence[Tree]:
-    if isinstance(tree, Tensor):
-        return tree.tensor_split(count)
-    split = [tensor.tensor_split(count) for tensor in leaves(Tensor, tree)]
-    return [with_leaves(Tensor, tree, own) for own in zip(*split)] if split else [tree] * count
-
-
-def _rows(inputs: Tree) -> int:
-    for tensor in leaves(Tensor, inputs):
-        if tensor.dim() > 0:
-            return tensor.size(0)
-    raise InputError("a batch needs an input tensor with at least one dimension.")
+    size, larger = divmod(count_rows(inputs), count)
+    sizes = [size + (index < larger) for index in range(count)]
+    sizes = [own for own in sizes if own] or [0]
+    return list(zip(split_rows(inputs, sizes, "inputs"), split_rows(targets, sizes, "targets")))

@@ -4,12 +4,17 @@ A step with an input that some rank has not seen runs in strict mode, whose head
 """
 
 from collections.abc import Mapping
+from enum import Enum
+from numbers import Number
 from zlib import crc32
+
+import numpy as np
+import torch
 
 from pipeloom.executor.collectives import largest_of_all
 from pipeloom.executor.groups import Line
 from pipeloom.executor.passes.batches import MicroBatch
-from pipeloom.executor.trees import Layout, Tree, layout_of
+from pipeloom.executor.trees import Layout, Node, TensorSpec, Tree
 from pipeloom.simulator.actions import Message
 from pipeloom.simulator.errors import InputError
 
@@ -26,7 +31,7 @@ class ShapeMemory:
         self._known: dict[str, _Layouts] = {}
         self._varying: set[str] = set()  # Inputs whose values, not shapes, decide the layouts.
         self._state: object = None
-        self._batch_layout: Layout = None  # Of the last step's inputs, which gave the next two.
+        self._batch_key = ""  # Of the last step's inputs, which gave the next two.
         self._keys: dict[int, str] = {}  # By micro-batch.
         self._digest = 0
 
@@ -39,11 +44,9 @@ class ShapeMemory:
         """
         if state != self._state or len(self._known) > _MOST_REMEMBERED:
             self._state, self._known, self._varying = state, {}, set()
-        if (layout := layout_of(inputs)) != self._batch_layout:
-            self._batch_layout = layout
-            self._keys = {
-                index: repr(layout_of(own.inputs)) for index, own in micro_batches.items()
-            }
+        if (batch_key := _key(inputs)) != self._batch_key:
+            self._batch_key = batch_key
+            self._keys = {index: _key(own.inputs) for index, own in micro_batches.items()}
             self._digest = crc32(repr((self._purpose, self._keys)).encode())
         keys = set(self._keys.values())
         new = any(key not in self._known or key in self._varying for key in keys)
@@ -58,7 +61,7 @@ class ShapeMemory:
         """Learn an activation's layout, or refuse one that its receiver does not expect."""
         key = self._keys[activation.micro_batch]
         expected = self._known[key].setdefault(activation.boundary, layout)
-        if layout == expected:
+        if layout is expected or layout == expected:
             return
         if not self.strict:
             raise InputError(
@@ -76,3 +79,17 @@ class ShapeMemory:
                 f"call {self._purpose}. Every rank passes its replica's whole batch."
             )
         return bool(strict)
+
+
+def _key(inputs: Tree) -> str:
+    """Describe inputs as every rank would, so a plain object by its class and not its address."""
+    if isinstance(inputs, torch.Tensor):
+        return repr(TensorSpec.of(inputs))
+    if isinstance(inputs, np.ndarray):
+        return f"{inputs.dtype.kind}{inputs.shape}"
+    if isinstance(inputs, (Number, np.generic, str, Enum, torch.Size, torch.dtype, range)):
+        return repr(inputs)
+    if node := Node.of(inputs):
+        keys = node.context if isinstance(node.context, list) else ()
+        return f"{node.kind.__name__}({', '.join(map(_key, (*keys, *node.children)))})"
+    return type(inputs).__name__

@@ -1,14 +1,22 @@
-"""A header goes ahead of a message in strict mode, with its identity and its layout, as JSON."""
+"""A header goes ahead of a message in strict mode, with its identity and its layout, as JSON.
+
+It gives classes by name. The receiver looks for them among those it has, and imports nothing.
+"""
 
 import json
+import sys
+from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipeloom.executor.transport.links import Link
-from pipeloom.executor.trees import Layout, TensorSpec
+from pipeloom.executor.trees import Layout, Node, TensorSpec, is_container
 from pipeloom.simulator.errors import InputError
+
+_DEFAULT_FACTORIES = (int, float, str, set)  # Of a defaultdict, besides containers.
 
 
 def header_tensors(identity: str, layout: Layout) -> list[Tensor]:
@@ -23,32 +31,79 @@ def receive_header(link: Link) -> tuple[str, Layout]:
     text = bytearray(*length.tolist())
     link.receive(torch.frombuffer(text, dtype=torch.uint8)).wait()
     identity, layout = json.loads(text)
-    return identity, _from_json(*layout)
+    return identity, _from_json(layout)
 
 
-def _to_json(layout: Layout) -> tuple[str, Any]:
-    match layout:
+def _to_json(value: Layout) -> Any:
+    """Return a constant as it is, and anything else as a list that starts with a tag."""
+    match value:
+        case Node(kind, context, children):
+            return ["node", *map(_to_json, (kind, context, *children))]
         case TensorSpec(shape, dtype, requires_grad):
-            return "tensor", (shape, str(dtype).removeprefix("torch."), requires_grad)
-        case tuple() | list():
-            return type(layout).__name__, [_to_json(branch) for branch in layout]
-        case dict():
-            return "dict", [(key, _to_json(branch)) for key, branch in layout.items()]
+            return ["tensor", shape, _to_json(dtype), requires_grad]
+        case type() if _may_be_named(value):
+            return ["class", value.__module__, value.__qualname__]
+        case Enum():
+            return ["enum", _to_json(type(value)), _to_json(value.value)]
+        case np.number() | np.bool_() if not np.iscomplexobj(value):
+            return ["numpy", value.dtype.name, value.item()]
+        case torch.dtype() | torch.device():
+            return [type(value).__name__, str(value).removeprefix("torch.")]
+        case tuple() | list() | dict() if type(value) in (tuple, list, dict, torch.Size):
+            parts = value.items() if isinstance(value, dict) else value
+            return [type(value).__name__, *map(_to_json, parts)]
         case None | int() | float() | str():
-            return "constant", layout
+            return value
     raise InputError(
-        f"a {type(layout).__name__} cannot pass between ranks. A stage may return tensors, None, "
-        "numbers and strings, and tuples, lists and dicts of them."
+        f"a {type(value).__name__} cannot pass between ranks. A stage may return tensors, None, "
+        "numbers and strings, and tuples, lists, dicts, dataclasses and pytree nodes of them."
     )
 
 
-def _from_json(kind: str, content: Any) -> Layout:
-    if kind == "tensor":
-        shape, dtype, requires_grad = content
-        return TensorSpec(tuple(shape), getattr(torch, dtype), requires_grad)
-    if kind == "dict":
-        return {key: _from_json(*branch) for key, branch in content}
-    if kind == "constant":
-        return content
-    branches = [_from_json(*branch) for branch in content]
-    return branches if kind == "list" else tuple(branches)
+def _from_json(value: Any) -> Layout:
+    match value:
+        case ["node", kind, context, *children]:
+            return Node(_from_json(kind), _from_json(context), [*map(_from_json, children)])
+        case ["tensor", shape, dtype, requires_grad]:
+            return TensorSpec(tuple(shape), _from_json(dtype), requires_grad)
+        case ["class", module, name]:
+            return _loaded_class(module, name)
+        case ["enum", kind, member]:
+            return _from_json(kind)(_from_json(member))
+        case ["numpy", dtype, number]:
+            return np.dtype(dtype).type(number)
+        case ["dtype", name]:
+            return vars(torch)[name]
+        case ["device", name]:
+            return torch.device(name)
+        case [tag, *parts]:
+            kinds = {"tuple": tuple, "list": list, "dict": dict, "Size": torch.Size}
+            return kinds[tag]([*map(_from_json, parts)])
+    return value
+
+
+def _may_be_named(kind: type) -> bool:
+    return is_container(kind) or issubclass(kind, Enum) or kind in _DEFAULT_FACTORIES
+
+
+def _loaded_class(module: str, name: str) -> type:
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if not isinstance(found, type):
+        found = _nested_class(module, name)
+    if found is None or not _may_be_named(found):
+        raise InputError(
+            f"a stage returned a {module}.{name}, which is no container class that the next "
+            "stage's rank knows. Define or import it on every rank."
+        )
+    return found
+
+
+def _nested_class(module: str, name: str) -> type | None:
+    """Find a class that was defined inside a function or a class. Of several, take the newest."""
+    found, unvisited = None, [object]
+    for kind in unvisited:
+        if kind.__qualname__ == name and kind.__module__ == module:
+            found = kind
+        # Through its first base alone, so that each class comes up once.
+        unvisited += (own for own in type.__subclasses__(kind) if own.__bases__[0] is kind)
+    return found
