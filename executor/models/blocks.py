@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.lean import rms_norm
-from pipeloom.executor.models.steps import Context, State, Step
+from pipeloom.executor.models.steps import Step
 from pipeloom.executor.parallel.boundaries import start_sum
 from pipeloom.executor.parallel.linear import ShardedLayer, column_product
 from pipeloom.executor.parallel.peers import Peers
@@ -26,9 +27,6 @@ class Build(NamedTuple):
     model: Model
     peers: Peers
 
-    def as_residual(self, hidden: Tensor) -> Tensor:
-        return hidden.float() if self.setup.fp32_residual else hidden
-
 
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, computed in the input's dtype and returned in the gain's."""
@@ -39,14 +37,22 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if centres else None
 
+    @property
+    def operands(self) -> tuple[Tensor, Tensor | None, float]:
+        """For `normalize`."""
+        return self.weight, self.bias, self.eps
+
     def forward(self, hidden: Tensor) -> Tensor:
-        gain = self.weight.to(hidden.dtype)
-        if self.bias is None:
-            normed = rms_norm(hidden, gain, self.eps)
-        else:
-            bias = self.bias.to(hidden.dtype)
-            normed = functional.layer_norm(hidden, gain.shape, gain, bias, self.eps)
-        return normed.to(self.weight.dtype)
+        return normalize(*self.operands, hidden)
+
+
+def normalize(weight: Tensor, bias: Tensor | None, eps: float, hidden: Tensor) -> Tensor:
+    gain = weight.to(hidden.dtype)
+    if bias is None:
+        normed = rms_norm(hidden, gain, eps)
+    else:
+        normed = functional.layer_norm(hidden, gain.shape, gain, bias.to(hidden.dtype), eps)
+    return normed.to(weight.dtype)
 
 
 def hidden_norm(model: Model) -> Norm:

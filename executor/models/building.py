@@ -7,14 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pipeloom.executor.compiling import check_compiler
 from pipeloom.executor.models.blocks import Build
 from pipeloom.executor.models.seeding import seed_weights
 from pipeloom.executor.models.source import runnable_model
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.models.weights import find_weights
+from pipeloom.executor.parallel.cross_entropy import cross_entropy
 from pipeloom.executor.parallel.peers import Group, Peers
 from pipeloom.executor.parallel.sharding import allocate, mark_partial_grad, sharding_of
-from pipeloom.executor.parallel.vocab import vocab_parallel_cross_entropy
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.scenario import DType
@@ -54,8 +55,8 @@ def build_whole(
     dtype: torch.dtype | None = None,
     initialize: bool = True,
 ) -> TransformerStage:
-    """Return the plan's model in one piece, unsharded and without recomputation."""
-    setup = replace(plan.setup, tp=1, sequence_parallel=False, recompute="none")
+    """Return the plan's model in one piece, unsharded, eager and without recomputation."""
+    setup = replace(plan.setup, tp=1, sequence_parallel=False, recompute="none", compile=False)
     whole = Stage(0, range(runnable_model(setup).layers), has_embedding=True, has_head=True)
     return build_part(setup, whole, None, seed, device, dtype, initialize)
 
@@ -71,6 +72,8 @@ def build_part(
 ) -> TransformerStage:
     """Like `build_stage`, for any run of layers."""
     model = runnable_model(setup)
+    if setup.compile:
+        check_compiler(device)
     with torch.device("meta"):  # The layers' own random start would cost time and a random state.
         stage = TransformerStage(Build(setup, model, _peers(setup, group)), part, seed)
     allocate(stage, device, dtype or DTYPES[setup.dtype])
@@ -88,7 +91,7 @@ def make_loss(
 ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """Return the loss of the last stage's logits, as a sum and a count of the targets."""
     vocab = runnable_model(setup).vocab
-    return partial(vocab_parallel_cross_entropy, mesh=_peers(setup, group), vocab=vocab)
+    return partial(cross_entropy, peers=_peers(setup, group), vocab=vocab, compiles=setup.compile)
 
 
 def tied_groups(plan: Plan) -> list[list[tuple[int, str]]]:

@@ -1,5 +1,6 @@
 """Writes whole weights as a Hugging Face folder, which `transformers` and Pipeloom both load."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from pipeloom.executor.models.source import runnable_model, source_of
 from pipeloom.executor.models.tokenizer import TOKENIZER_FILE
 from pipeloom.executor.models.weights import INDEX_FILE, WEIGHTS_FILE
 from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.storing import write_json
+from pipeloom.simulator.files.storing import format_json, write_json, writing
 from pipeloom.simulator.files.text import StrPath
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.spec import Model
@@ -31,6 +32,7 @@ _COPIED = (
     "chat_template.jinja",
     "generation_config.json",
 )
+_DRAFT = ".export-"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -46,20 +48,21 @@ def export_model(setup: Setup, weights: Callable[[str], Tensor], folder: StrPath
     original = source.settings("config.json") if source else {}
     config = _config(model) | {key: original.get(key) for key in _TOKEN_KEYS}
     target = Path(folder).expanduser()
-    try:
+    with writing(target):
         target.mkdir(parents=True, exist_ok=True)
+        for stale in target.glob(f"{_DRAFT}*"):  # A killed run leaves one.
+            shutil.rmtree(stale, ignore_errors=True)
         # A failure while writing leaves an earlier export whole.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=target) as temporary:
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=target) as temporary:
             draft = Path(temporary)
             for name in _COPIED:
                 if source and (path := source.find_optional(name)):
-                    shutil.copyfile(path, draft / name)
+                    with writing(target / name):
+                        shutil.copyfile(path, draft / name)
             dtype = _write_weights(_stored_tensors(model, weights), draft)
+            with writing(target / "config.json"):
+                (draft / "config.json").write_text(format_json(config | {"dtype": dtype}))
             _replace_files(draft, target)
-    except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"{folder}: cannot be written: {reason}.") from None
-    write_json(target / "config.json", config | {"dtype": dtype})
 
 
 def _stored_tensors(model: Model, weights: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -76,7 +79,10 @@ def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> str:
     total_bytes = 0
     for number, batch in enumerate(_by_file(tensors), 1):
         filename = f"model-{number:05}.safetensors"
-        save_file(batch, folder / filename, metadata={"format": "pt"})
+        try:
+            save_file(batch, folder / filename, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise InputError(f"{folder.parent / filename}: cannot be written: {error}.") from None
         filenames |= dict.fromkeys(batch, filename)
         total_bytes += sum(tensor.nbytes for tensor in batch.values())
         dtype = next(iter(batch.values())).dtype
@@ -103,10 +109,14 @@ def _by_file(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor
 
 def _replace_files(draft: Path, target: Path) -> None:
     """An earlier model's weights or tokenizer must not be taken for this one's."""
+    drafted = sorted(draft.iterdir(), key=lambda path: path.name == "config.json")  # It goes last.
+    for path in drafted:  # A network file system may report a full disk only now.
+        with writing(target / path.name), path.open("r+b") as file:
+            os.fsync(file.fileno())
     for pattern in ("config.json", WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors", *_COPIED):
         for stale in target.glob(pattern):
             stale.unlink()
-    for path in list(draft.iterdir()):
+    for path in drafted:
         path.replace(target / path.name)
 
 

@@ -1,6 +1,7 @@
 """Ops that save only their input for the backward, as the cost model's fused kernels do.
 
-Composed from torch's operators, they would also save what lies between those.
+Composed from torch's operators, they would also save what lies between those. The
+compiler takes the composed form, and finds for itself what to save.
 """
 
 from typing import Any
@@ -14,12 +15,15 @@ from pipeloom.executor.parallel.function import Function
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        gate, up = gate_and_up.chunk(2, -1)
+        return functional.silu(gate) * up
     output: Tensor = _SwiGlu.apply(gate_and_up)
     return output
 
 
 def rms_norm(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
-    if hidden.is_cuda:  # Only there is torch's own one kernel.
+    if hidden.is_cuda or torch.compiler.is_compiling():  # Only there is torch's own one kernel.
         return functional.rms_norm(hidden, gain.shape, gain, eps)
     output: Tensor = _RmsNorm.apply(hidden, gain, eps)
     return output

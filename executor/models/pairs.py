@@ -33,7 +33,7 @@ class PairedForward:
     ) -> None:
         self._pair = pair
         self._results: list[Any] = []
-        self._ops = _ops(stage, pair.forward.micro_batch, fetch, then, self._results)
+        self._ops = _ops(stage, pair, fetch, then, self._results)
         self._issued = 0
 
     @contextmanager
@@ -72,15 +72,15 @@ class PairedForward:
 
 def _ops(
     stage: "TransformerStage",
-    micro_batch: int,
+    pair: Pair,
     fetch: Callable[[], Tensor],
     then: Callable[[Tensor], Any] | None,
     results: list[Any],
 ) -> Iterator[None]:
     """Yield after each op. The input is not asked for until the first of them."""
     state: tuple[Tensor, ...] = (fetch(),)
-    context = stage.make_context(state[0], micro_batch)
-    for state in walk(stage.segments, context, state):  # noqa: B007, B020
+    context = stage.make_context(state[0], pair.forward.micro_batch)
+    for state in walk(stage.segments, context, state, pair.cuts.forward):  # noqa: B007, B020
         yield
     output = stage.output(context, state)
     results.append(output if then is None else then(output))

@@ -37,6 +37,15 @@ def seed_weights(stage: nn.Module, model: Model, seed: int) -> None:
         load_whole(parameter, whole.normal_(std=std, generator=_generator("cpu", seed, name)))
 
 
+class Mask(NamedTuple):
+    kept: Tensor
+    scale: float  # Of what is kept.
+
+
+def drop(values: Tensor, mask: Mask | None) -> Tensor:
+    return values if mask is None else (values * mask.kept).mul_(mask.scale)
+
+
 class Dropout(NamedTuple):
     """One micro-batch's dropout. A mask depends on the seed, the sequence and the `site` alone."""
 
@@ -49,23 +58,24 @@ class Dropout(NamedTuple):
         """Drop from [batch, sequence, hidden], which may be a sequence shard."""
         batch, tokens, width = hidden.shape
         shape = (batch, self.peers.whole_length(tokens), width)
-        kept = hidden.new_empty(shape, dtype=torch.bool)
-        for row in range(batch):
-            self._draw(kept[row], row, site)
-        return self._apply(hidden, self.peers.own_tokens(kept).clone())
+        return drop(hidden, self.hidden_mask(shape, site, hidden.device))
 
-    def on_heads(self, weights: Tensor, site: str) -> Tensor:
-        """Drop from this peer's [batch, heads, queries, keys]."""
-        batch, heads = weights.shape[:2]
-        kept = weights.new_empty(weights.shape, dtype=torch.bool)
+    def hidden_mask(self, shape: tuple[int, ...], site: str, device: torch.device) -> Mask:
+        """Return this peer's tokens of the mask for a whole [batch, sequence, hidden]."""
+        kept = torch.empty(shape, dtype=torch.bool, device=device)
+        for row in range(shape[0]):
+            self._draw(kept[row], row, site)
+        return Mask(self.peers.own_tokens(kept).clone(), 1 / (1 - self.rate))
+
+    def heads_mask(self, shape: tuple[int, ...], site: str, device: torch.device) -> Mask:
+        """Return the mask for this peer's [batch, heads, queries, keys]."""
+        batch, heads = shape[:2]
+        kept = torch.empty(shape, dtype=torch.bool, device=device)
         for row in range(batch):
             for head in range(heads):
                 self._draw(kept[row, head], row, f"{site}.{self.peers.rank * heads + head}")
-        return self._apply(weights, kept)
+        return Mask(kept, 1 / (1 - self.rate))
 
     def _draw(self, kept: Tensor, row: int, site: str) -> None:
         generator = _generator(kept.device, self.seed, self.first_sequence + row, site)
         kept.bernoulli_(1 - self.rate, generator=generator)
-
-    def _apply(self, values: Tensor, kept: Tensor) -> Tensor:
-        return (values * kept).mul_(1 / (1 - self.rate))

@@ -3,7 +3,6 @@
 Its parameters have the names that they have in the whole model, whatever the layout.
 """
 
-from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeloom.executor.models.blocks import Build, column_steps, hidden_norm, sum_steps
+from pipeloom.executor.models.blocks import Build, column_steps, hidden_norm, normalize, sum_steps
 from pipeloom.executor.models.cache import Cache
+from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.fusing import Fusable, Operands
 from pipeloom.executor.models.layer import Layer
 from pipeloom.executor.models.pairs import PairedForward
 from pipeloom.executor.models.positions import places, rotation, visible_keys
 from pipeloom.executor.models.seeding import Dropout
-from pipeloom.executor.models.steps import Context, Segment, State, Step, walk
+from pipeloom.executor.models.steps import Segment, Step, run_all
 from pipeloom.executor.parallel.vocab import VocabParallelEmbedding
 from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.jobs import Pair
@@ -27,15 +28,17 @@ from pipeloom.simulator.stages import Stage
 class TransformerStage(nn.Module):
     """Made by `build_stage`. It computes in its parameters' dtype."""
 
-    recomputes = True  # Tells the pipeline to leave recomputation and dtypes to this module.
+    recomputes = True  # Tells the pipeline to leave recompute, dtype and compile to this module.
 
     def __init__(self, build: Build, stage: Stage, seed: int) -> None:
         super().__init__()
-        self.setup, self.model, self.peers = self._build = build
+        self.setup, self.model, self.peers = build
         self.stage = stage
         self.seed = seed
         # The run's count of sequences before this replica's next batch. It picks dropout's masks.
         self.first_sequence = 0
+        # If set, a forward calls it with each module before it reads that module's weights.
+        self.await_weights: Callable[[nn.Module], None] | None = None
         model, peers = self.model, self.peers
         if stage.has_embedding or (stage.has_head and model.tied_embeddings):
             self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, peers)
@@ -80,8 +83,7 @@ class TransformerStage(nn.Module):
         segments = self.segments
         if last_only and self.stage.has_head:
             segments = [*segments[:-1], Segment([Step("last_token", _last_token)]), segments[-1]]
-        (state,) = deque(walk(segments, context, (inputs,)), maxlen=1)
-        return self.output(context, state)
+        return self.output(context, run_all(segments, context, (inputs,)))
 
     def pair_with(
         self, pair: Pair, fetch: Callable[[], Tensor], then: Callable[[Tensor], Any] | None = None
@@ -125,17 +127,24 @@ class TransformerStage(nn.Module):
         drops = self.training and model.dropout
         return Context(
             self.peers,
+            batch,
+            tokens,
+            keys,
             positions,
             rotation(model, positions, dtype) if model.gated_mlp else None,
             visible_keys(place, tokens, mask, model.sliding_window),
             cache,
             Dropout(model.dropout, self.seed, first, self.peers) if drops else None,
+            self.setup.compile,
+            self.await_weights,
         )
 
     def output(self, context: Context, state: State) -> Tensor:
         """Return what the stage hands on, given its last step's result."""
         context.wait()
-        return state[0] if self.stage.has_head else self._build.as_residual(state[0])
+        context.await_weights = None  # Recomputation finds the weights in place.
+        widens = self.setup.fp32_residual and not self.stage.has_head
+        return state[0].float() if widens else state[0]
 
     def _batch_and_tokens(self, inputs: Tensor) -> tuple[int, int]:
         expected = "batch, tokens" if self.stage.has_embedding else "batch, tokens, hidden"
@@ -158,18 +167,27 @@ class TransformerStage(nn.Module):
         if not self.stage.has_head:
             return []
         head = self.embedding if self.model.tied_embeddings else self.lm_head
-        return [Segment([Step("final_norm", self._final_norm), *column_steps("lm_head", head)])]
+
+        def operands(context: Context) -> Operands:
+            context.needs(self.final_norm, head)
+            return self.final_norm.operands
+
+        norm = Step("final_norm", Fusable(_final_norm, operands))
+        return [Segment([norm, *column_steps("lm_head", head)])]
 
     def _embed(self, context: Context, tokens: Tensor) -> State:
+        context.needs(self.embedding)
         return (self.embedding.look_up(tokens),)
 
     def _add_positions(self, context: Context, hidden: Tensor) -> State:
+        context.needs(self.positions)
         positions = self.peers.own_tokens(context.positions.unsqueeze(-1)).squeeze(-1)
         hidden = hidden + self.positions.look_up(positions, "position")
         return (context.dropout.on_hidden(hidden, "embedding") if context.dropout else hidden,)
 
-    def _final_norm(self, context: Context, hidden: Tensor) -> State:
-        return (self.final_norm(hidden),)
+
+def _final_norm(weight: Tensor, bias: Tensor | None, eps: float, hidden: Tensor) -> State:
+    return (normalize(weight, bias, eps, hidden),)
 
 
 def _last_token(context: Context, hidden: Tensor) -> State:

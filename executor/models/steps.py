@@ -4,37 +4,18 @@ A step maps some tensors to others. In a layer the first of them is the residual
 is a collective only starts it; whoever runs the next step waits for it first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pipeloom.executor.models.cache import Cache
-from pipeloom.executor.models.seeding import Dropout
+from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.fusing import Fusable, run_fused
 from pipeloom.executor.parallel.function import Function
-from pipeloom.executor.parallel.peers import InFlight, Peers
-
-State = tuple[Tensor, ...]
-
-
-@dataclass(slots=True)
-class Context:
-    """What all the steps of one micro-batch's pass share."""
-
-    peers: Peers
-    positions: Tensor  # [batch or 1, tokens]
-    rotation: tuple[Tensor, Tensor] | None
-    visible: Tensor | None  # [batch or 1, 1, tokens, keys]. None: every earlier key is.
-    cache: Cache | None
-    dropout: Dropout | None
-    in_flight: InFlight | None = None
-
-    def wait(self) -> None:
-        if self.in_flight is not None:
-            self.in_flight.wait()
-            self.in_flight = None
 
 
 class Step(NamedTuple):
@@ -48,9 +29,15 @@ class Segment(NamedTuple):
     recomputed: nn.Module | None = None
 
 
-def walk(segments: Sequence[Segment], context: Context, state: State) -> Iterator[State]:
-    """Run one step at a time, and yield its result. The last may leave a collective in flight."""
-    for steps, recomputed in segments:
+def walk(
+    segments: Sequence[Segment], context: Context, state: State, cuts: Collection[int] = ()
+) -> Iterator[State]:
+    """Run one step at a time, and yield its result. The last may leave a collective in flight.
+
+    Steps that are compiled together all run with the last of them, but never across one of the
+    `cuts`, which count the steps before them.
+    """
+    for steps, recomputed in _fuse(segments, context, cuts) if context.compiles else segments:
         inputs = state
         saves = recomputed is None or not torch.is_grad_enabled()
         for step in steps:
@@ -65,15 +52,30 @@ def walk(segments: Sequence[Segment], context: Context, state: State) -> Iterato
             yield state
 
 
-def as_one_step(name: str, steps: Sequence[Step], owner: nn.Module) -> Step:
-    """Join steps without collectives into one that saves only its inputs."""
+def run_all(segments: Sequence[Segment], context: Context, state: State) -> State:
+    return deque(walk(segments, context, state), maxlen=1)[0]
 
-    def run(context: Context, *state: Tensor) -> State:
-        for state in walk([Segment(steps, owner)], context, state):  # noqa: B007, B020
-            pass
-        return state
 
-    return Step(name, run)
+def _fuse(
+    segments: Sequence[Segment], context: Context, cuts: Collection[int]
+) -> Iterator[Segment]:
+    """Yield the same steps, with each run of fusable ones as idle steps and one compiled step."""
+    done = count()
+    for recomputed, alike in groupby(segments, lambda segment: segment.recomputed):
+        steps: list[Step] = []
+        parts: list[Fusable] = []
+        for name, run in (step for segment in alike for step in segment.steps):
+            if next(done) in cuts:
+                parts = []
+            if not (isinstance(run, Fusable) and run.fuses(context)):
+                steps.append(Step(name, run))
+                parts = []
+                continue
+            if parts:
+                steps[-1] = steps[-1]._replace(run=lambda _, *state: state)
+            parts = [*parts, run]
+            steps.append(Step(name, partial(run_fused, parts)))
+        yield Segment(steps, recomputed)
 
 
 def _redone_in_backward(segment: Segment, context: Context, inputs: State, outputs: State) -> State:

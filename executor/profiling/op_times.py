@@ -8,8 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from pipeloom.executor.models.context import State
 from pipeloom.executor.models.stage import TransformerStage
-from pipeloom.executor.models.steps import State, Step
+from pipeloom.executor.models.steps import Step
 from pipeloom.executor.recording import Recording
 from pipeloom.executor.weight_grads import Deferred, WeightGrads
 

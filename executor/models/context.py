@@ -1,0 +1,41 @@
+"""What a step is given: the tensors of the step before, and what the whole pass shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from pipeloom.executor.models.cache import Cache
+from pipeloom.executor.models.seeding import Dropout
+from pipeloom.executor.parallel.peers import InFlight, Peers
+
+State = tuple[Tensor, ...]
+
+
+@dataclass(slots=True)
+class Context:
+    """What all the steps of one micro-batch's pass share."""
+
+    peers: Peers
+    batch: int
+    tokens: int  # Of the whole sequence, not of a shard.
+    keys: int  # These tokens and the cached ones.
+    positions: Tensor  # [batch or 1, tokens]
+    rotation: tuple[Tensor, Tensor] | None
+    visible: Tensor | None  # [batch or 1, 1, tokens, keys]. None: every earlier key is.
+    cache: Cache | None
+    dropout: Dropout | None
+    compiles: bool
+    await_weights: Callable[[nn.Module], None] | None  # See `TransformerStage`.
+    in_flight: InFlight | None = None
+
+    def needs(self, *modules: nn.Module) -> None:
+        """Call this before the first read of the modules' weights."""
+        if self.await_weights is not None:
+            for module in modules:
+                self.await_weights(module)
+
+    def wait(self) -> None:
+        if self.in_flight is not None:
+            self.in_flight.wait()
+            self.in_flight = None
