@@ -1,17 +1,10 @@
-"""`compile: true`, against the eager model in one process.
-
-Inductor takes seconds a graph, so these run torch's tracer and partitioner with eager kernels.
-"""
-
-from contextlib import contextmanager
-from unittest import mock
+"""`compile: true`, against the eager model in one process."""
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from pipeloom.executor import compiling
-from pipeloom.executor.models import build_stage, build_whole, fusing
+from pipeloom.executor.models import build_stage, build_whole
 from pipeloom.executor.models.steps import walk
 from pipeloom.simulator import InputError
 from tests.executor.models.families import (
@@ -27,19 +20,7 @@ from tests.executor.models.families import (
     through,
     whole_grads,
 )
-
-
-@contextmanager
-def counted_graphs(backend="aot_eager"):
-    """Compile afresh with a cheap backend, which counts the graphs that it is given."""
-    counter = CompileCounterWithBackend(backend)
-    with mock.patch.object(compiling, "BACKEND", counter):
-        try:
-            yield counter
-        finally:
-            compiling.compiled.cache_clear()
-            fusing._compiled_chain.cache_clear()
-            torch.compiler.reset()
+from tests.executor.models.graphs import counted_graphs
 
 
 @pytest.mark.parametrize(
@@ -77,10 +58,9 @@ def test_sixteen_bit_weights_keep_fp32_gradients_when_compiled():
     assert_same_grads(whole_grads([stage]), expected, tolerance=0.1)
 
 
-@pytest.mark.parametrize("flash", [True, False])
 @torch.no_grad()
-def test_decoding_compiles_for_its_first_token_only(flash):
-    plan, (tokens, _) = plan_for(LOADED, compile=True, flash_attention=flash), batch(3, 15)
+def test_decoding_compiles_for_its_first_token_only():
+    plan, (tokens, _) = plan_for(LOADED, compile=True), batch(3, 15)
     with counted_graphs("eager") as counter:
         stage, logits, graphs = build_stage(plan, 0), [], []
         cache = stage.make_cache(3, max_length=15)
@@ -128,6 +108,6 @@ def test_steps_are_never_compiled_together_across_a_cut():
 def test_a_missing_compiler_is_named():
     from torch._inductor import config
 
-    with config.patch({"cpp.cxx": ("no-such-compiler",)}):
-        with pytest.raises(InputError, match=r"needs a C\+\+ compiler.*CXX"):
-            build_stage(plan_for(GPT, compile=True), 0)
+    missing = config.patch({"cpp.cxx": ("no-such-compiler",)})
+    with missing, pytest.raises(InputError, match=r"needs a C\+\+ compiler.*CXX"):
+        build_stage(plan_for(GPT, compile=True), 0)

@@ -22,6 +22,7 @@ from pipeloom.executor.passes.worker import Passes
 from pipeloom.simulator import Scenario, make_plan
 from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.jobs import Cuts
+from pipeloom.simulator.schedules import SCHEDULES
 from tests.executor.models.families import (
     GPT,
     LOADED,
@@ -31,6 +32,7 @@ from tests.executor.models.families import (
     plan_for,
     whole_grads,
 )
+from tests.executor.models.graphs import counted_graphs
 from tests.executor.parallel.recording import recorded_collectives
 from tests.ranks import run_on_ranks
 
@@ -82,6 +84,8 @@ def named(name, function, events):
 
 
 def record_steps(stage, events):
+    if stage.setup.compile:  # A recorded step could not be compiled.
+        return stage
     stage.segments = [
         segment._replace(
             steps=[
@@ -145,9 +149,12 @@ def plan_with(model, **keys):
 
 
 def check(plan, device="cpu", backend="gloo"):
+    results = run_on_ranks(4, recorded_step, plan, *batch(8), device, backend=backend)
+    compare(plan, results, expected_events(plan), device)
+
+
+def compare(plan, results, expected, device="cpu"):
     inputs, targets = batch(8)
-    results = run_on_ranks(4, recorded_step, plan, inputs, targets, device, backend=backend)
-    expected = expected_events(plan)
     for peer in range(2):
         recorded = results[peer][0] | results[2 + peer][0]
         for job, events in expected.items():
@@ -213,6 +220,26 @@ def test_any_valid_cuts_run(seed):
 def test_unpaired_jobs_follow_their_op_lists(schedule, sequence_parallel, tp_overlap):
     keys = {"schedule": schedule, "sequence_parallel": sequence_parallel, "tp_overlap": tp_overlap}
     check(plan_with(GPT, **keys))
+
+
+def compiled_steps(plans):
+    with counted_graphs() as counter:
+        return [recorded_step(plan, *batch(8), "cpu") for plan in plans], counter.frame_count
+
+
+def test_compiled_jobs_keep_their_collectives_and_weight_gradients_under_every_schedule():
+    keys = {"compile": True, "sequence_parallel": True}
+    plans = [plan_with(LOADED, schedule=name, tp_overlap="none", **keys) for name in SCHEDULES]
+    plans.append(plan_with(LOADED, schedule="ZBH1", recompute="full", tp_overlap="paddle", **keys))
+    assert interleaved(plans[-1])
+    by_rank, graphs = zip(*run_on_ranks(4, compiled_steps, plans, timeout_s=300))
+    assert all(0 < count < 20 for count in graphs)
+    for plan, results in zip(plans, zip(*by_rank)):
+        expected = {
+            job: [event for event in events if event.endswith((*COLLECTIVES, "_grad", "loss"))]
+            for job, events in expected_events(plan).items()
+        }
+        compare(plan, results, expected)
 
 
 @pytest.mark.gpu

@@ -209,3 +209,35 @@ def test_bad_input_is_refused_by_name():
     }.items():
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_weights_are_awaited_before_their_first_use():
+    plan = plan_for(GPT | {"tied_embeddings": False}, recompute="full")
+    stage, (inputs, _) = build_stage(plan, 0), batch()
+    expected, arriving = stage(inputs), {}
+    for parameter in stage.parameters():
+        arriving[parameter], parameter.data = parameter.data, torch.zeros_like(parameter)
+
+    def await_weights(module):
+        for parameter in module.parameters():
+            parameter.data = arriving.pop(parameter)
+
+    stage.await_weights = await_weights
+    logits = stage(inputs)
+    logits.sum().backward()
+    assert torch.equal(logits, expected) and not arriving
+
+
+@torch.no_grad()
+def test_cudnn_attention_is_off_with_a_cache_and_only_then(monkeypatch):
+    attend, enabled = torch.nn.functional.scaled_dot_product_attention, []
+
+    def recorded(*args, **kwargs):
+        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recorded)
+    whole, (tokens, _) = build_whole(plan_for(LLAMA)), batch()
+    whole(tokens, cache=whole.make_cache(2, 8))
+    whole(tokens)
+    assert enabled == [False, False, True, True]

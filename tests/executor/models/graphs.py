@@ -1,0 +1,24 @@
+"""A backend for `compile: true` that is cheaper than Inductor, which takes seconds a graph."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from pipeloom.executor import compiling
+from pipeloom.executor.models import fusing
+
+
+@contextmanager
+def counted_graphs(backend="aot_eager"):
+    """Compile afresh with a cheap backend, which counts the graphs that it is given."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend(backend)
+    with mock.patch.object(compiling, "BACKEND", counter):
+        try:
+            yield counter
+        finally:
+            compiling.compiled.cache_clear()
+            fusing._compiled_chain.cache_clear()
+            torch.compiler.reset()
