@@ -1,9 +1,8 @@
 """`Pipeline` runs a plan on this rank's stages."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
-from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.agreement import check_same_plan
+from pipeloom.executor.collectives import largest_of_all
 from pipeloom.executor.faults import Activity, naming_faults
+from pipeloom.executor.gradients.gathering import WeightGather
 from pipeloom.executor.gradients.summing import Gradients
 from pipeloom.executor.gradients.tied import as_members, find_ties
 from pipeloom.executor.groups import Groups
@@ -24,13 +25,16 @@ from pipeloom.executor.interpreter import (
     with_earlier_receives,
 )
 from pipeloom.executor.measuring import measure_timeline
-from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid, world_has_nccl
+from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid
+from pipeloom.executor.passes.absent_grads import AbsentGrads
+from pipeloom.executor.passes.batch_graph import StepBatch
 from pipeloom.executor.passes.batches import split_batch
-from pipeloom.executor.passes.loss import LossFunction, StepLoss, Totals
+from pipeloom.executor.passes.loss import CountFunction, LossFunction, StepLoss, Totals
 from pipeloom.executor.passes.shapes import ShapeMemory
-from pipeloom.executor.passes.stages import StageRunner, in_eval_mode
+from pipeloom.executor.passes.stages import StageRunner, deferring, in_eval_mode
 from pipeloom.executor.passes.worker import Passes, Workshop
 from pipeloom.executor.recording import Recording
+from pipeloom.executor.stage_building import build_stages, move_to_device, stages_problem
 from pipeloom.executor.transport import Transport, Wire
 from pipeloom.executor.trees import Tree, to_device
 from pipeloom.executor.weight_grads import WeightGrads
@@ -46,6 +50,8 @@ class Pipeline:
         build_stage: Returns a stage's module by its index. Called for this rank's stages only.
         loss_fn: Takes the last stage's output and the target. Returns the micro-batch's mean,
             or `(sum, count)`.
+        count: Takes a micro-batch's target, and returns the count that `loss_fn` will. With it,
+            the backwards of a `(sum, count)` loss start at their final scale.
         mesh: Has axes named pp, dp and tp. By default tp peers are neighbours, and pp is outermost.
         tied: Groups of `(stage, parameter name)` that are copies of one weight.
         device: Where the stages go. By default the current GPU under NCCL, else where they are.
@@ -61,6 +67,7 @@ class Pipeline:
         build_stage: Callable[[int], nn.Module],
         loss_fn: LossFunction,
         *,
+        count: CountFunction | None = None,
         mesh: DeviceMesh | None = None,
         tied: Iterable[Iterable[tuple[int, str]]] | None = None,
         device: torch.device | str | None = None,
@@ -71,12 +78,18 @@ class Pipeline:
     ) -> None:
         _check_runnable(plan)
         setup, members = plan.setup, as_members(tied)
-        check_same_plan(plan, {"tied": members, "shard_gradients": shard_gradients})
+        if count is not None and not callable(count):
+            raise InputError(f"count= takes a function of the target, not {type(count).__name__}.")
+        options = {"tied": members, "shard_gradients": shard_gradients, "count=": count is not None}
+        check_same_plan(plan, options)
         grid = rank_grid(setup, mesh)
         self.plan = plan
-        self.rank = int((grid == dist.get_rank()).nonzero()[0, 0])
-        self.stages = _build_stages(plan, self.rank, build_stage)
-        self.device = _move_to_device(self.stages, device)
+        place: list[int] = (grid == dist.get_rank()).nonzero()[0].tolist()
+        self.rank, replica, _ = place
+        own_loss = loss_fn if plan.stages[-1].rank == self.rank else None
+        tp_ranks = grid[self.rank, replica].tolist()
+        self.stages = build_stages(plan, self.rank, build_stage, own_loss, tp_ranks)
+        self.device = move_to_device(self.stages, device)
         weight_grads = WeightGrads()
         runners = {
             index: StageRunner(plan, index, module, self.device, weight_grads)
@@ -91,8 +104,15 @@ class Pipeline:
         self._transport = Transport(groups, links_of(plan), wire)
         self._unchecked_wire = wire if scatters and setup.tp > 1 else None
         ties = find_ties(plan, groups, self.stages, members)
-        self._gradients = Gradients(plan, groups, self.stages, ties, weight_grads, shard_gradients)
-        self._shop = Workshop(plan, runners, loss_fn, weight_grads, self._gradients)
+        self._gradients = gradients = Gradients(
+            plan, groups, self.stages, own_loss, ties, weight_grads, shard_gradients
+        )
+        self._gather = WeightGather(groups.dp)
+        absent = AbsentGrads(plan, groups.pp)
+        self._shop = Workshop(plan, runners, loss_fn, weight_grads, gradients, absent, self._gather)
+        self._count_fn = count
+        self._guesses_count = False  # Whether the loss was seen to need a `count=` that it lacks.
+        self._changed_in_place: dict[str, set[str]] = {"step": set(), "evaluate": set()}
         self._shapes = {use: ShapeMemory(groups.pp, use, strict) for use in ("step", "evaluate")}
         self._programs: dict[str, tuple[object, list[Instruction]]] = {}
         dtypes = (parameter.dtype for parameter in self.parameters())
@@ -107,38 +127,65 @@ class Pipeline:
         or in a tuple or dict, or lists of ready micro-batches. The backwards run at `loss_scale`
         times the gradient, and `.grad` gets the result divided by it.
         """
-        with self._naming_faults(), self._gradients.step():
-            with torch.enable_grad():
-                loss = self._run_program("step", inputs, targets, loss_scale)
-            self._gradients.reduce(self.recording)
-            totals = self._share(loss)
-            self._gradients.scale(totals.grad_factor)
+        gradients = self._gradients
+        is_scaled = isinstance(loss_scale, Tensor) or loss_scale != 1
+        with self._naming_faults():
+            self._adopt_new_parameters()
+            with gradients.step():
+                with torch.enable_grad(), deferring(self._shop.runners.values()):
+                    loss = self._run_program("step", inputs, targets, loss_scale, is_scaled)
+                gradients.reduce(self.recording)
+                totals = self._share(loss)
+                gradients.reduce_outside(self.recording)
+                if is_scaled or self._count_fn is None:
+                    gradients.scale(totals.grad_factor)
         return totals.mean.to(self._loss_dtype)
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Tensor:
         """Return the loss as `step` does, from the forwards alone, in evaluation mode."""
         with self._naming_faults(), torch.no_grad(), in_eval_mode(self.stages.values()):
-            loss = self._run_program("evaluate", inputs, targets, 1.0)
+            loss = self._run_program("evaluate", inputs, targets)
             return self._share(loss).mean.to(self._loss_dtype)
 
-    def parameters(self) -> list[nn.Parameter]:
-        """Return this rank's parameters, each once."""
-        return list(self._gradients.parameters)
+    def parameters(self, *, outside: bool = False) -> list[nn.Parameter]:
+        """Return the parameters that this rank's stages have now, each once.
 
-    def grad_norm(self) -> Tensor:
-        """Return the 2-norm of the whole model's gradient. Every rank calls this together.
+        With `outside`, also those of a `loss_fn` that is a module, and any other weight that a
+        step has given a gradient.
+        """
+        own = (parameter for stage in self.stages.values() for parameter in stage.parameters())
+        others: list[Any] = self._gradients.outside.parameters() if outside else []
+        return list(dict.fromkeys([*own, *others]))
+
+    def grad_norm(self, *, outside: bool = False) -> Tensor:
+        """Return the 2-norm of the gradient of all ranks' `parameters`. They call this together.
 
         Tied and replicated parameters count once.
         """
-        return self._gradients.norm()
+        return self._gradients.norm(self.parameters(outside=outside))
 
     def owned_rows(self, parameter: Tensor) -> slice:
         """Return the rows whose gradient is here. With `shard_gradients`, the others are 0."""
         return self._gradients.owned_rows(parameter)
 
-    def gather_parameters(self) -> None:
-        """With `shard_gradients`, give every replica the rows that the others have updated."""
-        self._gradients.gather_parameters()
+    def gather_parameters(self, *, wait: bool = True) -> None:
+        """With `shard_gradients`, give every replica the rows that the others have updated.
+
+        Without `wait`, the gather runs on under the next forward. Call `wait_for_parameters`
+        before any use of the weights other than `step`, `evaluate` or a stage's state dict.
+        """
+        self._gather.wait()
+        if not self._gradients.sharded:
+            return
+        buckets = self._gradients.parameters.weight_buckets()
+        if wait:
+            self._gather.run(buckets)
+        else:
+            self._gather.start(buckets, self.stages.values())
+
+    def wait_for_parameters(self) -> None:
+        """Finish `gather_parameters(wait=False)`. Each rank may call this by itself."""
+        self._gather.wait()
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -171,27 +218,61 @@ class Pipeline:
     def _naming_faults(self) -> AbstractContextManager[None]:
         return naming_faults(str(self._groups), lambda: self.activity)
 
+    def _adopt_new_parameters(self) -> None:
+        if (found := self._gradients.parameters.changes()) is None:
+            return
+        if problem := stages_problem(self.stages, self._groups.tp.ranks):
+            raise InputError(problem)
+        self._gather.wait()
+        self._gradients.adopt(found)
+
     def _run_program(
-        self, use: str, inputs: Tree, targets: Tree, loss_scale: float | Tensor
+        self,
+        use: str,
+        inputs: Tree,
+        targets: Tree,
+        loss_scale: float | Tensor = 1.0,
+        is_scaled: bool = False,
     ) -> StepLoss:
         groups, shapes = self._groups, self._shapes[use]
         self.recording = Recording(self.device, self.recording.timed)
+        trains, last_rank = use == "step", self.plan.stages[-1].rank
+        batch = StepBatch(self.plan, self.rank, inputs, targets, self._changed_in_place[use])
         micro_batches = split_batch(
             to_device(inputs, self.device) if 0 in self.stages else inputs,
-            to_device(targets, self.device) if self.plan.stages[-1].rank == self.rank else targets,
+            to_device(targets, self.device) if last_rank == self.rank else targets,
             self.plan.setup.micro_batches,
         )
         modes = [stage.training for stage in self.stages.values()]
-        state = self._gradients.trainable, modes, torch.is_autocast_enabled(self.device.type)
+        autocasts = torch.is_autocast_enabled(self.device.type)
+        state = self._gradients.parameters.trainable, modes, autocasts, self._shop.absent.surprises
         first = self.plan.jobs[self.rank][0]
         with self.recording.during("meeting", f"waiting to start {first}", groups.pp.peers):
             shapes.begin_step(inputs, micro_batches, state)
         with self.recording.during("meeting", "waiting for the other replicas", groups.dp.peers):
-            loss = StepLoss(groups, self.plan.stages[-1].rank, micro_batches, loss_scale)
+            count = self._count_fn if trains else None
+            loss = StepLoss(groups, last_rank, micro_batches, loss_scale, count)
+            if not self._gather.pending:  # Else its sum is queued behind the whole gather.
+                loss.await_count()
+        # Walking each forward's graph takes time, so it is done where a leaf's gradient may change.
+        finds_leaves = trains and (
+            shapes.strict or is_scaled or self._guesses_count or groups.dp.size > 1
+        )
+        self._gradients.outside.add_batch(batch.trained)
+        if finds_leaves:
+            self._gradients.outside.add_held_by_loss()
+        batch.begin(micro_batches, shapes.strict)
         program = self._program(use, list(micro_batches), shapes.strict)
         wire, self._unchecked_wire = self._unchecked_wire, None
-        passes = Passes(self._shop, program, micro_batches, shapes, loss, wire)
+        passes = Passes(self._shop, program, batch, shapes, loss, wire, finds_leaves)
         Interpreter(self.plan, self._transport, passes, self.recording, shapes.strict).run(program)
+        passes.finish()
+        if trains:
+            self._guesses_count |= loss.guessed
+            if shapes.strict:
+                self._guesses_count = any(
+                    largest_of_all([self._guesses_count], groups.pp.host_group)
+                )
         return loss
 
     def _program(self, use: str, micro_batches: list[int], strict: bool) -> list[Instruction]:
@@ -217,29 +298,3 @@ def _check_runnable(plan: Plan) -> None:
         )
     if plan.setup.mode != "training":
         raise InputError(f"Pipeline runs training plans, not mode: {plan.setup.mode}.", "mode")
-
-
-def _build_stages(
-    plan: Plan, rank: int, build_stage: Callable[[int], nn.Module]
-) -> dict[int, nn.Module]:
-    stages = {index: build_stage(index) for index, at in enumerate(plan.placement) if at == rank}
-    for index, module in stages.items():
-        if not isinstance(module, nn.Module):
-            raise InputError(
-                f"build_stage({index}) returned a {type(module).__name__}, not an nn.Module."
-            )
-    return stages
-
-
-def _move_to_device(
-    stages: Mapping[int, nn.Module], wanted: torch.device | str | None
-) -> torch.device:
-    tensors = [*chain(*(chain(stage.parameters(), stage.buffers()) for stage in stages.values()))]
-    if wanted is None:
-        default = "cuda" if world_has_nccl() else "cpu"
-        wanted = next((tensor.device for tensor in tensors if tensor.is_cuda), default)
-    device = torch.empty(0, device=wanted).device  # Fills in the current GPU's index.
-    if any(tensor.device != device for tensor in tensors):
-        for stage in stages.values():
-            stage.to(device)
-    return device

@@ -4,12 +4,14 @@ Its buffer has one row for each shard. Under ZeRO a replica's shard holds its ru
 parameter's rows, cut as `torch.chunk` cuts them; otherwise there is one shard, with everything.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from pipeloom.executor.collectives import as_summable
 from pipeloom.executor.gradients.local import local
 from pipeloom.executor.weight_grads import grad_dtype
 
@@ -65,6 +67,16 @@ def fill_buckets(parameters: Iterable[Tensor], shards: int) -> list[Bucket]:
         else:
             filling[kind] = members, size
     return [Bucket(members, shards) for members in full + [rest for rest, _ in filling.values()]]
+
+
+def sum_in_buckets(
+    grads: Mapping[Tensor, Tensor], group: dist.ProcessGroup
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each parameter with the sum of its gradient over a group."""
+    for bucket in fill_buckets(grads, shards=1):
+        buffer = bucket.pack(grads[parameter] for parameter in bucket.parameters)
+        dist.all_reduce(as_summable(buffer), group=group)
+        yield from zip(bucket.parameters, bucket.unpack(buffer))
 
 
 def _padded(tensor: Tensor, numel: int) -> Tensor:

@@ -39,3 +39,23 @@ def as_grad(parameter: Tensor, grad: Tensor) -> Tensor:
     shaped = torch.empty_like(parameter, dtype=grad.dtype)
     local(shaped).copy_(grad)
     return shaped
+
+
+def unshare_grad(leaf: Tensor) -> bool:
+    """Give `.grad` its own memory, and return whether there is one yet.
+
+    Autograd may take a view of an activation's gradient as a first `.grad`, then add to it. That
+    gradient may still be waiting for W or for its transfer.
+    """
+    if leaf.grad is None:
+        return False
+    if _shares_memory(leaf.grad):
+        leaf.grad = leaf.grad.clone()
+    return True
+
+
+def _shares_memory(grad: Tensor) -> bool:
+    if grad.is_sparse:
+        return False
+    storage = getattr(grad, "_local_tensor", grad).untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor's use, and `storage`'s.

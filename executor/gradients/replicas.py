@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeloom.executor.collectives import all_gather_single, reduce_scatter_single
+from pipeloom.executor.collectives import as_summable, reduce_scatter_single
 from pipeloom.executor.gradients.buckets import Bucket, rows_of_shard
-from pipeloom.executor.gradients.local import local, take_grad, zero_grad_of
+from pipeloom.executor.gradients.local import take_grad, zero_grad_of
 from pipeloom.executor.groups import Line
 
 
@@ -58,7 +58,7 @@ class Reduction:
             sums.update(zip(bucket.parameters, bucket.unpack(buffer)))
         for parameter in late:
             rest = _take_dense(parameter)
-            dist.all_reduce(rest, group=self._replicas.group)
+            dist.all_reduce(as_summable(rest), group=self._replicas.group)
             rows = owned_rows(parameter, self._replicas, self._sharded)
             torch.atleast_1d(sums[parameter])[rows] += torch.atleast_1d(rest)[rows]
         return {parameter: sums[parameter] for parameter in used}
@@ -69,9 +69,10 @@ class Reduction:
         buffer, group = bucket.pack(map(_take_dense, bucket.parameters)), self._replicas.group
         shard = torch.empty_like(buffer[0]) if self._sharded else None
         if shard is None:
-            work = dist.all_reduce(buffer, group=group, async_op=True)
+            work = dist.all_reduce(as_summable(buffer), group=group, async_op=True)
         else:
-            work = reduce_scatter_single(shard, buffer.view(-1), group=group, async_op=True)
+            own, whole = as_summable(shard), as_summable(buffer.view(-1))
+            work = reduce_scatter_single(own, whole, group=group, async_op=True)
         self._started.append(_Started(bucket, buffer, shard, work))
 
     def _ask_replicas(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -89,19 +90,6 @@ class Reduction:
 def owned_rows(parameter: Tensor, replicas: Line, sharded: bool) -> slice:
     shard, shards = (replicas.group.rank(), replicas.size) if sharded else (0, 1)
     return rows_of_shard(parameter, shard, shards)
-
-
-def gather_parameters(replicas: Line, buckets: Sequence[Bucket]) -> None:
-    """Give every replica the rows that the others have updated."""
-    for bucket in buckets:
-        values = [local(parameter) for parameter in bucket.parameters]
-        shard = bucket.pack_shard(
-            torch.atleast_1d(value)[owned_rows(value, replicas, sharded=True)] for value in values
-        )
-        buffer = shard.new_empty(replicas.size, len(shard))
-        all_gather_single(buffer.view(-1), shard, replicas.group)
-        for value, whole in zip(values, bucket.unpack(buffer)):
-            value.copy_(whole)
 
 
 def _take_dense(parameter: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """Tied parameters are copies of one weight in several stages. They start equal, and get one sum."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.collectives import as_summable, broadcast, gather_objects
 from pipeloom.executor.gradients.local import local, zero_grad_of
-from pipeloom.executor.groups import Groups
+from pipeloom.executor.groups import Groups, Line
+from pipeloom.executor.host_flags import receive_flags, send_flags
 from pipeloom.executor.trees import TensorSpec
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.plan import Plan
@@ -20,7 +21,9 @@ Member = tuple[int, str]  # A stage, and the name of one of its parameters.
 class Tie(NamedTuple):
     """This rank's part of one group of tied parameters."""
 
+    members: list[Member]
     copies: list[Tensor]
+    peers: list[int]  # The other pipeline ranks that have a copy.
     group: dist.ProcessGroup | None  # None when no other rank has a copy.
     source: int  # The world rank that has the group's first member.
 
@@ -32,19 +35,34 @@ class Tie(NamedTuple):
     def equalise(self) -> None:
         first = local(self.copies[0])
         if self.group is not None:
-            dist.broadcast(first, self.source, self.group)
+            broadcast(first, self.source, self.group)
         for copy in self.copies[1:]:
             local(copy).copy_(first)
 
-    def sum_grads(self, grads: dict[Tensor, Tensor], rows: slice) -> None:
-        if not self.copies[0].requires_grad:
-            return
+    def following(self, stages: Mapping[int, nn.Module], present: Container[Tensor]) -> "Tie":
+        """Return the tie after its stages have changed. A copy that is gone is found by name."""
+        if all(copy in present for copy in self.copies):
+            return self
+        parameters = _named_parameters(stages)
+        for stage, name in self.members:
+            if (stage, name) not in parameters:
+                raise InputError(f"tied: stage {stage} no longer has the parameter '{name}'.")
+        return self._replace(copies=[*dict.fromkeys(parameters[key] for key in self.members)])
+
+    def sum_grads(self, grads: dict[Tensor, Tensor], rows: slice, pipeline: Line) -> None:
+        """If no copy has a gradient, none gets one."""
         own = [grads[copy].to_dense() for copy in self.copies if copy in grads]
+        sends = [send_flags([bool(own)], pipeline, peer, topic=0) for peer in self.peers]
+        elsewhere = [receive_flags(1, pipeline, peer, topic=0)[0] for peer in self.peers]
+        for send in sends:
+            send.wait()
+        if not own and not any(elsewhere):
+            return
         total = sum(own[1:], own[0]).contiguous() if own else zero_grad_of(self.copies[0])
         if self.group is not None:
-            dist.all_reduce(torch.atleast_1d(total)[rows], group=self.group)
-        grads[self.copies[0]] = total
-        grads.update((copy, total.clone()) for copy in self.copies[1:])
+            dist.all_reduce(as_summable(torch.atleast_1d(total)[rows]), group=self.group)
+        for index, copy in enumerate(copy for copy in self.copies if copy.requires_grad):
+            grads[copy] = total.clone() if index else total
 
 
 def find_ties(
@@ -53,18 +71,16 @@ def find_ties(
     """Every rank calls this with the same `tied`. A mistake in it is refused on all of them."""
     if not tied:
         return []
-    parameters = {
-        (index, name): parameter
-        for index, stage in stages.items()
-        for name, parameter in stage.named_parameters(remove_duplicate=False)
-    }
+    parameters = _named_parameters(stages)
     _check_members(groups, parameters, tied, len(plan.stages))
     ties = []
     for members in tied:
         ranks = list(dict.fromkeys(plan.stages[stage].rank for stage, _ in members))
         group = groups.among(sorted(ranks), use="tied") if len(ranks) > 1 else None
-        if copies := dict.fromkeys(parameters[key] for key in members if key in parameters):
-            ties.append(Tie(list(copies), group, groups.pp.ranks[ranks[0]]))
+        if own := [key for key in members if key in parameters]:
+            copies = [*dict.fromkeys(parameters[key] for key in own)]
+            peers = [rank for rank in ranks if rank != groups.pp.position]
+            ties.append(Tie(own, copies, peers, group, groups.pp.ranks[ranks[0]]))
     return ties
 
 
@@ -77,6 +93,14 @@ def as_members(tied: Any) -> list[list[Member]]:
             '(3, "head.weight")]].'
         ) from None
     return [group for group in members if group]
+
+
+def _named_parameters(stages: Mapping[int, nn.Module]) -> dict[Member, Tensor]:
+    return {
+        (index, name): parameter
+        for index, stage in stages.items()
+        for name, parameter in stage.named_parameters(remove_duplicate=False)
+    }
 
 
 def _check_members(

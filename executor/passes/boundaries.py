@@ -4,6 +4,7 @@ Neither end holds on to the activation itself, so its data goes as soon as the t
 stage's own layers are done with it.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,7 @@ class Tape:
     """What one forward leaves for its backward."""
 
     def __init__(self) -> None:
-        self._inlets: list[Tensor] = []
+        self.inlets: list[Tensor] = []
         self._copies: list[Any] = []  # Tensors. Their type leaves out `_use_count`.
         self._edges: list[GradientEdge] = []
         self._grad_specs: list[TensorSpec] = []
@@ -61,27 +62,35 @@ class Tape:
         """Of the gradients that the backward receives: one for each output that needs one."""
         return _as_tree(self._grad_specs)
 
-    def backward(self, grads: Tree) -> Tree:
-        """Return the gradients of the inputs that need one."""
-        if self._edges:
-            seeds = leaves(Tensor, grads) if self._seed is None else [self._seed]
+    def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Take and return a gradient for each tensor that needs one, or None if it got none."""
+        seeds = grads if self._seed is None else [self._seed]
+        if reached := [pair for pair in zip(self._edges, seeds) if pair[1] is not None]:
             # `torch.autograd.backward` would first repeat, in Python, the engine's own checks.
             Variable._execution_engine.run_backward(
-                tuple(self._edges),
-                tuple(seeds),
+                *zip(*reached),
                 keep_graph=False,
                 create_graph=False,
                 inputs=(),
                 allow_unreachable=True,
                 accumulate_grad=True,
             )
-        return _as_tree([*map(_grad_of, self._inlets)])
+        return [*map(_take_grad, self.inlets)]
+
+    def as_message(self, input_grads: Sequence[Tensor | None]) -> Tree:
+        """Another rank waits for a tensor even where there is no gradient."""
+        return _as_tree(
+            [
+                inlet.new_zeros(inlet.shape) if grad is None else grad
+                for inlet, grad in zip(self.inlets, input_grads)
+            ]
+        )
 
     def _track(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
-        self._inlets.append(tensor.detach().requires_grad_())
-        return self._inlets[-1]
+        self.inlets.append(tensor.detach().requires_grad_())
+        return self.inlets[-1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """The leaf gives up its data, and only takes the gradient."""
@@ -100,10 +109,9 @@ def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-def _grad_of(inlet: Tensor) -> Tensor:
+def _take_grad(inlet: Tensor) -> Tensor | None:
     grad, inlet.grad = inlet.grad, None
-    # An input that the stage did not use has none, but its sender waits for one.
-    return inlet.new_zeros(inlet.shape) if grad is None else grad
+    return grad
 
 
 def _as_tree(parts: list[Any]) -> Tree:

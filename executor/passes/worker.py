@@ -7,16 +7,20 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
+from pipeloom.executor.gradients.gathering import WeightGather
+from pipeloom.executor.gradients.leaves import leaves_behind
 from pipeloom.executor.gradients.summing import Gradients
 from pipeloom.executor.interpreter import Fetch, Instruction
-from pipeloom.executor.passes.batches import MicroBatch
+from pipeloom.executor.passes.absent_grads import AbsentGrads
+from pipeloom.executor.passes.batch_graph import StepBatch
 from pipeloom.executor.passes.boundaries import Tape
 from pipeloom.executor.passes.loss import LossFunction, StepLoss
 from pipeloom.executor.passes.shapes import ShapeMemory
 from pipeloom.executor.passes.stages import StageRunner
 from pipeloom.executor.transport import Wire
-from pipeloom.executor.trees import Layout, Tree, layout_of
+from pipeloom.executor.trees import Layout, Tree, layout_of, leaves
 from pipeloom.executor.weight_grads import Deferred, WeightGrads
 from pipeloom.simulator.actions import Message
 from pipeloom.simulator.jobs import Job, Pair
@@ -42,25 +46,35 @@ class Workshop:
     loss_fn: LossFunction
     weight_grads: WeightGrads
     gradients: Gradients
+    absent: AbsentGrads
+    gather: WeightGather
 
 
 class Passes:
-    """The interpreter's worker. With `wire`, it checks that its outputs survive scattering."""
+    """The interpreter's worker, for one step.
+
+    With `wire`, it checks that its outputs survive scattering. With `finds_leaves`, it tells
+    `Gradients` of every leaf that a forward reaches.
+    """
 
     def __init__(
         self,
         shop: Workshop,
         program: Sequence[Instruction],
-        micro_batches: Mapping[int, MicroBatch],
+        batch: StepBatch,
         shapes: ShapeMemory,
         loss: StepLoss,
         wire: Wire | None,
+        finds_leaves: bool,
     ) -> None:
         self._shop = shop
-        self._micro_batches = micro_batches
+        self._batch = batch
+        self._micro_batches = batch.micro_batches
         self._shapes = shapes
         self._loss = loss
         self._wire = wire
+        self._finds_leaves = finds_leaves
+        self._logits: list[Tensor] = []  # The built-in model's output, until its leaves are found.
         self._last_stage = len(shop.plan.stages) - 1
         self._final_jobs = {job.stage: job for job in program if isinstance(job, Job)}
         # All three are by stage and micro-batch.
@@ -68,6 +82,7 @@ class Passes:
         self._deferred: dict[tuple[int, int], list[Deferred]] = {}
         self._paired: dict[tuple[int, int], PairedForward] = {}
         self._unfetched: Tree = None  # A pair's input, if its backward ran no forward chunk.
+        shop.absent.begin_step(shapes.strict)
 
     def layout(self, message: Message) -> Layout:
         if message.direction == "F":
@@ -96,6 +111,11 @@ class Passes:
         finally:
             weight_grads.kept, weight_grads.in_step = None, False
 
+    def finish(self) -> None:
+        self._shop.absent.end_step()
+        self._shop.gather.wait()
+        self._batch.finish()
+
     def _forward(self, job: Job, received: Tree) -> Tree:
         stage, _, micro_batch = job
         runner = self._shop.runners[stage]
@@ -103,16 +123,18 @@ class Passes:
             self._unfetched = received
             output, self._unfetched = paired.finish(), None
         else:
-            loss_fn = self._shop.loss_fn if stage == self._last_stage else None
-            targets = self._micro_batches[micro_batch].targets
-            output = runner.forward(self._enter(job, received), micro_batch, loss_fn, targets)
+            output = self._call_stage(job, self._enter(job, received))
         tape = self._tapes[stage, micro_batch]
         if self._shapes.strict or runner.needs_copies:
             runner.needs_copies |= tape.needed_copies()
         if not torch.is_grad_enabled():
             del self._tapes[stage, micro_batch]
         if stage == self._last_stage:
-            tape.end_in_loss(*self._loss.add(output, self._micro_batches[micro_batch].weight))
+            output, seed = self._loss.add(output, self._micro_batches[micro_batch].weight)
+        if self._finds_leaves:
+            self._find_leaves(stage, tape, output)
+        if stage == self._last_stage:
+            tape.end_in_loss(output, seed)
             return None
         tape.end_in(output)
         if stage + 1 not in self._shop.runners:
@@ -121,30 +143,66 @@ class Passes:
                 self._wire.check_replicated(output)
         return output
 
+    def _call_stage(self, forward: Job, inputs: Tree) -> Tree:
+        stage, _, micro_batch = forward
+        runner, gather = self._shop.runners[stage], self._shop.gather
+        is_last = stage == self._last_stage
+        loss_fn = self._apply_loss if is_last else None
+        targets = self._batch.targets(micro_batch) if is_last else None
+        if not gather.pending:
+            return runner.forward(inputs, micro_batch, loss_fn, targets)
+        with gather.under_forward(runner.module):
+            return runner.forward(inputs, micro_batch, loss_fn, targets)
+
+    def _find_leaves(self, stage: int, tape: Tape, output: Tree) -> None:
+        """The built-in model reaches only its own parameters, so its graph is not walked."""
+        logits, self._logits = self._logits, []
+        if logits or not self._is_built_in(stage):
+            inlets, cuts = set(tape.inlets), self._batch.cuts
+            found = leaves_behind(leaves(Tensor, output), stops=logits)
+            self._shop.gradients.outside.add(
+                leaf for leaf in found if leaf not in inlets and leaf not in cuts
+            )
+
+    def _is_built_in(self, stage: int) -> bool:
+        return hasattr(self._shop.runners[stage].module, "recomputes")
+
     def _enter(self, forward: Job, received: Tree) -> Tree:
         stage, _, micro_batch = forward
         tape = self._tapes[stage, micro_batch] = Tape()
         if stage == 0:
-            return self._micro_batches[micro_batch].inputs
+            return self._batch.inputs(micro_batch)
         if self._shapes.strict and stage - 1 not in self._shop.runners:
             self._shapes.note(Message(stage - 1, "F", micro_batch), layout_of(received))
         return tape.enter(received, self._shapes.strict or self._shop.runners[stage].needs_copies)
 
-    def _apply_loss(self, micro_batch: int, output: Tree) -> object:
-        return self._shop.loss_fn(output, self._micro_batches[micro_batch].targets)
+    def _apply_loss(self, output: Tree, targets: Tree) -> Any:
+        if self._shop.gather.pending:  # The loss may use any stage's weights.
+            self._shop.gather.wait()
+        if self._finds_leaves and self._is_built_in(self._last_stage):
+            self._logits = leaves(Tensor, output)
+        return self._shop.loss_fn(output, targets)
 
-    def _backward(self, job: Job, grads: Tree, fetch: Fetch) -> Tree:
-        tape = self._tapes.pop((job.stage, job.micro_batch))
-        pair = self._shop.plan.pairs.get(job)
+    def _backward(self, job: Job, received: Tree, fetch: Fetch) -> Tree:
+        """Within a rank, gradients pass as a list that has None for an absent one."""
+        shop, (stage, _, micro_batch) = self._shop, job
+        tape, grads = self._tapes.pop((stage, micro_batch)), received
+        if stage != self._last_stage and stage + 1 not in shop.runners:
+            grads = shop.absent.restore(stage + 1, micro_batch, leaves(Tensor, received))
+        pair = shop.plan.pairs.get(job)
         if pair and pair.forward.micro_batch in self._micro_batches and tape.has_backward:
             with self._overlap(pair, fetch):
                 input_grads = tape.backward(grads)
         else:
             input_grads = tape.backward(grads)
-        self._shop.gradients.unshare_new_grads(job.stage)
-        if self._wire and job.stage - 1 not in self._shop.runners:
-            self._wire.check_replicated(input_grads)
-        return input_grads
+        shop.gradients.unshare_new_grads(stage)
+        if stage == 0 or stage - 1 in shop.runners:
+            return input_grads
+        shop.absent.announce(stage, micro_batch, input_grads)
+        message = tape.as_message(input_grads)
+        if self._wire:
+            self._wire.check_replicated(message)
+        return message
 
     def _run_deferred(self, deferred: list[Deferred]) -> None:
         deferred.reverse()
@@ -161,8 +219,13 @@ class Passes:
             with torch.enable_grad():
                 return self._enter(pair.forward, received)
 
-        then = partial(self._apply_loss, micro_batch) if stage == self._last_stage else None
+        def apply_loss(output: Tree) -> Any:
+            return self._apply_loss(output, self._batch.targets(micro_batch))
+
+        then = apply_loss if stage == self._last_stage else None
         module: Any = self._shop.runners[stage].module
+        if self._shop.gather.pending:
+            self._shop.gather.wait_for(module)
         paired: PairedForward = module.pair_with(pair, fetch_input, then=then)
         self._paired[stage, micro_batch] = paired
         return paired.under_backward(self._shop.runners[pair.backward.stage].module)

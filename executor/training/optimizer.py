@@ -54,6 +54,7 @@ class Optimizer:
     def step(self, lr: float) -> Tensor:
         """Update the weights, drop the gradients, and return their norm before clipping."""
         pipeline = self._pipeline
+        pipeline.wait_for_parameters()
         with pipeline.span("grad_norm"):
             norm = pipeline.grad_norm()
         with pipeline.span("optimizer"):
@@ -66,7 +67,7 @@ class Optimizer:
             self.round_masters()
         if pipeline.plan.setup.zero and pipeline.plan.setup.dp > 1:
             with pipeline.span("parameters"):
-                pipeline.gather_parameters()
+                pipeline.gather_parameters(wait=not pipeline.plan.setup.dp_overlap)
         return norm
 
     def drop_gradients(self) -> None:
@@ -80,6 +81,7 @@ class Optimizer:
 
     def weights(self) -> list[tuple[Slot, Tensor]]:
         """Return each slot with its rows at their full precision."""
+        self._pipeline.wait_for_parameters()
         masters = {state.slot: state.master for state in self.states}
         return [(slot, masters.get(slot, slot.own(slot.tensor))) for slot in self._slots]
 

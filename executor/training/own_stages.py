@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from pipeloom.executor.collectives import gather_objects
 from pipeloom.executor.parallel import sharding_of
 from pipeloom.executor.parallel.linear import ShardedLayer
-from pipeloom.executor.passes.loss import LossFunction
+from pipeloom.executor.passes.loss import CountFunction, LossFunction
 from pipeloom.executor.pipeline import Pipeline
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.slots import Tied
@@ -30,6 +30,7 @@ class OwnStages(NamedTuple):
     loss_fn: LossFunction
     dataset: Dataset | None = None  # Without one, the stages get tokens like the built-in model.
     tied: Tied = ()
+    count: CountFunction | None = None
 
 
 def load_own_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> OwnStages:
@@ -88,6 +89,8 @@ def _checked(name: str, described: object) -> OwnStages:
         if not callable(described.get(key)):
             raise _refusal(name, f"should return a function under '{key}'")
     own = OwnStages(**described)
+    if own.count is not None and not callable(own.count):
+        raise _refusal(name, "should return a function of the target under 'count'")
     if own.dataset is not None and not (isinstance(own.dataset, Dataset) and len(own.dataset)):
         raise _refusal(name, "should return a dataset that has a length and is not empty")
     return own

@@ -35,6 +35,7 @@ class RankModel:
             run.plan,
             workload.build_stage,
             workload.loss_fn,
+            count=workload.count,
             mesh=mesh,
             tied=workload.tied,
             device=world.device,
@@ -78,6 +79,8 @@ class Trainer(RankModel):
         lr, loss_scale = self.run.settings.lr_at(step), self._loss_scale
         loss = self._add_gradients(loss_scale)
         norm = _finite(self.optimizer.step(lr))  # The step's first wait for the device.
+        if step == self.run.last_step:  # No forward follows.
+            self.pipeline.wait_for_parameters()
         batch_size = self.run.plan.setup.global_batch_size
         self.progress = self.progress.after_step(batch_size, norm is not None, self._scales_loss)
         metrics: Metrics = {"loss": _finite(loss), "grad_norm": norm, "lr": lr}

@@ -81,7 +81,8 @@ def _accumulate(
 ) -> float:
     """Run the global batch, a micro-batch at a time. Return `.grad` over the mean's gradient."""
     setup, first = run.plan.setup, run.start.sequences
-    plain = replace(run.plan, setup=replace(setup, recompute="none"), programs=((),) * setup.pp)
+    eager = replace(setup, recompute="none", compile=False)
+    plain = replace(run.plan, setup=eager, programs=((),) * setup.pp)
     runners = [StageRunner(plain, *stage, device, WeightGrads()) for stage in stages.items()]
     for stage in stages.values():
         stage.train(run.settings.stages is None)
@@ -90,9 +91,10 @@ def _accumulate(
     batch = read_batch(workload.dataset, run.settings.seed, numbers)
     inputs, targets = to_device(batch, device)
     micro_batches = split_batch(inputs, targets, setup.dp * setup.micro_batches)
-    # Near the mean's own factor, so that 16-bit gradients stay in range.
-    weights = sum(micro_batch.weight for micro_batch in micro_batches.values())
-    scale: float = loss_scale / 2 ** (weights.bit_length() - 1)
+    # The scale at which the pipeline starts its backwards, which a stage may notice.
+    declared = workload.count
+    counts = (declared(own.targets) if declared else own.weight for own in micro_batches.values())
+    scale = loss_scale / (sum(map(float, counts)) or 1.0)
     total_count = 0.0
     for index, (values, target, weight) in micro_batches.items():
         for runner in runners:

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.building import DTYPES
 from pipeloom.executor.models.seeding import seed_at
-from pipeloom.executor.passes.loss import LossFunction
+from pipeloom.executor.parallel.vocab import IGNORED
+from pipeloom.executor.passes.loss import CountFunction, LossFunction
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.own_stages import load_own_stages
 from pipeloom.executor.training.run import Run
@@ -22,6 +23,7 @@ from pipeloom.simulator.errors import InputError
 class Workload(Protocol):
     stage_count: int
     loss_fn: LossFunction
+    count: CountFunction | None
     tied: Tied
     dataset: Dataset
     unrounded: dict[Tensor, Tensor]  # The fp32 values that 16-bit parameters were made from.
@@ -47,9 +49,9 @@ class _BuiltIn:
         self._group = mesh.get_group("tp") if mesh and setup.tp > 1 else None
         self.stage_count = 1 if self._is_whole else setup.stage_count
         self.tied: Tied = () if self._is_whole else tied_groups(run.plan)
-        self.loss_fn: LossFunction = make_loss(
-            replace(setup, tp=1, sequence_parallel=False) if self._is_whole else setup, self._group
-        )
+        whole = replace(setup, tp=1, sequence_parallel=False, compile=False)
+        self.loss_fn: LossFunction = make_loss(whole if self._is_whole else setup, self._group)
+        self.count: CountFunction | None = _counted_targets
         self.dataset = run.tokens
         self.unrounded: dict[Tensor, Tensor] = {}
 
@@ -78,6 +80,10 @@ class _BuiltIn:
             vars(stage)["first_sequence"] = first_sample
 
 
+def _counted_targets(targets: Tensor) -> Tensor:
+    return (targets != IGNORED).sum()
+
+
 class _Own:
     def __init__(self, name: str, run: Run, mesh: DeviceMesh | None, device: torch.device) -> None:
         self._seed, self._device = run.settings.seed, device
@@ -88,6 +94,7 @@ class _Own:
         assert dataset is not None
         self.stage_count = len(run.plan.stages)
         self.loss_fn, self.tied, self.dataset = own.loss_fn, own.tied, dataset
+        self.count = own.count
         self.unrounded: dict[Tensor, Tensor] = {}
 
     def build_stage(self, index: int) -> nn.Module:
