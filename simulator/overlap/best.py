@@ -6,19 +6,25 @@ bound drops those that cannot beat simple alternation, which leaves a narrow ban
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise, repeat
+from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
 from pipeloom.simulator.jobs import Cuts
-from pipeloom.simulator.overlap.streams import OpLists, StreamOp, issue, pauses, time_pair
+from pipeloom.simulator.overlap.blocks import cut_in_blocks
+from pipeloom.simulator.overlap.streams import OpLists, StreamOp, advancing, issue, pauses, time_pair
 
 _TOLERANCE_US = 1e-6
+_MARGIN_US = 1e-2  # Far above what rounding and that tolerance can move a floor by.
 # Each backward segment keeps at most this many states over all segments, the most promising first.
-# Lists of a few hundred ops never reach it; it holds the longest ones to about a second.
+# Lists of a few hundred ops never reach it.
 _STATE_BUDGET = 30_000
 _FEWEST_STATES = 32
+# The longest lists that are searched whole: a stage of 128 layers is within both.
+_MOST_PAUSES = 1_280
+_MOST_FORWARD_OPS = 3_000
 
 
 # When the compute stream, the backward and the forward are free; the last cuts on the way here,
@@ -29,16 +35,24 @@ Row = dict[int, list[_State]]  # By the number of forward ops issued.
 
 @lru_cache(maxsize=256)
 def best_cuts(lists: OpLists) -> Cuts:
+    stops = len(pauses(lists.backward))
+    search = partial(_searched, width=max(_FEWEST_STATES, _STATE_BUDGET // (stops + 1)))
+    if not lists.forward or (stops <= _MOST_PAUSES and len(lists.forward) <= _MOST_FORWARD_OPS):
+        return search(lists)
+    options = _alternating(lists), cut_in_blocks(lists, search)
+    return min(options, key=lambda cuts: time_pair(lists, cuts).end_us)
+
+
+def _searched(lists: OpLists, width: int) -> Cuts:
     stops = pauses(lists.backward)
     fallback = _alternating(lists)
     if not stops or not lists.forward:
         return fallback
-    search = _Search(lists, ceiling_us=time_pair(lists, fallback).end_us - _TOLERANCE_US)
+    search = _Search(lists, width, ceiling_us=time_pair(lists, fallback).end_us - _TOLERANCE_US)
     row: Row = {0: [(0.0, 0.0, 0.0, None, None)]}
     for start, stop in pairwise((0, *stops, len(lists.backward))):
-        row = search.issue_backward(row, start, stop)
-        row = search.issue_forward(row, stop)
-    finished = row.get(len(lists.forward))
+        row = search.advance(row, start, stop)
+    finished = search.issue_forward(row, len(lists.backward)).get(len(lists.forward))
     if not finished:
         return fallback
     return _cuts_of(min(finished, key=lambda state: max(state[:3])))
@@ -57,10 +71,7 @@ def _cuts_of(last: _State) -> Cuts:
         cut, state = state[3:]
         if cut is not None:
             found.append(cut)
-    found.reverse()
-    # A cut where the forward did not advance changes nothing.
-    kept = [cut for before, cut in pairwise([(0, 0), *found]) if cut[1] > before[1]]
-    return Cuts(tuple(cut for cut, _ in kept), tuple(cut for _, cut in kept))
+    return advancing(reversed(found))
 
 
 class _Remaining(NamedTuple):
@@ -68,7 +79,6 @@ class _Remaining(NamedTuple):
 
     compute_us: list[float]
     collective_us: list[float]
-    collectives: list[int]
 
     @classmethod
     def of(cls, ops: Sequence[StreamOp]) -> "_Remaining":
@@ -76,22 +86,43 @@ class _Remaining(NamedTuple):
         return cls(
             [*accumulate((0.0 if op.collective else op.us for op in back), initial=0.0)][::-1],
             [*accumulate((op.us if op.collective else 0.0 for op in back), initial=0.0)][::-1],
-            [*accumulate((int(op.collective) for op in back), initial=0)][::-1],
         )
 
 
 class _Search:
-    def __init__(self, lists: OpLists, ceiling_us: float) -> None:
+    def __init__(self, lists: OpLists, width: int, ceiling_us: float) -> None:
         self._lists = lists
         self._ceiling_us = ceiling_us
         self._backward = _Remaining.of(lists.backward)
         self._forward = _Remaining.of(lists.forward)
-        self._width = max(_FEWEST_STATES, _STATE_BUDGET // (self._backward.collectives[0] + 1))
+        self._width = width
         # Even a hidden collective costs the share of its time by which it slows compute.
         self._hidden_share = lists.slowdown / (1 + lists.slowdown)
+        self._last_kept_us = inf  # The floor of the least promising state that was last kept.
+        self._longest_op_us = max(op.us for op in lists.backward + lists.forward)
 
-    def issue_backward(self, row: Row, start: int, stop: int) -> Row:
-        """Issue one more backward segment from the most promising states."""
+    def advance(self, row: Row, start: int, stop: int) -> Row:
+        """Issue any number of forward ops, then a backward segment, and keep the best states.
+
+        A state's floor never falls as ops are issued. So once enough states lie below a limit,
+        those above it cannot be among the best, and need not be made.
+        """
+        limit_us, step_us = self._last_kept_us + 2 * _MARGIN_US, self._longest_op_us + _MARGIN_US
+        while True:
+            extended = self.issue_forward(row, start, limit_us) if start else row
+            best = self._issue_backward(extended, start, stop)[: self._width]
+            self._last_kept_us = best[-1][0] if len(best) == self._width else inf
+            if limit_us >= self._ceiling_us or self._last_kept_us + _MARGIN_US <= limit_us:
+                break
+            limit_us = min(self._last_kept_us + 2 * _MARGIN_US, limit_us + step_us)
+            step_us *= 4
+        kept: Row = {}
+        for _, issued, state in best:
+            kept.setdefault(issued, []).append(state)
+        return kept
+
+    def _issue_backward(self, row: Row, start: int, stop: int) -> list[tuple[float, int, _State]]:
+        """Return each state's floor, forward ops issued and successor, lowest floor first."""
         ops, slowdown = self._lists.backward[start:stop], self._lists.slowdown
         candidates: list[tuple[float, int, _State]] = []
         for issued, states in row.items():
@@ -106,23 +137,22 @@ class _Search:
                 forward_us = forward_us if forward_us > compute_us else compute_us
                 following.append((compute_us, backward_us, forward_us, cut, state))
             candidates += zip(self._floors_us(following, stop, issued), repeat(issued), following)
-        candidates.sort(key=itemgetter(0))
-        kept: Row = {}
-        for _, issued, state in candidates[: self._width]:
-            kept.setdefault(issued, []).append(state)
-        return kept
+        return sorted(candidates, key=itemgetter(0))
 
-    def issue_forward(self, row: Row, backward_issued: int) -> Row:
-        """Add every state that more forward ops lead to."""
+    def issue_forward(self, row: Row, backward_issued: int, limit_us: float = inf) -> Row:
+        """Add every state that more forward ops lead to, if its floor is within the limit."""
+        limit_us, last = min(limit_us, self._ceiling_us), max(row, default=0)
         forward, slowdown = self._lists.forward, self._lists.slowdown
         extended: Row = {}
         carried: list[_State] = []
         for issued in range(min(row, default=0), len(forward) + 1):
             if not carried and issued not in row:
+                if issued > last:
+                    break
                 continue
             states = _unbeaten(row.get(issued, []) + carried)
             floors_us = self._floors_us(states, backward_issued, issued)
-            states = [state for state, us in zip(states, floors_us) if us <= self._ceiling_us]
+            states = [state for state, us in zip(states, floors_us) if us <= limit_us]
             extended[issued], carried = states, []
             for op in forward[issued : issued + 1]:
                 for compute_us, backward_us, forward_us, cut, before in states:

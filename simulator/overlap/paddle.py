@@ -15,7 +15,7 @@ def paddle_cuts(lists: OpLists, window_us: float = WINDOW_US) -> Cuts:
     for pause in pauses(lists.backward):
         if issued == len(lists.forward):
             break
-        taken = _ops_in_window(lists.forward[issued:], window_us)
+        taken = _ops_in_window(lists.forward, issued, window_us)
         issued += taken
         if taken or not forward_cuts:
             backward_cuts.append(pause)
@@ -23,13 +23,14 @@ def paddle_cuts(lists: OpLists, window_us: float = WINDOW_US) -> Cuts:
     return Cuts(tuple(backward_cuts), tuple(forward_cuts))
 
 
-def _ops_in_window(ops: Sequence[StreamOp], window_us: float) -> int:
+def _ops_in_window(ops: Sequence[StreamOp], start: int, window_us: float) -> int:
     """An op longer than the window is never taken, and the forward stalls there for good."""
     total_us = 0.0
-    for index, op in enumerate(ops):
+    for index in range(len(ops) - start):
+        op = ops[start + index]
         if op.collective:
             return index + 1
         total_us += op.us
         if total_us > window_us:
             return index
-    return len(ops)
+    return len(ops) - start

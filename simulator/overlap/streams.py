@@ -1,6 +1,6 @@
 """Times two op lists that share one compute stream and one in-order communication stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -92,3 +92,9 @@ def _chunks(lists: OpLists, cuts: Cuts) -> Iterator[tuple[Half, Sequence[StreamO
 def pauses(backward: Sequence[StreamOp]) -> list[int]:
     """Return where a backward can be cut. Autograd can pause only once it starts a collective."""
     return [index + 1 for index, op in enumerate(backward) if op.collective]
+
+
+def advancing(cuts: Iterable[tuple[int, int]]) -> Cuts:
+    """Take (backward, forward) cuts. One where the forward did not advance changes nothing."""
+    kept = [cut for before, cut in pairwise([(0, 0), *cuts]) if cut[1] > before[1]]
+    return Cuts(tuple(cut for cut, _ in kept), tuple(cut for _, cut in kept))
