@@ -19,6 +19,7 @@ from pipeloom.simulator.wording import percent, setting
 Changes = dict[str, Any]
 
 _JOB_BUDGET = 3_000_000  # Over all the plans that are tried: a few seconds.
+_MOST_LAYERS_TO_PAIR = 256  # In every plan that is tried. Above it, only in the one that wins.
 
 
 class Remedy(NamedTuple):
@@ -36,10 +37,14 @@ def find_remedy(draft: Draft) -> Remedy | None:
     if setup.schedule == AUTO:  # Auto found no order that fits, so only the other keys can help.
         setup = replace(setup, schedule=_leanest_schedule(setup), any_placement=False)
     tries = max(4, _JOB_BUDGET // sum(map(len, draft.jobs)))
+    ranked_on = setup
+    if setup.tp_overlap == "best" and setup.model and setup.model.layers > _MOST_LAYERS_TO_PAIR:
+        ranked_on = replace(setup, tp_overlap="weight_grad")  # The same without pairs.
     for options in _rounds(setup):
-        found = [remedy for changes in options[:tries] if (remedy := _try(setup, changes))]
+        found = [remedy for changes in options[:tries] if (remedy := _try(ranked_on, changes))]
         if found:
-            return min(found, key=lambda remedy: remedy.step_ms * remedy.gpus)
+            best = min(found, key=lambda remedy: remedy.step_ms * remedy.gpus)
+            return best if ranked_on is setup else _try(setup, best.changes)
         tries = max(4, tries - len(options))
     return None
 

@@ -6,7 +6,7 @@ bound drops those that cannot beat simple alternation, which leaves a narrow ban
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate, pairwise, repeat
 from math import inf
 from operator import itemgetter
@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 from pipeloom.simulator.jobs import Cuts
 from pipeloom.simulator.overlap.blocks import cut_in_blocks
-from pipeloom.simulator.overlap.streams import OpLists, StreamOp, advancing, issue, pauses, time_pair
+from pipeloom.simulator.overlap.streams import (
+    OpLists,
+    StreamOp,
+    advancing,
+    issue,
+    pauses,
+    time_pair,
+)
 
 _TOLERANCE_US = 1e-6
 _MARGIN_US = 1e-2  # Far above what rounding and that tolerance can move a floor by.
@@ -36,11 +43,16 @@ Row = dict[int, list[_State]]  # By the number of forward ops issued.
 @lru_cache(maxsize=256)
 def best_cuts(lists: OpLists) -> Cuts:
     stops = len(pauses(lists.backward))
-    search = partial(_searched, width=max(_FEWEST_STATES, _STATE_BUDGET // (stops + 1)))
     if not lists.forward or (stops <= _MOST_PAUSES and len(lists.forward) <= _MOST_FORWARD_OPS):
-        return search(lists)
-    options = _alternating(lists), cut_in_blocks(lists, search)
+        return _searched(lists, max(_FEWEST_STATES, _STATE_BUDGET // (stops + 1)))
+    options = _alternating(lists), cut_in_blocks(lists, _block_cuts)
     return min(options, key=lambda cuts: time_pair(lists, cuts).end_us)
+
+
+@lru_cache(maxsize=256)
+def _block_cuts(block: OpLists) -> Cuts:
+    """Layers repeat, and so do blocks of them."""
+    return _searched(block, _FEWEST_STATES)
 
 
 def _searched(lists: OpLists, width: int) -> Cuts:

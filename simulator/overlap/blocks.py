@@ -1,7 +1,6 @@
 """Cuts very long op lists block by block, since the search over whole lists is quadratic."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import pairwise
 
 from pipeloom.simulator.jobs import Cuts
@@ -13,8 +12,7 @@ _LONGEST_LAYER = 64  # In ops.
 
 
 def cut_in_blocks(lists: OpLists, cut: Callable[[OpLists], Cuts]) -> Cuts:
-    """Give each block of the backward its share of the forward. Equal blocks are cut once."""
-    cut = cache(cut)
+    """Give each block of the backward its share of the forward."""
     stops = pauses(lists.backward)
     edges = [(0, 0)]
     for count in range(_COLLECTIVES_PER_BLOCK, len(stops), _COLLECTIVES_PER_BLOCK):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from pydantic import Field
 
@@ -22,10 +23,11 @@ _MAX_OPS = 100_000
 def stage_lists(setup: Setup, backward: Stage, kind: Kind, forward: Stage) -> OpLists:
     """In a pair, every collective is awaited by its own list's next op."""
     plain = replace(setup, tp_overlap="none")
+    shared = cache(StreamOp)  # Layers repeat their ops, and the planner's caches keep the lists.
 
     def ops(stage: Stage, kind: Kind) -> tuple[StreamOp, ...]:
         return tuple(
-            StreamOp(timed.op.name, timed.us, timed.op.collective is not None)
+            shared(timed.op.name, timed.us, timed.op.collective is not None)
             for timed in timed_stage_ops(plain, stage, kind)
         )
 

@@ -1,16 +1,20 @@
 import json
 import random
+from collections import Counter
 from itertools import combinations, combinations_with_replacement
 from pathlib import Path
 
 import pytest
 
 from pipeloom.simulator.jobs import Cuts
+from pipeloom.simulator.overlap import best
 from pipeloom.simulator.overlap.best import best_cuts
+from pipeloom.simulator.overlap.blocks import cut_in_blocks
+from pipeloom.simulator.overlap.cutting import _are_valid
 from pipeloom.simulator.overlap.lists import OpsFile
 from pipeloom.simulator.overlap.paddle import paddle_cuts
 from pipeloom.simulator.overlap.report import cut_lists
-from pipeloom.simulator.overlap.streams import OpLists, StreamOp, pauses, time_pair
+from pipeloom.simulator.overlap.streams import OpLists, StreamOp, issue, pauses, time_pair
 
 RECORDED = json.loads((Path(__file__).parents[2] / "data/overlap_cuts.json").read_text())
 CASES = {case["name"]: OpsFile.parse(case) for case in RECORDED}
@@ -80,3 +84,44 @@ def test_best_equals_brute_force(seed):
     fastest_us = min(time_pair(lists, each).end_us for each in every_cutting(lists))
     assert time_pair(lists, cuts).end_us == pytest.approx(fastest_us)
     assert set(cuts.backward) <= set(pauses(lists.backward))
+
+
+def layers(count):
+    backward = (compute(310), collective(400), compute(90), compute(700), collective(350))
+    forward = (compute(40), compute(260), collective(400), compute(420), collective(350))
+    return OpLists(backward * count + (compute(5),), (compute(7),) + forward * count, 0.1)
+
+
+def test_the_work_of_best_grows_no_faster_than_the_layers(monkeypatch):
+    calls = Counter()
+
+    def counted(*arguments):
+        calls[depth] += 1
+        return issue(*arguments)
+
+    monkeypatch.setattr(best, "issue", counted)
+    for depth in (700, 4000):
+        best._block_cuts.cache_clear()
+        best_cuts.__wrapped__(layers(depth))
+    assert 0 < calls[4000] < 6 * calls[700]
+
+
+def test_cutting_in_blocks_is_valid_and_loses_almost_nothing():
+    lists = layers(130)
+    cuts = cut_in_blocks(lists, best._block_cuts)
+    assert _are_valid(cuts, lists)
+    assert time_pair(lists, cuts).end_us < 1.005 * time_pair(lists, best_cuts(lists)).end_us
+
+
+@pytest.mark.parametrize("width", [1, 4, 16])
+def test_skipping_hopeless_states_changes_no_cut(monkeypatch, width):
+    rng = random.Random(width)
+
+    def ops():
+        kinds = rng.choices([compute, compute, collective], k=40)
+        return tuple(kind(rng.choice([0, 20, 90.1, 250, 400.7])) for kind in kinds)
+
+    cases = [OpLists(ops(), ops(), rng.choice([0, 0.15])) for _ in range(15)]
+    skipping = [best._searched(lists, width) for lists in cases]
+    monkeypatch.setattr(best, "_MARGIN_US", 1e9)
+    assert skipping == [best._searched(lists, width) for lists in cases]
