@@ -7,6 +7,7 @@ None when the model is wanted unsharded: to check it before the ranks start, and
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +76,19 @@ def check_own_stages_follow_plan(pipeline: Pipeline) -> None:
             f"the plan has sequence_parallel: {str(setup.sequence_parallel).lower()}, but the "
             "stages do not. Give their layers plan.setup.sequence_parallel.",
             "sequence_parallel",
+        )
+
+
+def warn_of_untrained_weights(pipeline: Pipeline) -> None:
+    """After a step. They stay untrained, as a network inside a loss is often meant to."""
+    in_stages = set(pipeline.parameters())
+    weights = (p for p in pipeline.parameters(outside=True) if p not in in_stages)
+    if shapes := [list(weight.shape) for weight in weights if weight.grad is not None]:
+        warnings.warn(
+            f"--stages: {len(shapes)} weight(s) outside the stages get a gradient, the first of "
+            f"shape {shapes[0]}, but are neither trained nor saved. Make them parameters of a "
+            "stage, or freeze them.",
+            stacklevel=2,
         )
 
 

@@ -13,7 +13,10 @@ from pipeloom.executor.pipeline import Pipeline
 from pipeloom.executor.training.batches import read_batch, replica_numbers
 from pipeloom.executor.training.checkpoint import load_slots, load_training_state
 from pipeloom.executor.training.optimizer import Optimizer
-from pipeloom.executor.training.own_stages import check_own_stages_follow_plan
+from pipeloom.executor.training.own_stages import (
+    check_own_stages_follow_plan,
+    warn_of_untrained_weights,
+)
 from pipeloom.executor.training.run import Metrics, Run, Verification
 from pipeloom.executor.training.slots import slots_of_rank, whole_shapes
 from pipeloom.executor.training.verifying import verify_gradients
@@ -78,6 +81,8 @@ class Trainer(RankModel):
     def step(self, step: int) -> Metrics:
         lr, loss_scale = self.run.settings.lr_at(step), self._loss_scale
         loss = self._add_gradients(loss_scale)
+        if self.run.settings.stages and step == self.run.start.step + 1 and self.dp_rank == 0:
+            warn_of_untrained_weights(self.pipeline)
         norm = _finite(self.optimizer.step(lr))  # The step's first wait for the device.
         if step == self.run.last_step:  # No forward follows.
             self.pipeline.wait_for_parameters()

@@ -99,6 +99,21 @@ def on_tokens(plan, mesh):
     }
 
 
+def with_a_count(plan, mesh):
+    """A hook clamps a gradient, so `--verify` passes only if both sides run at the final scale."""
+
+    def loss_fn(output, target):
+        output.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return (output - target).square().sum(), 3 * len(target)
+
+    return _described(plan) | {"loss_fn": loss_fn, "count": lambda target: 3 * len(target)}
+
+
+def with_a_weight_in_the_loss(plan, mesh):
+    gain = nn.Parameter(torch.ones(WIDTH))
+    return _described(plan) | {"loss_fn": lambda y, target: (gain * y - target).square().mean()}
+
+
 def prints(plan, mesh):
     return _in_step(plan, 1, lambda x: print("noise") or x)
 
