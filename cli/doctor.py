@@ -30,7 +30,7 @@ def command(
         list[Part] | None, typer.Option(help="Run just this check. May be repeated.")
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Leave the GPUs alone.")] = False,
-    seconds: Annotated[float, typer.Option(help="Start no check after this long.")] = 70.0,
+    seconds: Annotated[float, typer.Option(help="Start no check after this long.")] = 60.0,
     timeout: Annotated[
         float, typer.Option(help="Seconds without progress that fail a check.")
     ] = 30.0,

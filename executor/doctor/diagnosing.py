@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
 
 import torch
@@ -106,7 +107,9 @@ def _launch_in_child(options: Options, size: int, on_event: Callable[[Event], No
     """A fault ends torchrun's ranks at once, so rank 0 is a child, and its parent reports."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     arguments = (options, size, reader, writer)
-    child = multiprocessing.get_context("fork").Process(target=_be_rank_0, args=arguments)
+    # A fork saves importing torch again, but CUDA fails in it if any import has touched the driver.
+    may_fork = sys.platform == "linux" and not torch.backends.cuda.is_built()
+    child = (ForkProcess if may_fork else SpawnProcess)(target=_be_rank_0, args=arguments)
     child.start()
     writer.close()
     # torchrun signals the node's other ranks as soon as one has failed.

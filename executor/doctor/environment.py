@@ -1,9 +1,9 @@
 """Which versions and which backend the ranks have, and whether they go together."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from pipeloom.executor.clocks import has_one_work_queue
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.report import Check, failed, listing, passed
 
@@ -41,7 +41,7 @@ def check_backend(cluster: Cluster) -> Check:
         )
     if others:
         detail += f" A step goes at the pace of the slowest, and {others}."
-    if cluster.on_gpus and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+    if cluster.on_gpus and has_one_work_queue():
         detail += " Unset CUDA_DEVICE_MAX_CONNECTIONS: it makes measured timelines coarser."
     return passed("backend", detail)
 

@@ -21,9 +21,11 @@ from pipeloom.simulator.wording import duration
 # A serialised transfer hides none of its time. One that overlaps still slows the compute.
 _LEAST_HIDDEN = 1 / 3
 _TRANSFER_MS = 10.0
-_FIRST_BYTES = 4 << 20
-_MOST_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
+# gloo copies the first few MiB into its socket while it posts, and that part cannot hide.
+_FIRST_BYTES = 32 << 20
+_MOST_BYTES = {"cpu": _FIRST_BYTES, "cuda": 512 << 20}
 _REPEATS = 7
+_MOST_MS = 2000.0  # For the repeats, which a slow network must not draw out.
 _TRIES = 3
 
 
@@ -131,7 +133,9 @@ def _measure(world: World, transport: Transport, pair: Pair) -> Times:
         matmul_ms = min(time_ms(False, 4) for _ in range(2)) / 4
         matmuls = max(1, round(2 * transfer_ms / matmul_ms))
         cases = ((True, 0), (False, matmuls), (True, matmuls))
-        samples = [[time_ms(*case) for case in cases] for _ in range(_REPEATS)]
+        samples: list[list[float]] = []
+        while len(samples) < _REPEATS and sum(map(sum, samples)) < _MOST_MS:
+            samples.append([time_ms(*case) for case in cases])
     return Times(*map(min, zip(*samples)))
 
 

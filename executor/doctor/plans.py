@@ -45,10 +45,15 @@ def gradient_scenarios(ranks: int, on_gpus: bool) -> dict[str, Scenario]:
     return {name: _small_scenario(ranks, **keys) for name, keys in layouts.items()}
 
 
-def step_scenario(ranks: int, preset: str, on_gpus: bool) -> Scenario:
-    """Return a plan whose jobs are long enough that the devices, not the host, set its pace."""
+def step_scenario(ranks: int, preset: str, on_gpus: bool, crowded: bool = False) -> Scenario:
+    """Return a plan whose jobs are long enough that the devices, not the host, set its pace.
+
+    Ranks that take turns on their devices get a smaller one, to end in time.
+    """
     pp = _degree(ranks, _DEEP_PP, _DEEP_PP)
     hidden, seq_len = (2048, 2048) if on_gpus else (256, 128)
+    if crowded:
+        hidden, seq_len = hidden // 2, seq_len // 4
     model = {"layers": 2 * pp, "hidden": hidden, "heads": hidden // 64, "vocab": 2 * hidden}
     return Scenario(
         model=model | {"gated_mlp": True},

@@ -24,12 +24,13 @@ _TRIES = 2
 
 def check_step(cluster: Cluster) -> Check:
     preset = cluster.ranks[0].preset
-    plan = make_plan(step_scenario(len(cluster.ranks), preset, cluster.on_gpus))
+    obstacle = _obstacle(cluster)
+    plan = make_plan(step_scenario(len(cluster.ranks), preset, cluster.on_gpus, bool(obstacle)))
     most = _MOST_FACTOR_ON_GPUS if cluster.on_gpus else _MOST_FACTOR_ON_CPUS
     for _ in range(_TRIES):
         predicted_ms, measured_ms = _predicted_ms(cluster, plan), _measured_ms(cluster, plan)
         is_near = 1 / most <= measured_ms / predicted_ms <= most
-        obstacle = "ranks share a GPU" if cluster.shares_gpus else cluster.lacks_cores(threads=1)
+        obstacle = obstacle or _obstacle(cluster)
         if is_near or obstacle or cluster.has_spent(1.0):
             break
     detail = (
@@ -47,6 +48,10 @@ def check_step(cluster: Cluster) -> Check:
         "Look for a throttled device or another job. `pipeloom run --out DIR` and then "
         "`pipeloom analyze DIR` show which rank or link loses the time.",
     )
+
+
+def _obstacle(cluster: Cluster) -> str | None:
+    return "ranks share a GPU" if cluster.shares_gpus else cluster.lacks_cores(threads=1)
 
 
 def _predicted_ms(cluster: Cluster, plan: Plan) -> float:

@@ -86,7 +86,7 @@ def _there_and_back(tensor: Tensor) -> None:
 
 def _median_us(exchange: Callable[[], object], device: torch.device, repeats: int) -> float:
     exchange()  # The first use of a link or a size sets it up.
-    recording = Recording(device)
+    recording = Recording(device, may_serialize=True)
     for _ in range(repeats):
         with recording.during("meeting", "timing a link"):
             exchange()
