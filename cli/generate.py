@@ -1,7 +1,6 @@
 """`pipeloom generate`."""
 
 import json
-import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import log, print_json
 from pipeloom.cli.prompts import Transcript, read_prompts
 from pipeloom.cli.source import Source
+from pipeloom.cli.streams import copy_of_stdout
 from pipeloom.simulator import InputError, Plan
 from pipeloom.simulator.wording import duration
 
@@ -100,7 +100,7 @@ def _generate(prepared: "Prepared", as_json: bool) -> None:
     with ExitStack() as stack:
         out = sys.stdout
         if rank == 0:  # This process is about to be a rank, whose stdout goes to stderr.
-            out = stack.enter_context(os.fdopen(os.dup(out.fileno()), "w", encoding=out.encoding))
+            out = stack.enter_context(copy_of_stdout())
         ending = work.end_tokens, work.max_new_tokens
         transcript = Transcript(out, request.prompts, tokenizer.decode, *ending)
         outcome = execute(work, _log_token if as_json else transcript.add)

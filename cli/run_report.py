@@ -31,6 +31,8 @@ def showing_progress(run: Run) -> Iterator[Callable[[Started | Metrics], None]]:
     def show(event: Started | Metrics) -> None:
         if isinstance(event, Started):
             log.print(_opening(run, event.backend), soft_wrap=True)
+            if event.reason:
+                log.print(f"The backend is {event.backend} because {event.reason}.", soft_wrap=True)
             if sys.stderr.isatty():
                 bar.start()  # Only now: ranks start faster from a process without threads.
         elif bar.live.is_started:

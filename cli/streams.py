@@ -38,6 +38,13 @@ class _NamedStream:
             raise self.error from None
 
 
+@contextmanager
+def copy_of_stdout() -> Iterator[TextIO]:
+    """Yield a stream that keeps going to stdout when that is redirected."""
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding) as copy:
+        yield cast(TextIO, _NamedStream(copy, "stdout"))
+
+
 def discard_output(stream: TextIO) -> None:
     """Python flushes its streams at exit, and a failure there would change the exit status."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123

@@ -68,6 +68,7 @@ class Started(NamedTuple):
     """The first event of a run. Each later one is a step's `Metrics`."""
 
     backend: str
+    reason: str = ""  # Why that backend.
 
 
 class Verification(NamedTuple):

@@ -96,7 +96,7 @@ def _steps(
         folder.begin(record, run.plan, run.start.step if run.continues_in_place else None)
     dist.barrier()  # So that the first step's time does not include that.
     if world.rank == 0:
-        world.report(Started(str(world.backend)))
+        world.report(Started(str(world.backend), world.backend.reason))
     for step in run.steps:
         world.doing(f"{verb} step {step}")
         start_s = time.perf_counter()

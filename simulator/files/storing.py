@@ -21,7 +21,7 @@ def disk_full_error(error: BaseException, path: StrPath | None = None) -> DiskFu
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         name = path or error.filename or "a file"
         return DiskFullError(f"{name}: cannot be written: {error.strerror}.")
-    return error.__context__ and disk_full_error(error.__context__, path)
+    return disk_full_error(error.__context__, path) if error.__context__ else None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Literal
 from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.files.documents import read_settings
 from pipeloom.simulator.files.locking import holds_only_a_lock
+from pipeloom.simulator.files.storing import disk_full_error
 from pipeloom.simulator.models.hf_config import model_from_config
 from pipeloom.simulator.models.presets import preset_model, preset_name, preset_names
 from pipeloom.simulator.models.spec import Model
@@ -79,6 +80,8 @@ def hub_file(hub_id: str, filename: str) -> Path:
         problem = f"has no {filename} on Hugging Face. Choose a transformers model"
     # The client's transport, and so its errors, change between its releases.
     except Exception as error:
+        if full := disk_full_error(error, f"{hub_id}'s {filename} in the Hugging Face cache"):
+            raise full from None
         problem = f"could not be fetched from Hugging Face ({type(error).__name__}). Try again"
     raise InputError(
         f"model: '{hub_id}' {problem}, or give a preset or a local {_CONFIG}.", "model"
