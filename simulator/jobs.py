@@ -1,7 +1,8 @@
 """A job is one pass of one stage over one micro-batch. `2F5` is stage 2's forward of number 5."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, cast
 
 from pipeloom.simulator.errors import InputError, LimitError
@@ -38,6 +39,9 @@ class Job(NamedTuple):
             )
         return job
 
+
+# `Job(*fields)` in half the time, for loops that make millions.
+make_job: Callable[[tuple[int, Kind, int]], Job] = partial(tuple.__new__, Job)
 
 # Each rank's jobs, in the order in which it runs them.
 JobLists = Sequence[Sequence[Job]]

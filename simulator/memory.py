@@ -1,6 +1,7 @@
 """A rank's memory as its jobs run. It depends on their order alone, not on their times."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 from pipeloom.simulator.draft import Draft
 
@@ -35,7 +36,8 @@ def resident_gib(draft: Draft, rank: int) -> float:
 
 
 def peak_memory_gib(draft: Draft) -> list[float]:
-    return [round(max(held_gib(draft, rank))[0], 9) for rank in range(len(draft.jobs))]
+    during = itemgetter(0)
+    return [round(max(map(during, held_gib(draft, rank))), 9) for rank in range(len(draft.jobs))]
 
 
 def usable_gib(draft: Draft) -> float:

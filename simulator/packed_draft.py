@@ -7,9 +7,11 @@ from dataclasses import replace
 from pipeloom.simulator.collector import collector_paused
 from pipeloom.simulator.costs.step import PairCost
 from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.jobs import KINDS, Cuts, Job, Pair
+from pipeloom.simulator.jobs import KINDS, Cuts, Job, Pair, make_job
 from pipeloom.simulator.limits import MAX_MICRO_BATCHES
+from pipeloom.simulator.setup import Setup
 
+_MANY_PASSES = 32_768  # Stages × micro-batches whose timeline takes the engine about a second.
 # A job's code is its stage and kind in the high bits, and its micro-batch in the low ones.
 _SHIFT = (MAX_MICRO_BATCHES - 1).bit_length()
 _MASK = (1 << _SHIFT) - 1
@@ -57,4 +59,12 @@ class PackedDraft:
 
     def _decode(self, codes: Sequence[int]) -> list[Job]:
         passes = self._passes
-        return [Job(*passes[code >> _SHIFT], code & _MASK) for code in codes]
+        return [make_job((*passes[code >> _SHIFT], code & _MASK)) for code in codes]
+
+
+def is_large(setup: Setup) -> bool:
+    return setup.stage_count * setup.micro_batches > _MANY_PASSES
+
+
+def packed_if_large(draft: Draft) -> Draft | PackedDraft:
+    return PackedDraft(draft) if is_large(draft.setup) else draft

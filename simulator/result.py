@@ -12,7 +12,7 @@ from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.engine import run_engine
 from pipeloom.simulator.lowering import lower
 from pipeloom.simulator.memory import usable_gib
-from pipeloom.simulator.packed_draft import PackedDraft
+from pipeloom.simulator.packed_draft import PackedDraft, is_large
 from pipeloom.simulator.plan import Plan
 from pipeloom.simulator.planner import draft_of, make_draft
 from pipeloom.simulator.resolving import resolve
@@ -20,8 +20,6 @@ from pipeloom.simulator.scenario import Scenario
 from pipeloom.simulator.setup import Setup
 from pipeloom.simulator.step_figures import StepFigures, job_timeline, step_figures
 from pipeloom.simulator.timeline import Timeline
-
-_MANY_PASSES = 32_768  # Stages × micro-batches whose timeline takes the engine about a second.
 
 
 @dataclass(frozen=True)
@@ -207,7 +205,3 @@ def scored(draft: Draft) -> Result:
     result = object.__new__(Result)
     vars(result).update(_figures=step_figures(draft), _packed=PackedDraft(draft))
     return result
-
-
-def is_large(setup: Setup) -> bool:
-    return setup.stage_count * setup.micro_batches > _MANY_PASSES

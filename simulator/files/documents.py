@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeloom.simulator.collector import collector_paused
-from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.errors import InputError
 from pipeloom.simulator.files.sizes import (
+    check_digits,
     check_json_size,
     check_toml_keys,
     check_yaml_expansion,
     too_deep,
+    too_many_digits,
 )
 from pipeloom.simulator.files.text import StrPath, check_size, read_text
 from pipeloom.simulator.limits import (
@@ -88,12 +90,13 @@ def parse_json(
     except InputError:
         raise
     except ValueError:
-        raise LimitError(f"{source}: holds a number with thousands of digits.") from None
+        raise too_many_digits(source) from None
     return _check_characters(_check_nesting(document, source), text, source)
 
 
 def parse_toml(text: str, source: str) -> Any:
     check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
+    check_digits(text, source)
     check_toml_keys(text, source)
     try:
         return _check_nesting(tomllib.loads(text), source)
@@ -112,6 +115,7 @@ def parse_yaml(text: str, source: str) -> Any:
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     check_size(len(text), MAX_HANDWRITTEN_BYTES, source)
+    check_digits(text, source)
     try:
         check_yaml_expansion(YAML(typ="safe", pure=True).parse(text), source)
         document = _check_nesting(YAML(typ="safe", pure=True).load(text), source)

@@ -16,13 +16,15 @@ _TOML_STRING_OR_COMMENT = re.compile(
 )
 _TOML_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_NESTING}}}")
 _YAML_CHARS_PER_VALUE = 256
+_LONG_BASED_NUMBER = re.compile(r"\b0[xob][0-9a-fA-F_]{1000}")
 
 
 def check_json_size(text: str, source: str, limit: JsonLimit) -> None:
     """A parsed value takes twenty times the three characters that it may take in the text."""
     if len(text) <= limit.collections:
         return
-    text = text.replace("\\\\", "").replace('\\"', "")
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
     collections = commas = quotes = 0
     for start in range(0, len(text), MIB):
         pieces = text[start : start + MIB].split('"')
@@ -42,6 +44,12 @@ def check_toml_keys(text: str, source: str) -> None:
     """Each part of a dotted key is a level, and tomllib's memory is quadratic in the parts."""
     if _TOML_LONG_KEY.search(_TOML_STRING_OR_COMMENT.sub("", text)):
         raise too_deep(source)
+
+
+def check_digits(text: str, source: str) -> None:
+    """Python reads a hex, octal or binary number of any length, but then refuses to print it."""
+    if _LONG_BASED_NUMBER.search(text):
+        raise too_many_digits(source)
 
 
 def check_yaml_expansion(events: Any, source: str) -> None:
@@ -70,6 +78,10 @@ def check_yaml_expansion(events: Any, source: str) -> None:
             raise LimitError(
                 f"{source}: more than {MAX_YAML_VALUES:,} values once its aliases are expanded."
             )
+
+
+def too_many_digits(source: str) -> LimitError:
+    return LimitError(f"{source}: holds a number with thousands of digits.")
 
 
 def too_deep(source: str) -> LimitError:

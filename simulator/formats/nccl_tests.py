@@ -10,7 +10,7 @@ from pipeloom.simulator.errors import InputError, LimitError
 from pipeloom.simulator.files.documents import parse_json
 from pipeloom.simulator.limits import MAX_AMOUNT
 
-_RANK_LINE = re.compile(r"#\s+Rank\s+\d+\s.{0,200}?\bon\s+(\S{1,255})\s+device")
+_RANK_LINE = re.compile(r"#\s+Rank\s+\d+\s[^#\n]*?\bon\s+(\S{1,255})\s+device")
 _HEADER_OR_ROW = re.compile(r"^[^\S\n]*+(?:#[^\S\n]++size|\d++)(?!\S).{0,1000}", re.MULTILINE)
 _MOST_ROWS = 10_000
 _MOST_LINES = 100_000  # Headers and rows, timed or not.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Literal
 
 from pipeloom.simulator.costs.step import PairCost
@@ -15,6 +15,7 @@ from pipeloom.simulator.overlap.paddle import paddle_cuts
 from pipeloom.simulator.overlap.streams import OpLists, pauses, time_pair
 
 Rule = Literal["paddle", "best", "late"]
+_ListsOf = Callable[[int, Kind, int], OpLists]
 
 
 def late_cuts(lists: OpLists) -> Cuts:
@@ -35,11 +36,11 @@ _RULES: dict[Rule, Callable[[OpLists], Cuts]] = {
 class Cutter:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._slowness = dict(draft.setup.slow_ranks)
-        # The caches belong to the instance, so that they go when it does.
-        self._lists = cache(self._make_lists)
-        self._cuts = cache(self._make_cuts)
-        self._cost = cache(self._make_cost)
+        # The caches belong to the instance. They do not refer to it, so that it and its draft go
+        # at once, even while the garbage collector is paused.
+        lists = cache(partial(_stage_lists, draft))
+        self._cuts = cache(partial(_cuts, lists))
+        self._cost = cache(partial(_cost, draft, lists))
 
     def cut(self, backward: Job, forward: Job, rule: Rule) -> Pair | None:
         """Return the pair, or None if the rule puts nothing under the backward."""
@@ -54,28 +55,33 @@ class Cutter:
         }
         return replace(self._draft, pairs=pairs, costs=replace(self._draft.costs, pairs=costs))
 
-    def _make_lists(self, backward: int, kind: Kind, forward: int) -> OpLists:
-        stages = self._draft.stages
-        return stage_lists(self._draft.setup, stages[backward], kind, stages[forward])
 
-    def _make_cuts(self, backward: int, kind: Kind, forward: int, rule: Rule) -> Cuts:
-        return _RULES[rule](self._lists(backward, kind, forward))
+def _stage_lists(draft: Draft, backward: int, kind: Kind, forward: int) -> OpLists:
+    stages = draft.stages
+    return stage_lists(draft.setup, stages[backward], kind, stages[forward])
 
-    def _make_cost(self, backward: int, kind: Kind, forward: int, cuts: Cuts) -> PairCost:
-        lists = self._lists(backward, kind, forward)
-        if not _are_valid(cuts, lists):
-            raise PlanError(
-                f"the overlap cuts of stage {backward} do not fit its ops. Both halves need as "
-                "many, in rising order, and a backward is cut only right after a collective."
-            )
-        start_us, backward_end_us, end_us = _moments(lists, cuts)
-        overhead_us = self._draft.setup.device.job_overhead_us
-        scale = self._slowness.get(self._draft.stages[backward].rank, 1.0) / 1e3
-        return PairCost(
-            (start_us + overhead_us) * scale,
-            (backward_end_us + overhead_us) * scale,
-            (end_us + 2 * overhead_us) * scale,
+
+def _cuts(lists_of: _ListsOf, backward: int, kind: Kind, forward: int, rule: Rule) -> Cuts:
+    return _RULES[rule](lists_of(backward, kind, forward))
+
+
+def _cost(
+    draft: Draft, lists_of: _ListsOf, backward: int, kind: Kind, forward: int, cuts: Cuts
+) -> PairCost:
+    lists = lists_of(backward, kind, forward)
+    if not _are_valid(cuts, lists):
+        raise PlanError(
+            f"the overlap cuts of stage {backward} do not fit its ops. Both halves need as "
+            "many, in rising order, and a backward is cut only right after a collective."
         )
+    start_us, backward_end_us, end_us = _moments(lists, cuts)
+    overhead_us = draft.setup.device.job_overhead_us
+    scale = dict(draft.setup.slow_ranks).get(draft.stages[backward].rank, 1.0) / 1e3
+    return PairCost(
+        (start_us + overhead_us) * scale,
+        (backward_end_us + overhead_us) * scale,
+        (end_us + 2 * overhead_us) * scale,
+    )
 
 
 @lru_cache(maxsize=256)

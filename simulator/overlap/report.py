@@ -94,9 +94,11 @@ def overlap_reports(
         raise InputError("overlap needs op lists: give a model, without costs.", "model")
     if setup.schedule == AUTO:  # Four plans are made below, and they share the budget.
         setup = replace(setup, auto_budget_s=setup.auto_budget_s / 4)
-    drafts = {mode: make_draft(replace(setup, tp_overlap=mode)) for mode in get_args(TpOverlap)}
-    step_ms = {mode: score(draft) for mode, draft in drafts.items()}
-    draft = drafts["none"]
+    draft = make_draft(replace(setup, tp_overlap="none"))
+    step_ms = {
+        mode: score(draft if mode == "none" else make_draft(replace(setup, tp_overlap=mode)))
+        for mode in get_args(TpOverlap)
+    }
     backward, forward = _heaviest_pair(draft)
     lists = stage_lists(
         draft.setup, draft.stages[backward.stage], backward.kind, draft.stages[forward.stage]

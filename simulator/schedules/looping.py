@@ -6,7 +6,7 @@ turns to the next, by when the group's first micro-batch has come round again.
 
 from itertools import accumulate, pairwise
 
-from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.jobs import Job, make_job
 from pipeloom.simulator.schedules.phases import alternate, split_backwards
 from pipeloom.simulator.schedules.shape import Shape
 
@@ -38,6 +38,8 @@ def _smallest_groups(shape: Shape) -> list[range]:
 def _in_groups(shape: Shape, rank: int, groups: list[range], lead: int) -> list[Job]:
     """Warm up until the first group reaches the rank's last stage, and for `lead` more forwards."""
     stages = range(rank, shape.pp * shape.virtual_stages, shape.pp)
-    forwards = [Job(stage, "F", i) for group in groups for stage in stages for i in group]
-    backwards = [Job(stage, "B", i) for group in groups for stage in stages[::-1] for i in group]
+    forwards = [make_job((stage, "F", i)) for group in groups for stage in stages for i in group]
+    backwards = [
+        make_job((stage, "B", i)) for group in groups for stage in stages[::-1] for i in group
+    ]
     return alternate(forwards, backwards, warm_up=len(groups[0]) * (len(stages) - 1) + lead)

@@ -4,14 +4,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import count
 
-from pipeloom.simulator.jobs import Job, Kind
+from pipeloom.simulator.jobs import Job, Kind, make_job
 
 # A job without its micro-batch: it stands for the oldest one that is due for that pass.
 Pass = tuple[int, Kind]
 
 
 def passes(stage: int, kind: Kind, micro_batches: Iterable[int]) -> list[Job]:
-    return [Job(stage, kind, micro_batch) for micro_batch in micro_batches]
+    return [make_job((stage, kind, micro_batch)) for micro_batch in micro_batches]
 
 
 def alternate(forwards: list[Job], backwards: list[Job], warm_up: int) -> list[Job]:
@@ -29,8 +29,8 @@ def split_backwards(jobs: list[Job], lag: int) -> list[Job]:
         if job.kind != "B":
             split.append(job)
             continue
-        split.append(Job(job.stage, "I", job.micro_batch))
-        held.append(Job(job.stage, "W", job.micro_batch))
+        split.append(make_job((job.stage, "I", job.micro_batch)))
+        held.append(make_job((job.stage, "W", job.micro_batch)))
         if len(held) > lag:
             split.append(held.popleft())
     return [*split, *held]
@@ -54,5 +54,5 @@ def numbered(order: Iterable[Pass], micro_batches: int) -> list[Job]:
         if kind == "I":
             held[stage].append(micro_batch)
         if micro_batch < micro_batches:
-            jobs.append(Job(stage, kind, micro_batch))
+            jobs.append(make_job((stage, kind, micro_batch)))
     return jobs

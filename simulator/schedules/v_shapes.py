@@ -4,7 +4,7 @@ The stage that holds its activations longest shares a rank with the one that hol
 shortest time, so every rank needs about the same memory.
 """
 
-from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.jobs import Job, make_job
 from pipeloom.simulator.schedules.phases import Pass, numbered, passes
 from pipeloom.simulator.schedules.shape import Shape
 
@@ -54,7 +54,7 @@ def v_half(shape: Shape, rank: int) -> list[Job]:
     """
     down, up = _stages(shape, rank)
     slots = {
-        slot + _PERIOD * micro_batch: Job(stage, kind, micro_batch)
+        slot + _PERIOD * micro_batch: make_job((stage, kind, micro_batch))
         for slot, (stage, kind) in _v_half_block(shape, rank).items()
         for micro_batch in range(shape.micro_batches)
     }

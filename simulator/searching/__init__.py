@@ -86,7 +86,7 @@ def _best_and_frontier(
     if not question.wants_auto:
         return best, frontier
     budget_s = question.fixed.get("auto_budget_s", 0.0)
-    setups = (replace(found.draft.setup, schedule=AUTO, auto_budget_s=budget_s) for found in best)
+    setups = (replace(found.outline.setup, schedule=AUTO, auto_budget_s=budget_s) for found in best)
     best = sorted(map(Found.of, map(make_draft, setups)), key=attrgetter("preference"))
     return best, frontier_of([found for found in best if found.gib <= cap_gib])
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.draft import Draft
 from pipeloom.simulator.memory import peak_memory_gib
+from pipeloom.simulator.packed_draft import PackedDraft, packed_if_large
 from pipeloom.simulator.scoring import score
 from pipeloom.simulator.searching.branches import Branch, Tree
 from pipeloom.simulator.setup import Setup
@@ -28,17 +29,26 @@ class Progress(NamedTuple):
 
 
 class Found(NamedTuple):
-    draft: Draft
+    kept: Draft | PackedDraft
     ms: float
     gib: float
 
     @classmethod
     def of(cls, draft: Draft) -> "Found":
-        return cls(draft, score(draft), max(peak_memory_gib(draft)))
+        return cls(packed_if_large(draft), score(draft), max(peak_memory_gib(draft)))
+
+    @property
+    def draft(self) -> Draft:
+        return self.kept.unpack() if isinstance(self.kept, PackedDraft) else self.kept
+
+    @property
+    def outline(self) -> Draft:
+        """The draft, for a reader that needs neither its jobs nor its pairs."""
+        return self.kept.outline if isinstance(self.kept, PackedDraft) else self.kept
 
     @property
     def preference(self) -> tuple[float, float]:
-        return self.ms / self.draft.setup.global_batch_size, self.gib
+        return self.ms / self.outline.setup.global_batch_size, self.gib
 
 
 class Walk:
@@ -94,7 +104,7 @@ class Walk:
 
     def _take(self, found: Found) -> None:
         if len(self._best) < self._top:
-            self._best.setdefault(self._family(found.draft.setup), found)
+            self._best.setdefault(self._family(found.outline.setup), found)
         if found.gib <= self._frontier_cap_gib:
             self._frontier.append(found)
             self._frontier_cap_gib = _next_cap_gib(found)

@@ -15,6 +15,7 @@ from pipeloom.simulator.drafting import draft_schedule
 from pipeloom.simulator.jobs import JobLists
 from pipeloom.simulator.memory import peak_memory_gib
 from pipeloom.simulator.overlap.pairing import add_pairs, may_pair
+from pipeloom.simulator.packed_draft import PackedDraft, is_large, packed_if_large
 from pipeloom.simulator.scenario import SplitRule
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.shape import Shape
@@ -35,7 +36,8 @@ class Branch(NamedTuple):
     size: int  # How many candidates it stands for.
     floor: Floor
     open: Callable[[], Iterator["Branch"]] | None
-    draft: Draft | None = None  # In place of `open`, when the floor is this plan's true figures.
+    # In place of `open`, when the floor is this plan's true figures.
+    draft: Draft | PackedDraft | None = None
     is_root: bool = False
 
 
@@ -55,6 +57,7 @@ class Tree:
         self._planner_work = 0
         # Job lists are large, so few are kept, and a branch that waits its turn holds none.
         self._jobs = lru_cache(maxsize=16)(_jobs)
+        self._many_jobs = lru_cache(maxsize=1)(_jobs)
         self.roots = [self._root(layout, size) for layout, size in sizes.items()]
 
     def is_optional_pairing(self, branch: Branch) -> bool:
@@ -140,15 +143,13 @@ class Tree:
 
     def _measure(self, draft: Draft, ms: float) -> Iterator[Branch]:
         draft = self._with_jobs(draft)
-        yield Branch((draft.setup,), 1, Floor(ms, max(peak_memory_gib(draft))), None, draft)
+        floor = Floor(ms, max(peak_memory_gib(draft)))
+        yield Branch((draft.setup,), 1, floor, None, packed_if_large(draft))
 
     def _with_jobs(self, draft: Draft) -> Draft:
         setup = draft.setup
-        return (
-            draft
-            if draft.jobs
-            else replace(draft, jobs=self._jobs(setup.schedule, Shape.of(setup)))
-        )
+        jobs = self._many_jobs if is_large(setup) else self._jobs
+        return draft if draft.jobs else replace(draft, jobs=jobs(setup.schedule, Shape.of(setup)))
 
 
 def _jobs(schedule: str, shape: Shape) -> JobLists:

@@ -30,24 +30,24 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
     """Change one choice of the best plan at a time. Return those, fastest first, and notes."""
     misses, notes = [], []
     shared: Changes = {}
-    if best.draft.pairs and "tp_overlap" not in space.question.fixed:
+    if "tp_overlap" not in space.question.fixed and best.draft.pairs:
         # Planning pairs for each is slow, so the others are held against the plan without them.
         shared = {"tp_overlap": "weight_grad"}
-        unpaired = Found.of(make_draft(replace(best.draft.setup, **shared)))
+        unpaired = Found.of(make_draft(replace(best.outline.setup, **shared)))
         misses.append(_near_miss(shared, {}, unpaired, best))
         notes.append(
             "The other near misses have tp_overlap: weight_grad, and are held against the "
             f"{duration(unpaired.ms)} that the best plan takes with it."
         )
         best = unpaired
-    setup = best.draft.setup
+    setup = best.outline.setup
     for changes in _single_changes(space, setup):
         layout = replace(setup, **changes)
         changed = space.plan(layout, (layout.schedule, layout.virtual_stages))
         if changed is None:
             continue
         draft = make_draft(changed)
-        if "layer_split" in changes and draft.stages == best.draft.stages:
+        if "layer_split" in changes and draft.stages == best.outline.stages:
             continue
         # The best plan's scenario lists its layers, which may not suit this one.
         also = shared | {"layer_split": changed.layer_split}
@@ -61,7 +61,7 @@ def _near_miss(changes: Changes, also: Changes, found: Found, best: Found) -> Ne
     label = ", ".join(
         setting(*change) for change in changes.items() if change[0] != "micro_batches"
     )
-    fits = found.gib <= usable_gib(found.draft)
+    fits = found.gib <= usable_gib(found.outline)
     return NearMiss(label, changes | also, found.ms, found.gib, fits, why_lost(found, best))
 
 

@@ -15,7 +15,7 @@ def slowdown(found: Found, best: Found) -> float:
 
 
 def why_lost(found: Found, best: Found) -> str:
-    loss, excess_gib = slowdown(found, best), found.gib - usable_gib(found.draft)
+    loss, excess_gib = slowdown(found, best), found.gib - usable_gib(found.outline)
     if excess_gib > 0:
         speed = f"{percent(-loss)} faster, but" if loss < 0 else "It"
         return f"{speed} does not fit: {memory(excess_gib)} too much."
@@ -23,7 +23,7 @@ def why_lost(found: Found, best: Found) -> str:
         more_gib = found.gib - best.gib
         return f"No slower, but needs {memory(more_gib)} more." if more_gib > 0 else "No slower."
     own, least = _time_parts(found), _time_parts(best)
-    scale = best.draft.setup.global_batch_size / found.draft.setup.global_batch_size
+    scale = best.outline.setup.global_batch_size / found.outline.setup.global_batch_size
     extra_ms = Counter({part: ms * scale - least[part] for part, ms in own.items()})
     (first, first_ms), (second, second_ms) = extra_ms.most_common(2)
     causes = f"{duration(first_ms)} more {first}"
@@ -34,7 +34,8 @@ def why_lost(found: Found, best: Found) -> str:
 
 def _time_parts(found: Found) -> dict[str, float]:
     """Split the mean rank's step. Unlike a result's breakdown, this needs no timeline."""
-    draft, costs = found.draft, found.draft.costs
+    draft = found.draft
+    costs = draft.costs
     tally = Counter(job[:2] for jobs in draft.jobs for job in jobs)
     jobs = [(costs.stages[stage].jobs[kind], count) for (stage, kind), count in tally.items()]
     hidden_ms = sum(

@@ -1,11 +1,15 @@
 import json
 import pickle
+import weakref
 from dataclasses import replace
 
 import pytest
 
 from pipeloom.cli.main import main
-from pipeloom.simulator import InputError, Scenario, compare, simulate
+from pipeloom.simulator import InputError, Scenario, compare, search, simulate
+from pipeloom.simulator.collector import collector_paused
+from pipeloom.simulator.drafting import draft_schedule
+from pipeloom.simulator.overlap.pairing import add_pairs
 from pipeloom.simulator.planner import make_draft
 from pipeloom.simulator.resolving import resolve
 from pipeloom.simulator.result import scored, simulate_draft
@@ -159,3 +163,21 @@ def test_a_long_comparison_shows_its_progress_on_stderr(monkeypatch, capsys):
     out, error = capsys.readouterr()
     assert error.splitlines() == [f"Comparing: {done}% of 2 schedules" for done in (0, 50, 100)]
     assert len(json.loads(out)["results"]) == 2
+
+
+@collector_paused()
+def test_planning_pairs_keeps_no_draft_alive():
+    draft = draft_schedule(resolve(Scenario(model="tiny", tp=2, pp=2, tp_overlap="paddle")))
+    add_pairs(draft)
+    alive = weakref.ref(draft)
+    del draft
+    assert alive() is None
+
+
+def test_a_search_among_large_plans_gives_the_same_answer_from_packed_drafts(monkeypatch):
+    scenario = Scenario(model="llama3-8b", tp=4, pp=2, micro_batches=4, schedule="Eager1F1B")
+    scenario = scenario.replace(tp_overlap="paddle", micro_batch_size=1)
+    expected = search(scenario, 8, top=3).to_dict()
+    monkeypatch.setattr("pipeloom.simulator.packed_draft._MANY_PASSES", 0)
+    assert search(scenario, 8, top=3).to_dict() == expected
+    assert "timeline" not in vars(simulate(scenario))

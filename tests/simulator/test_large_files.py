@@ -62,6 +62,12 @@ def test_a_toml_key_of_thousands_of_parts_is_never_parsed(monkeypatch, form, par
         parse_document(form.format(part * 30_000 + "z"), "s.toml")
 
 
+@pytest.mark.parametrize(("name", "form"), [("s.toml", "pp = {}"), ("s.yaml", "pp: {}")])
+def test_a_hex_number_too_long_to_print_is_refused(name, form):
+    with pytest.raises(LimitError, match="digits"):
+        parse_document(form.format("0x" + "f" * 5000), name)
+
+
 def test_dots_in_toml_values_and_comments_are_no_keys():
     dots = "a." * 99
     typed = f"""# {dots}\na = "\\"{dots}"\nb = '''\n{dots}'''\nc = \"\"\"\n"{dots}\"\"\"\n"""
