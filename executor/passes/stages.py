@@ -3,17 +3,22 @@
 The built-in model applies its own, and says so with the attribute `recomputes`.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from pipeloom.executor.passes.deferring_linear import defer_linear_layers
+from pipeloom.executor.passes.calling import CallingConvention
+from pipeloom.executor.passes.compiled_stages import (
+    compile_stage,
+    has_compiled_parts,
+    hiding_wider_grads,
+)
+from pipeloom.executor.passes.deferring_linear import deferring_linear_layers
 from pipeloom.executor.passes.loss import LossFunction
+from pipeloom.executor.passes.recomputation import Recomputer
 from pipeloom.executor.trees import Tree
 from pipeloom.executor.weight_grads import WeightGrads
 from pipeloom.simulator.errors import InputError
@@ -41,20 +46,32 @@ class StageRunner:
         self.needs_copies = False
         self._autocast: Callable[[], torch.autocast] | None = None
         self._built_in = hasattr(module, "recomputes")
-        self._recomputes = plan.setup.recompute == "full"
-        self._signature = inspect.signature(module.forward)
-        self._spreads: dict[object, bool] = {}
+        self._recomputer = Recomputer(module, device) if plan.setup.recompute == "full" else None
+        self._convention = CallingConvention(module)
+        self._callable: Callable[..., Tree] = module
+        self.weight_grads = weight_grads
+        self.defers_linear_layers = False
         if not self._built_in:
             _refuse_unusable(plan.setup)
             if dtype := _autocast_type(plan.setup, index, module):
                 self._autocast = partial(torch.autocast, device.type, dtype)
-            jobs = plan.jobs[plan.stages[index].rank]
-            if any(job.stage == index and job.kind == "I" for job in jobs):
-                defer_linear_layers(module)
-        for layer in module.modules():
+            if plan.setup.compile:
+                self._callable = compile_stage(module, device)
+            else:
+                jobs = plan.jobs[plan.stages[index].rank]
+                self.defers_linear_layers = any(job[:2] == (index, "I") for job in jobs)
+            if plan.setup.compile or has_compiled_parts(module):
+                self._callable = partial(hiding_wider_grads, module, self._callable)
+        self.adopt_parts()
+
+    def adopt_parts(self) -> None:
+        """Prepare the module's layers and parameters, at the start and whenever it has new ones."""
+        if self._recomputer:
+            self._recomputer.forget_parameters()
+        for layer in self.module.modules():
             if isinstance(getattr(layer, "weight_grads", None), WeightGrads):
-                vars(layer)["weight_grads"] = weight_grads
-        for parameter in module.parameters():
+                vars(layer)["weight_grads"] = self.weight_grads
+        for parameter in self.module.parameters():
             if parameter.dtype in _HALVES.values():
                 _keep_fp32_grad(parameter)
 
@@ -72,38 +89,29 @@ class StageRunner:
     ) -> Tree:
         if self._built_in:
             output = self.module(inputs, micro_batch=micro_batch)
-        elif self._recomputes and torch.is_grad_enabled():
-            output = checkpoint(self._call, inputs, micro_batch, use_reentrant=False)
+        elif self._recomputer and torch.is_grad_enabled():
+            output = self._recomputer.run(partial(self._call, micro_batch), inputs)
         else:
-            output = self._call(inputs, micro_batch)
+            output = self._call(micro_batch, inputs)
         return output if loss_fn is None else loss_fn(output, targets)
 
-    def _call(self, inputs: Tree, micro_batch: int) -> Tree:
-        self.micro_batch = micro_batch
+    def _call(self, micro_batch: int, inputs: Tree) -> Tree:
+        args, kwargs = self._convention.arguments(inputs)
+        outer, self.micro_batch = self.micro_batch, micro_batch  # A forward may cause a replay.
         try:
-            if isinstance(inputs, (tuple, list)) and self._takes(len(inputs), *inputs):
-                return self.module(*inputs)
-            if isinstance(inputs, dict) and self._takes(tuple(inputs), **inputs):
-                return self.module(**inputs)
-            return self.module(inputs)
+            return self._callable(*args, **kwargs)
         finally:
-            self.micro_batch = None
-
-    def _takes(self, form: object, /, *args: object, **kwargs: object) -> bool:
-        """Return whether `forward` takes a boundary's parts one by one, and not as one argument."""
-        if form not in self._spreads:
-            try:
-                self._signature.bind(*args, **kwargs)
-                self._spreads[form] = True
-            except TypeError:
-                self._spreads[form] = False
-        return self._spreads[form]
+            self.micro_batch = outer
 
 
 @contextmanager
 def deferring(runners: Iterable[StageRunner]) -> Iterator[None]:
     """Let the stages' linear layers defer their weight gradients, for one step."""
-    yield
+    with ExitStack() as stack:
+        for runner in runners:
+            if runner.defers_linear_layers:
+                stack.enter_context(deferring_linear_layers(runner.module, runner.weight_grads))
+        yield
 
 
 @contextmanager

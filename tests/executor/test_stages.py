@@ -1,17 +1,19 @@
 """A plan's settings on a user's own stages."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from pipeloom.executor import Pipeline, weight_grads
+from pipeloom.executor import Pipeline, compiling, weight_grads
 from tests.ranks import run_on_ranks
 from tests.toy_stages import (
     WIDTH,
     OneProcess,
+    assert_matches,
     assert_same_grads,
     batch,
     mlp,
@@ -42,20 +44,64 @@ def test_the_weight_gradients_of_plain_linear_layers_wait_for_w():
 
 def _outside_a_step(plan):
     forward = nn.Linear.forward
-    (index, stage), *_ = Pipeline(plan, mlp, squared_error).stages.items()
+    pipeline = Pipeline(plan, mlp, squared_error)
+    pipeline.step(*batch(2))
+    (index, stage), *_ = pipeline.stages.items()
     plain, (inputs, _) = mlp(index), batch(2, 3)
     assert nn.Linear.forward is forward
     assert (type(stage[1]), repr(stage)) == (nn.Linear, repr(plain))
     torch.testing.assert_close(stage.state_dict(), plain.state_dict())
+    copies = copy.deepcopy(stage), pickle.loads(pickle.dumps(stage)), torch.jit.script(stage)
+    assert b"pipeloom" not in pickle.dumps(stage)
     grads = [
         torch.autograd.grad(module(inputs).sum(), list(module.parameters()))
-        for module in (plain, stage, copy.deepcopy(stage))
+        for module in (plain, stage, *copies)
     ]
-    torch.testing.assert_close(grads[1:], [grads[0]] * 2)
+    torch.testing.assert_close(grads[1:], [grads[0]] * 4)
 
 
 def test_deferral_leaves_the_module_an_ordinary_one():
     run_on_ranks(2, _outside_a_step, plan_of(pp=2, schedule="ZBH2"))
+
+
+def _changing_a_weight_before_its_backward(plan):
+    def change(layer, *_):
+        with torch.no_grad():
+            layer.weight.mul_(2)
+
+    pipeline = Pipeline(plan, mlp, squared_error)
+    pipeline.stages[1][3].register_forward_hook(change)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pipeline.step(*batch(2))
+
+
+def test_a_weight_changed_before_its_backward_is_refused_as_in_torch():
+    run_on_ranks(1, _changing_a_weight_before_its_backward, plan_of(pp=1, schedule="ZBV"))
+
+
+def _compiled(plans):
+    """Return how often a compiled graph ran, for each plan."""
+    runs = []
+
+    def backend(graph, examples):
+        function = torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+        return lambda *args: runs.append(1) or function(*args)
+
+    counts = []
+    with mock.patch.object(compiling, "BACKEND", backend):
+        for plan in plans:
+            pipeline = assert_matches(plan)  # Also of the parameters' names.
+            counts.append(len(runs) / len(pipeline.stages))
+            runs.clear()
+        _in_16_bits(plans[0], torch.bfloat16, 1.0, 1.0)
+    torch._dynamo.reset()
+    return [*counts, len(runs)]
+
+
+def test_compile_runs_each_forward_as_one_graph_with_the_same_gradients():
+    keys = {"pp": 2, "micro_batches": 2, "compile": True}
+    plans = [plan_of(**keys), plan_of(**keys, schedule="ZBV", recompute="full")]
+    assert run_on_ranks(2, _compiled, plans) == [[4, 8, 4]] * 2
 
 
 def _with_dropout(plan):
@@ -69,7 +115,7 @@ def _with_dropout(plan):
 
 
 @pytest.mark.parametrize("schedule", ["1F1B", "ZBH2"])
-def test_e11_full_recomputation_gives_the_same_gradients_under_dropout(schedule):
+def test_full_recomputation_gives_the_same_gradients_under_dropout(schedule):
     plans = [
         plan_of(pp=2, micro_batches=2, schedule=schedule, recompute=r) for r in ("none", "full")
     ]
