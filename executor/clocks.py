@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any, Protocol
 
 import torch
-from torch.cuda import Event
 
-_Timed = tuple[Event, float]  # With the host's time just before it was recorded.
-_Watched = tuple[Event, Future[float]]  # With the host's time just after the device passed it.
+# An event, with the host's time just before it was recorded, or just after the device passed it.
+_Timed = tuple[torch.cuda.Event, float]
+_Watched = tuple[torch.cuda.Event, Future[float]]
 
 
 class Clock(Protocol):
@@ -111,7 +111,7 @@ def _timed(stream: torch.cuda.Stream) -> _Timed:
     return event, now_s
 
 
-def _time_when_passed(event: Event) -> float:
+def _time_when_passed(event: torch.cuda.Event) -> float:
     event.synchronize()
     return perf_counter()
 
