@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from pipeloom.executor.parallel.function import Function
+from pipeloom.executor.parallel.function import Function, once_differentiable
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:

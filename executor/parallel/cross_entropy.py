@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pipeloom.executor.compiling import compiled
-from pipeloom.executor.parallel.function import Function
+from pipeloom.executor.parallel.function import Function, once_differentiable
 from pipeloom.executor.parallel.peers import Peers
 from pipeloom.executor.parallel.token_ids import check_range, local_indices
 from pipeloom.simulator.errors import InputError

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from pipeloom.executor.parallel.boundaries import summed
-from pipeloom.executor.parallel.function import Function
+from pipeloom.executor.parallel.function import Function, once_differentiable
 from pipeloom.executor.parallel.peers import Group, InFlight, Peers
 from pipeloom.executor.parallel.sharding import Sharding, load_whole, sharded_parameter
 from pipeloom.executor.weight_grads import WeightGrads, add_linear_grads
@@ -86,10 +85,12 @@ class ColumnParallelLinear(_ShardedLinear):
         self.reset_parameters()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        gathered: Tensor | None = None
         if (shard := getattr(inputs, _SHARD, None)) is not None:
-            return column_product(self, shard, inputs)
-        gathers = self.peers.sequence_parallel
-        return column_product(self, inputs, gather_once(inputs, self.peers) if gathers else None)
+            inputs, gathered = shard, inputs
+        elif self.peers.sequence_parallel:
+            gathered = gather_once(inputs, self.peers)
+        return column_product(self, inputs, gathered, hooks_differ=True)
 
 
 class RowParallelLinear(_ShardedLinear):
@@ -130,9 +131,14 @@ def gather_once(shard: Tensor, peers: Peers) -> Tensor:
     return whole
 
 
-def column_product(layer: ShardedLayer, inputs: Tensor, gathered: Tensor | None) -> Tensor:
-    """Apply a column layer. Under sequence parallelism, `gathered` is all of the shard `inputs`."""
-    output: Tensor = _Column.apply(inputs, layer.weight, layer.bias, gathered, layer)
+def column_product(
+    layer: ShardedLayer, inputs: Tensor, gathered: Tensor | None, hooks_differ: bool = False
+) -> Tensor:
+    """Apply a column layer. Under sequence parallelism, `gathered` is all of the shard `inputs`.
+
+    `hooks_differ` allows that only some of the peers can leave the weight gradient to W.
+    """
+    output: Tensor = _Column.apply(inputs, layer.weight, layer.bias, gathered, layer, hooks_differ)
     return output
 
 
@@ -169,9 +175,10 @@ class _Column(Function):
         bias: Tensor | None,
         gathered: Tensor | None,
         layer: ShardedLayer,
+        hooks_differ: bool,
     ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.layer = layer
+        ctx.layer, ctx.parameters, ctx.hooks_differ = layer, (weight, bias), hooks_differ
         return _linear(inputs if gathered is None else gathered, weight, bias)
 
     @staticmethod
@@ -180,9 +187,9 @@ class _Column(Function):
         inputs, weight = ctx.saved_tensors
         peers: Peers = ctx.layer.peers
         grad = grad.contiguous()
-        weight_grad = _ColumnWeightGrad(ctx.layer, inputs, grad)
+        weight_grad = _ColumnWeightGrad(ctx, inputs, grad)
         if not ctx.needs_input_grad[0]:
-            return None, *weight_grad.compute(), None, None
+            return None, *weight_grad.compute(), None, None, None
         if peers.overlaps_weight_grad:
             weight_grad.prefetch()
             reducing = peers.start_reduce(grad @ weight.to(grad.dtype))
@@ -191,37 +198,56 @@ class _Column(Function):
             grad_input = grad @ weight.to(grad.dtype)
             grads = weight_grad.compute()
             reducing = peers.start_reduce(grad_input)
-        return peers.wait_in_backward(reducing), *grads, None, None
+        return peers.wait_in_backward(reducing), *grads, None, None, None
 
 
 class _ColumnWeightGrad:
     """The gradients of a column layer's parameters, which need its input whole."""
 
-    def __init__(self, layer: ShardedLayer, inputs: Tensor, grad: Tensor) -> None:
-        self._layer, self._inputs, self._grad = layer, inputs.detach(), grad.detach()
-        self._gathers = layer.peers.sequence_parallel and layer.weight.requires_grad
+    def __init__(self, ctx: Any, inputs: Tensor, grad: Tensor) -> None:
+        self._peers: Peers = ctx.layer.peers
+        self._weight_grads: WeightGrads = ctx.layer.weight_grads
+        self._weight, self._bias = ctx.parameters
+        self._inputs, self._grad = inputs.detach(), grad.detach()
+        self._gathers = self._peers.sequence_parallel and self._weight.requires_grad
+        self._defers = self._gathers and self._weight_grads.defers(*ctx.parameters)
+        # A peer with a hook needs the input in I, and one without in W. All join both gathers.
+        splits = self._gathers and self._weight_grads.kept is not None
+        self._gathers_twice = splits and ctx.hooks_differ
         self._gathering: InFlight | None = None
 
     def prefetch(self) -> None:
-        if self._gathers and self._layer.weight_grads.kept is None:
-            self._gathering = self._layer.peers.start_gather(self._inputs)
+        if self._gathers and (self._gathers_twice or not self._defers):
+            self._gathering = self._peers.start_gather(self._inputs)
 
     def compute(self) -> _Grads:
-        layer = self._layer
-        if not self._gathers or layer.weight_grads.kept is None:
-            return layer.weight_grads.linear(layer.weight, layer.bias, self._whole(), self._grad)
+        weight_grads, weight, bias = self._weight_grads, self._weight, self._bias
+        if not self._defers:
+            grads = weight_grads.linear(weight, bias, self._whole(), self._grad)
+            if self._gathers_twice:
+                del self._grad
+                self._inputs = weight_grads.keep(self._inputs)  # The other peers use it.
+                weight_grads.submit(self._join_gather)
+            return grads
+        if self._gathers_twice:
+            self._join_gather()
         # Only the shard waits for W.
-        trained = (parameter for parameter in layer.parameters() if parameter.requires_grad)
-        layer.weight_grads.submit(self._add, *trained)
+        self._inputs, self._grad = weight_grads.keep(self._inputs), weight_grads.keep(self._grad)
+        trained = (each for each in (weight, bias) if each is not None and each.requires_grad)
+        weight_grads.submit(self._add, *trained)
         return None, None
 
     def _add(self) -> None:
-        add_linear_grads(self._layer.weight, self._layer.bias, self._whole(), self._grad)
+        add_linear_grads(self._weight, self._bias, self._whole(), self._grad)
+
+    def _join_gather(self) -> None:
+        self._whole()
 
     def _whole(self) -> Tensor:
         if not self._gathers:
             return self._inputs
-        return (self._gathering or self._layer.peers.start_gather(self._inputs)).wait()
+        started, self._gathering = self._gathering, None
+        return (started or self._peers.start_gather(self._inputs)).wait()
 
 
 class _Row(Function):
@@ -232,7 +258,7 @@ class _Row(Function):
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: ShardedLayer
     ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.layer, ctx.bias = layer, bias
+        ctx.layer, ctx.parameters = layer, (weight, bias)
         return _linear(inputs, weight, bias if layer.peers.rank == 0 else None)
 
     @staticmethod
@@ -241,5 +267,5 @@ class _Row(Function):
         inputs, weight = ctx.saved_tensors
         grad = grad.contiguous()
         grad_input = grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None
-        grads = ctx.layer.weight_grads.linear(ctx.layer.weight, ctx.bias, inputs, grad)
+        grads = ctx.layer.weight_grads.linear(*ctx.parameters, inputs, grad)
         return grad_input, *grads, None

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from pipeloom.executor.parallel.function import Function
+from pipeloom.executor.parallel.function import Function, once_differentiable
 from pipeloom.executor.parallel.peers import Group, process_group
 from pipeloom.simulator.errors import InputError
 

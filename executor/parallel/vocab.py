@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from pipeloom.executor.parallel.boundaries import summed
 from pipeloom.executor.parallel.cross_entropy import IGNORED as IGNORED
 from pipeloom.executor.parallel.cross_entropy import cross_entropy
-from pipeloom.executor.parallel.function import Function
+from pipeloom.executor.parallel.function import Function, once_differentiable
 from pipeloom.executor.parallel.linear import Device, ShardedLayer, as_peers
 from pipeloom.executor.parallel.peers import Group, Peers
 from pipeloom.executor.parallel.sharding import Sharding, load_whole
@@ -80,7 +79,7 @@ class _LookUp(Function):
         rows, foreign = local_indices(tokens, len(weight), layer.peers)
         foreign = foreign.unsqueeze(-1)
         ctx.save_for_backward(rows, foreign)
-        ctx.layer = layer
+        ctx.weight, ctx.layer = weight, layer
         found: Tensor = functional.embedding(rows, weight).masked_fill_(foreign, 0)
         return found.detach()
 
@@ -88,9 +87,9 @@ class _LookUp(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         rows, foreign = ctx.saved_tensors
-        weight, weight_grads = ctx.layer.weight, ctx.layer.weight_grads
-        grad = grad.masked_fill(foreign, 0)
-        if not weight_grads.in_step:
+        weight, weight_grads = ctx.weight, ctx.layer.weight_grads
+        grad = grad.masked_fill(foreign, 0)  # A copy, like `rows`, so both may wait for W.
+        if not weight_grads.takes(weight):
             return _add_rows(torch.zeros_like(weight), rows, grad), None, None
         weight_grads.submit(partial(_add_to_grad, weight, rows, grad), weight)
         return None, None, None

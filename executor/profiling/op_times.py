@@ -22,7 +22,7 @@ def time_ops(
     steps = list(stage.steps)
     if loss is not None:
         steps.append(Step("loss", lambda _, logits: (loss(logits),)))
-    context, recording = stage.make_context(inputs), Recording(inputs.device)
+    context, recording = stage.make_context(inputs), Recording(inputs.device, may_serialize=True)
     state: State = (inputs,)
     tape = []
     for step in steps:

@@ -41,10 +41,10 @@ def test_a_resolved_scenario_is_valid_input_and_gives_the_same_result(keys):
 
 
 @pytest.mark.parametrize("model", ["tiny", None])
-def test_compile_is_written_only_when_it_is_on(model):
+def test_compile_is_noted_as_unpriced_and_written_only_when_it_is_on(model):
     eager, compiled = (simulate(Scenario(model=model, compile=on)) for on in (False, True))
     assert "compile" not in eager.scenario.to_dict() and not eager.notes
-    assert compiled.scenario.compile
+    assert compiled.scenario.compile and "compile" in compiled.notes[0]
     assert compiled.step_ms == eager.step_ms
 
 

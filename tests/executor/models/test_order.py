@@ -245,4 +245,4 @@ def test_compiled_jobs_keep_their_collectives_and_weight_gradients_under_every_s
 @pytest.mark.gpu
 def test_pairs_on_cuda():
     plan = plan_with(GPT, schedule="Eager1F1B", tp_overlap="best", sequence_parallel=True)
-    check(plan, "cuda", "nccl" if torch.cuda.device_count() >= 4 else "gloo")
+    check(plan, "cuda", "nccl")

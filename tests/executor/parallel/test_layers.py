@@ -72,8 +72,8 @@ def test_a_column_and_a_row_layer_equal_two_linear_layers():
 
 
 @pytest.mark.gpu
-def test_the_layers_on_cuda():
-    backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_the_layers_on_cuda(backend):
     run_on_ranks(2, check_mlp, "cuda", backend=backend)
 
 

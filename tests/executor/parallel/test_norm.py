@@ -45,7 +45,7 @@ def check_shapes(dtype, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_value_and_gradient_equal_torchs(dtype, device):
-    run_on_ranks(3, check_shapes, dtype, device)
+    run_on_ranks(3, check_shapes, dtype, device, backend="nccl" if device == "cuda" else "gloo")
 
 
 def check_corners():
