@@ -27,11 +27,11 @@ class OutsideLeaves:
         self._weights: WeakValueDictionary[str, Tensor] = WeakValueDictionary()  # By name.
         self._numbers = count(1)  # Name the weights that were found in a graph.
         self._trained: set[str] = set()  # Those that a step has given a gradient.
-        # These three are by a leaf's id.
+        # These are by a leaf's id.
         self._lasting: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._in_step: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._earlier: dict[int, Tensor | None] = {}
-        self._without_grad: list[int] = []
+        self.without_grad: list[int] = []
 
     def parameters(self) -> list[Tensor]:
         """Return the parameters of a `loss_fn` that is a module, and the weights trained so far."""
@@ -66,11 +66,8 @@ class OutsideLeaves:
                     self._weights[f"number {next(self._numbers)}"] = leaf
 
     def unshare_new_grads(self) -> None:
-        if self._without_grad:
-            alive = ((key, self._in_step.get(key)) for key in self._without_grad)
-            self._without_grad = [
-                key for key, leaf in alive if leaf is not None and not unshare_grad(leaf)
-            ]
+        alive = ((key, self._in_step.get(key)) for key in self.without_grad)
+        self.without_grad = [k for k, leaf in alive if leaf is not None and not unshare_grad(leaf)]
 
     def take_sums(self) -> dict[Tensor, Tensor]:
         """Return the step's gradients, with the weights' summed over replicas."""
@@ -101,7 +98,7 @@ class OutsideLeaves:
         if self._earlier:
             yield from [(leaf, self._earlier[key]) for key, leaf in self._in_step.items()]
             self._in_step.clear()
-            self._earlier, self._without_grad = {}, []
+            self._earlier, self.without_grad = {}, []
 
     def _set_aside(self, leaf: Tensor) -> bool:
         """Return whether the leaf is new to this step."""
@@ -109,7 +106,7 @@ class OutsideLeaves:
             return False
         self._in_step[id(leaf)] = leaf
         self._earlier[id(leaf)], leaf.grad = leaf.grad, None
-        self._without_grad.append(id(leaf))
+        self.without_grad.append(id(leaf))
         return True
 
     def _check_alike(self, weights: dict[str, Tensor], names: list[str]) -> None:

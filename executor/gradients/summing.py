@@ -108,7 +108,8 @@ class Gradients:
     def unshare_new_grads(self, stage: int) -> None:
         if unchecked := self._without_grad[stage]:
             self._without_grad[stage] = [p for p in unchecked if not unshare_grad(p)]
-        self.outside.unshare_new_grads()
+        if self.outside.without_grad:
+            self.outside.unshare_new_grads()
 
     @contextmanager
     def final_job(self, stage: int, deferred: Sequence[Deferred] | None) -> Iterator[None]:
@@ -154,6 +155,9 @@ class Gradients:
                     tie.sum_grads(self._sums, self.owned_rows(tie.copies[0]), pp)
 
     def reduce_outside(self, recording: Recording) -> None:
+        if self._groups.dp.size == 1:
+            self._sums.update(self.outside.take_sums())
+            return
         doing = "summing the gradients outside its stages"
         with recording.during("meeting", doing, self._groups.dp.peers):
             self._sums.update(self.outside.take_sums())

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from pipeloom.executor.groups import Line
 from pipeloom.executor.host_flags import receive_flags, send_flags
+from pipeloom.executor.passes.boundaries import as_tree
+from pipeloom.executor.trees import Tree
 from pipeloom.simulator.plan import Plan
 
 
@@ -32,22 +34,18 @@ class AbsentGrads:
     def begin_step(self, strict: bool) -> None:
         self._flagged = set(range(len(self._placement)) if strict else self._agreed)
 
-    def announce(self, stage: int, micro_batch: int, grads: Sequence[Tensor | None]) -> None:
-        present = [grad is not None for grad in grads]
-        if not all(present):
-            self._seen.add(stage)
-        if not self._has_flags(stage, len(grads)):
-            self.surprises += not all(present)
-            return
-        if stage in self._seen:
-            self._agreed.add(stage)
-        flags, peer = [stage in self._seen, *present], self._placement[stage - 1]
-        self._sends.append(send_flags(flags, self._pipeline, peer, self._topic(stage, micro_batch)))
+    def message(
+        self, stage: int, micro_batch: int, grads: Sequence[Tensor | None], inlets: Sequence[Tensor]
+    ) -> Tree:
+        """Return what to send for the gradients of a stage's `inlets`."""
+        if len(grads) == 1 and grads[0] is not None and stage not in self._flagged:
+            return grads[0]
+        self._announce(stage, micro_batch, grads)
+        return as_tree([i.new_zeros(i.shape) if g is None else g for i, g in zip(inlets, grads)])
 
-    def restore(
-        self, stage: int, micro_batch: int, grads: Sequence[Tensor]
-    ) -> Sequence[Tensor | None]:
+    def restore(self, stage: int, micro_batch: int, message: Tree) -> Sequence[Tensor | None]:
         """Return what `stage` has sent, with None for the zeros that stand for no gradient."""
+        grads = message if type(message) is list else [message]
         if not self._has_flags(stage, len(grads)):
             return grads
         peer, topic = self._placement[stage], self._topic(stage, micro_batch)
@@ -59,6 +57,18 @@ class AbsentGrads:
     def end_step(self) -> None:
         while self._sends:
             self._sends.pop().wait()
+
+    def _announce(self, stage: int, micro_batch: int, grads: Sequence[Tensor | None]) -> None:
+        present = [grad is not None for grad in grads]
+        if not all(present):
+            self._seen.add(stage)
+        if not self._has_flags(stage, len(grads)):
+            self.surprises += not all(present)
+            return
+        if stage in self._seen:
+            self._agreed.add(stage)
+        flags, peer = [stage in self._seen, *present], self._placement[stage - 1]
+        self._sends.append(send_flags(flags, self._pipeline, peer, self._topic(stage, micro_batch)))
 
     def _has_flags(self, stage: int, tensors: int) -> bool:
         return tensors > 1 or (tensors == 1 and stage in self._flagged)

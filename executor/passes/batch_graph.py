@@ -27,7 +27,11 @@ class StepBatch:
         self.cuts: dict[Tensor, Tensor] = {}  # From each new leaf to the tensor that it stands for.
         first, last = plan.stages[0].rank, plan.stages[-1].rank
         of_inputs, of_targets = _trained(inputs), _trained(targets)
-        if first != last and set(leaves_behind(of_inputs)) & set(leaves_behind(of_targets)):
+        if (
+            first != last
+            and of_targets
+            and set(leaves_behind(of_inputs)) & set(leaves_behind(of_targets))
+        ):
             raise InputError(
                 "the inputs and the targets both lead back to one trained tensor, but their "
                 "gradients arise on different ranks. Detach one of them, or use a schedule that "
@@ -44,10 +48,12 @@ class StepBatch:
         self._copies = {part: [] for part in (("inputs", "targets") if strict else self._changed)}
 
     def inputs(self, micro_batch: int) -> Tree:
-        return self._separated("inputs", self.micro_batches[micro_batch].inputs)
+        inputs = self.micro_batches[micro_batch].inputs
+        return self._separated("inputs", inputs) if self.trained or self._copies else inputs
 
     def targets(self, micro_batch: int) -> Tree:
-        return self._separated("targets", self.micro_batches[micro_batch].targets)
+        targets = self.micro_batches[micro_batch].targets
+        return self._separated("targets", targets) if self.trained or self._copies else targets
 
     def finish(self) -> None:
         """Hand the gradients of all micro-batches to whatever made the batch."""

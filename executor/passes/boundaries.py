@@ -60,15 +60,21 @@ class Tape:
     @property
     def grad_layout(self) -> Layout:
         """Of the gradients that the backward receives: one for each output that needs one."""
-        return _as_tree(self._grad_specs)
+        return as_tree(self._grad_specs)
 
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Take and return a gradient for each tensor that needs one, or None if it got none."""
-        seeds = grads if self._seed is None else [self._seed]
-        if reached := [pair for pair in zip(self._edges, seeds) if pair[1] is not None]:
+        edges, seeds = self._edges, grads if self._seed is None else [self._seed]
+        for seed in seeds:
+            if seed is None:
+                edges = [edge for edge, own in zip(edges, seeds) if own is not None]
+                seeds = [own for own in seeds if own is not None]
+                break
+        if edges:
             # `torch.autograd.backward` would first repeat, in Python, the engine's own checks.
             Variable._execution_engine.run_backward(
-                *zip(*reached),
+                tuple(edges),
+                tuple(seeds),
                 keep_graph=False,
                 create_graph=False,
                 inputs=(),
@@ -76,15 +82,6 @@ class Tape:
                 accumulate_grad=True,
             )
         return [*map(_take_grad, self.inlets)]
-
-    def as_message(self, input_grads: Sequence[Tensor | None]) -> Tree:
-        """Another rank waits for a tensor even where there is no gradient."""
-        return _as_tree(
-            [
-                inlet.new_zeros(inlet.shape) if grad is None else grad
-                for inlet, grad in zip(self.inlets, input_grads)
-            ]
-        )
 
     def _track(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
@@ -114,5 +111,5 @@ def _take_grad(inlet: Tensor) -> Tensor | None:
     return grad
 
 
-def _as_tree(parts: list[Any]) -> Tree:
+def as_tree(parts: list[Any]) -> Tree:
     return parts[0] if len(parts) == 1 else parts

@@ -74,6 +74,7 @@ class Passes:
         self._loss = loss
         self._wire = wire
         self._finds_leaves = finds_leaves
+        self._is_plain_loss = not (finds_leaves or shop.gather.pending)
         self._logits: list[Tensor] = []  # The built-in model's output, until its leaves are found.
         self._last_stage = len(shop.plan.stages) - 1
         self._final_jobs = {job.stage: job for job in program if isinstance(job, Job)}
@@ -123,7 +124,16 @@ class Passes:
             self._unfetched = received
             output, self._unfetched = paired.finish(), None
         else:
-            output = self._call_stage(job, self._enter(job, received))
+            inputs, gather = self._enter(job, received), self._shop.gather
+            loss_fn, targets = None, None
+            if stage == self._last_stage:
+                loss_fn = self._shop.loss_fn if self._is_plain_loss else self._apply_loss
+                targets = self._batch.targets(micro_batch)
+            if gather.pending:
+                with gather.under_forward(runner.module):
+                    output = runner.forward(inputs, micro_batch, loss_fn, targets)
+            else:
+                output = runner.forward(inputs, micro_batch, loss_fn, targets)
         tape = self._tapes[stage, micro_batch]
         if self._shapes.strict or runner.needs_copies:
             runner.needs_copies |= tape.needed_copies()
@@ -142,17 +152,6 @@ class Passes:
             if self._wire:
                 self._wire.check_replicated(output)
         return output
-
-    def _call_stage(self, forward: Job, inputs: Tree) -> Tree:
-        stage, _, micro_batch = forward
-        runner, gather = self._shop.runners[stage], self._shop.gather
-        is_last = stage == self._last_stage
-        loss_fn = self._apply_loss if is_last else None
-        targets = self._batch.targets(micro_batch) if is_last else None
-        if not gather.pending:
-            return runner.forward(inputs, micro_batch, loss_fn, targets)
-        with gather.under_forward(runner.module):
-            return runner.forward(inputs, micro_batch, loss_fn, targets)
 
     def _find_leaves(self, stage: int, tape: Tape, output: Tree) -> None:
         """The built-in model reaches only its own parameters, so its graph is not walked."""
@@ -188,7 +187,7 @@ class Passes:
         shop, (stage, _, micro_batch) = self._shop, job
         tape, grads = self._tapes.pop((stage, micro_batch)), received
         if stage != self._last_stage and stage + 1 not in shop.runners:
-            grads = shop.absent.restore(stage + 1, micro_batch, leaves(Tensor, received))
+            grads = shop.absent.restore(stage + 1, micro_batch, received)
         pair = shop.plan.pairs.get(job)
         if pair and pair.forward.micro_batch in self._micro_batches and tape.has_backward:
             with self._overlap(pair, fetch):
@@ -198,8 +197,7 @@ class Passes:
         shop.gradients.unshare_new_grads(stage)
         if stage == 0 or stage - 1 in shop.runners:
             return input_grads
-        shop.absent.announce(stage, micro_batch, input_grads)
-        message = tape.as_message(input_grads)
+        message = shop.absent.message(stage, micro_batch, input_grads, tape.inlets)
         if self._wire:
             self._wire.check_replicated(message)
         return message
