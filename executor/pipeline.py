@@ -224,6 +224,8 @@ class Pipeline:
         if problem := stages_problem(self.stages, self._groups.tp.ranks):
             raise InputError(problem)
         self._gather.wait()
+        for runner in self._shop.runners.values():
+            runner.adopt_parts()
         self._gradients.adopt(found)
 
     def _run_program(
