@@ -51,11 +51,9 @@ def report_of(device: torch.device) -> RankReport:
 def choose_backend(reports: Sequence[RankReport], cpu_only: bool = False) -> Choice:
     """Return NCCL if every rank has a GPU of its own, or if the user asks for it, and else gloo."""
     wanted = _wanted(reports)
-    if cpu_only:
-        return Choice("gloo", "this run is for CPUs")
     if wanted == "gloo":
         return Choice("gloo", f"{BACKEND_VARIABLE} is gloo")
-    if obstacle := _obstacle_to_nccl(reports):
+    if obstacle := "this run is for CPUs" if cpu_only else _obstacle_to_nccl(reports):
         if wanted:
             raise InputError(f"{BACKEND_VARIABLE} is nccl, but {obstacle}.")
         return Choice("gloo", obstacle)

@@ -55,6 +55,11 @@ def test_a_backend_that_cannot_be_had_is_refused(reports, cause):
         choose_backend(reports)
 
 
+def test_nccl_is_refused_in_a_run_for_cpus():
+    with pytest.raises(InputError, match="is nccl, but this run is for CPUs"):
+        choose_backend([on("a", wanted="nccl")], cpu_only=True)
+
+
 def _join(monkeypatch, visible, **environment):
     """Join two ranks of one machine, which see the GPUs with these UUIDs, as two threads."""
     store, task, uuids = dist.HashStore(), Task(print, (), [("pp", 2)], 10, False), iter(visible)
