@@ -5,6 +5,7 @@ Each maps `[rows, ..., WIDTH]` to the same shape.
 
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -289,15 +290,16 @@ class Counts(Plain):
         super().__init__()
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("average", torch.zeros(WIDTH))
-        self.number, self.history = 0, []
+        self.number, self.history, self.schedule = 0, [], SimpleNamespace(rate=1.0)
 
     def forward(self, x):
         self.calls.data += 1
         self.average = (self.average + x.detach().reshape(-1, WIDTH).mean(0)) / 2
         self.number += 1
+        self.schedule.rate *= 0.9
         self.history.append(len(x))
         shift = self.calls.sin() + self.average + self.number / 7 - len(self.history) / 5
-        return self.net(x + shift)
+        return self.net(x * self.schedule.rate + shift)
 
 
 class MovesFrozenParameter(Plain):

@@ -6,8 +6,10 @@ on copies of them, so it changes nothing. Tensors are copied on write, which mos
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeloom.executor.copies import lazy_copy
 from pipeloom.executor.trees import Node, Tree
+from pipeloom.executor.weight_grads import WeightGrads
 
 _MACHINERY = {*vars(nn.Module()), "forward", "_compiled_call_impl"} - {"training"}
 _CONSTANTS = {type(None), bool, int, float, str}
@@ -75,7 +78,7 @@ class _Copier:
         self._parameters = parameters  # The others are not copied.
         self._copies: dict[int, tuple[object, Any]] = {}
 
-    def states(self, states: Any) -> list[_ModuleState]:
+    def states(self, states: Iterable[_ModuleState]) -> list[_ModuleState]:
         return [
             _ModuleState(
                 self._values(attributes, False),
@@ -86,7 +89,6 @@ class _Copier:
         ]
 
     def copy(self, value: Any, is_input: bool) -> Any:
-        """Plain objects are copied among the inputs. On a module they are configs or groups."""
         if type(value) in _CONSTANTS:
             return value
         if id(value) not in self._copies:
@@ -109,10 +111,10 @@ class _Copier:
         is_long = isinstance(value, (list, dict)) and len(value) > _LONGEST_WALKED
         if isinstance(value, (set, np.ndarray)) or (is_long and not is_input):
             return copy.copy(value)
-        if (is_input or isinstance(value, (tuple, list, dict))) and (node := Node.of(value)):
+        if (is_input or isinstance(value, (tuple, list, dict, deque))) and (node := Node.of(value)):
             return node.rebuild([self.copy(child, is_input) for child in node.children])
-        if is_input and _is_plain_object(value):
-            twin = object.__new__(type(value))
+        if _is_plain_object(value) and (is_input or _is_small_state(value)):
+            twin = type(value).__new__(type(value))
             vars(twin).update(self._values(vars(value), True))
             return twin
         return value
@@ -131,9 +133,8 @@ def _shares_data(tensor: Tensor) -> bool:
 def _differ(parameter: Tensor, earlier: Tensor) -> bool:
     if parameter.layout is not torch.strided:
         return False
-    untouched = _shares_data(parameter) and _shares_data(earlier)
-    same_data = untouched and torch._C._data_address(parameter) == torch._C._data_address(earlier)  # type: ignore[attr-defined]
-    return not (same_data or torch.equal(parameter, earlier))
+    # A write would have given the parameter data of its own.
+    return not (_shares_data(parameter) or torch.equal(parameter, earlier))
 
 
 def _is_plain_object(value: object) -> bool:
@@ -141,11 +142,19 @@ def _is_plain_object(value: object) -> bool:
     kind: Any = type(value)
     return (
         hasattr(value, "__dict__")
-        and kind.__new__ is object.__new__
+        and kind.__new__ in (object.__new__, SimpleNamespace.__new__)
         and not isinstance(value, nn.Module)
         and not hasattr(kind, "__del__")
         and not getattr(kind, "__slots__", ())
     )
+
+
+def _is_small_state(value: object) -> bool:
+    """A module's other objects may lead anywhere, such as to a process group or a data set."""
+    if isinstance(value, WeightGrads) or type(value).__module__.startswith("torch."):
+        return False
+    kinds = {type(part) for part in vars(value).values()}
+    return bool(kinds) and kinds <= {*_CONSTANTS, Tensor}  # An empty one may be a sentinel.
 
 
 def _state(module: nn.Module) -> _ModuleState:
