@@ -36,12 +36,12 @@ class Bucket:
         ]
 
     def pack(self, tensors: Iterable[Tensor]) -> Tensor:
-        """Return a new buffer from one whole tensor for each parameter."""
+        """Return a buffer from one whole tensor for each parameter. A lone one is not copied."""
         columns = [
             _padded(tensor, self._shards * width).view(self._shards, width)
             for tensor, width in zip(tensors, self._widths)
         ]
-        return torch.cat(columns, dim=1)
+        return columns[0].contiguous() if len(columns) == 1 else torch.cat(columns, dim=1)
 
     def pack_shard(self, tensors: Iterable[Tensor]) -> Tensor:
         """Return one row of a buffer, from that shard's rows of each parameter."""

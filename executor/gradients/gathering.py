@@ -81,13 +81,17 @@ class WeightGather:
             self._finish_next()
 
     def _start(self, bucket: Bucket) -> None:
-        replicas = self._replicas
-        shard = bucket.pack_shard(
-            torch.atleast_1d(value)[owned_rows(value, replicas, sharded=True)]
-            for value in map(local, bucket.parameters)
-        )
-        buffer = shard.new_empty(replicas.size, len(shard))
-        whole, own = as_sendable(buffer).view(-1), as_sendable(shard).view(-1)
+        """The gather works in place: in the buffer, which a lone parameter may be itself."""
+        replicas, values = self._replicas, [*map(local, bucket.parameters)]
+        if len(values) == 1:
+            buffer = bucket.pack(values)
+        else:
+            rows = (torch.atleast_1d(v)[owned_rows(v, replicas, sharded=True)] for v in values)
+            shard = bucket.pack_shard(rows)
+            buffer = shard.new_empty(replicas.size, len(shard))
+            buffer[replicas.group.rank()] = shard
+        whole = as_sendable(buffer).view(-1)
+        own = as_sendable(buffer[replicas.group.rank()]).view(-1)
         work = all_gather_single(whole, own, replicas.group, async_op=True)
         self._started.append(_Started(bucket, buffer, work))
         self.pending.update(bucket.parameters)

@@ -16,14 +16,13 @@ from torch import Tensor
 
 from pipeloom.executor.collectives import as_summable, reduce_scatter_single
 from pipeloom.executor.gradients.buckets import Bucket, rows_of_shard
-from pipeloom.executor.gradients.local import take_grad, zero_grad_of
+from pipeloom.executor.gradients.local import take_grad, unshare_grad, zero_grad_of
 from pipeloom.executor.groups import Line
 
 
 class _Started(NamedTuple):
     bucket: Bucket
     buffer: Tensor
-    shard: Tensor | None  # Where a reduce-scatter puts this replica's sums.
     work: dist.Work
 
 
@@ -51,10 +50,12 @@ class Reduction:
         used, late = self._ask_replicas()
         sums: dict[Tensor, Tensor] = {}
         while self._started:
-            bucket, buffer, shard, work = self._started.popleft()
+            bucket, buffer, work = self._started.popleft()
             work.wait()
-            if shard is not None:
-                buffer.zero_()[self._replicas.group.rank()] = shard
+            if self._sharded:
+                shard = self._replicas.group.rank()
+                buffer[:shard].zero_()
+                buffer[shard + 1 :].zero_()
             sums.update(zip(bucket.parameters, bucket.unpack(buffer)))
         for parameter in late:
             rest = _take_dense(parameter)
@@ -67,13 +68,13 @@ class Reduction:
         bucket, _ = self._waiting.popleft()
         self._used.update(p for p in bucket.parameters if p.grad is not None)
         buffer, group = bucket.pack(map(_take_dense, bucket.parameters)), self._replicas.group
-        shard = torch.empty_like(buffer[0]) if self._sharded else None
-        if shard is None:
-            work = dist.all_reduce(as_summable(buffer), group=group, async_op=True)
-        else:
-            own, whole = as_summable(shard), as_summable(buffer.view(-1))
+        whole = as_summable(buffer.view(-1))
+        if self._sharded:  # In place, into this replica's row.
+            own = as_summable(buffer[group.rank()])
             work = reduce_scatter_single(own, whole, group=group, async_op=True)
-        self._started.append(_Started(bucket, buffer, shard, work))
+        else:
+            work = dist.all_reduce(whole, group=group, async_op=True)
+        self._started.append(_Started(bucket, buffer, work))
 
     def _ask_replicas(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the parameters with a gradient on any replica, and those with a late one."""
@@ -93,5 +94,6 @@ def owned_rows(parameter: Tensor, replicas: Line, sharded: bool) -> slice:
 
 
 def _take_dense(parameter: Tensor) -> Tensor:
+    unshare_grad(parameter)  # It may be summed in place.
     grad = take_grad(parameter)
     return zero_grad_of(parameter) if grad is None else grad.to_dense().contiguous()

@@ -146,7 +146,9 @@ class Gradients:
             with recording.during("closing", "gradients", dp.peers or tp.peers):
                 if self._reduction is not None:
                     self._sums = self._reduction.finish()
-                shares = {p: self._sums[p] for p in partial if p in self._sums}
+                shares: dict[Tensor, Tensor] = {
+                    p: self._sums[p] for p in partial if p in self._sums
+                }
                 self._sums.update(sum_in_buckets(shares, tp.group))
         if self._ties:
             peers = tuple({pp.ranks[peer] for tie in self._ties for peer in tie.peers})

@@ -63,7 +63,8 @@ class StepBatch:
                 self._changed.add(part)
         cuts = self.cuts.items()
         if reached := [(source, leaf.grad) for leaf, source in cuts if leaf.grad is not None]:
-            torch.autograd.backward(*zip(*reached))
+            sources, grads = zip(*reached)
+            torch.autograd.backward(sources, grads)
 
     def _separated(self, part: str, tree: Tree) -> Tree:
         if not self.trained and part not in self._copies:

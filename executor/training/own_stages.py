@@ -9,8 +9,9 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -26,7 +27,8 @@ from pipeloom.simulator.errors import InputError, suggest
 from pipeloom.simulator.plan import Plan
 
 
-class OwnStages(NamedTuple):
+@dataclass(frozen=True)
+class OwnStages:
     build_stage: Callable[[int], nn.Module]
     loss_fn: LossFunction
     dataset: Dataset | None = None  # Without one, the stages get tokens like the built-in model.
@@ -96,8 +98,9 @@ def _checked(name: str, described: object) -> OwnStages:
     if not isinstance(described, Mapping):
         found = type(described).__name__
         raise _refusal(name, f"should return a dict with build_stage and loss_fn, not a {found}")
-    for key in described.keys() - set(OwnStages._fields):
-        hint = suggest(str(key), OwnStages._fields)
+    known = [field.name for field in fields(OwnStages)]
+    for key in described.keys() - known:
+        hint = suggest(str(key), known)
         raise InputError(f"--stages {name}: returned the unknown key '{key}'. {hint}", "stages")
     for key in ("build_stage", "loss_fn"):
         if not callable(described.get(key)):

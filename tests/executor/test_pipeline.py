@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from pipeloom.executor import Pipeline
+from pipeloom.executor.gradients import buckets
 from pipeloom.executor.transport import Transport
 from tests.ranks import run_on_ranks
 from tests.toy_stages import (
@@ -262,6 +264,15 @@ def _positions(plan):
 
 def test_a_first_gradient_that_shares_memory_with_a_deferred_one():
     run_on_ranks(2, _positions, plan_of(pp=2, micro_batches=4, schedule="ZBH2"))
+
+
+def _positions_summed_in_place(plan):
+    with mock.patch.object(buckets, "BUCKET_BYTES", 1):
+        assert_matches(plan, seeded(AddsPositions), data=batch(2, 3))
+
+
+def test_a_bucket_does_not_sum_a_gradient_that_the_backward_still_needs():
+    run_on_ranks(2, _positions_summed_in_place, plan_of(dp=2, micro_batches=1))
 
 
 def _most_alive(plan):
