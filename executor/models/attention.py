@@ -75,7 +75,7 @@ def _flash(
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
     """cuDNN builds a plan for each new shape. `sdpa_kernel` would reset the other kernels too."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield

@@ -66,7 +66,7 @@ def column_steps(
         return *state[:-1], *shape_output(column_product(layer, state[-1], None))
 
     def project_gathered(context: Context, *state: Tensor) -> State:
-        return *state[:-2], *shape_output(column_product(layer, *state[-2:]))
+        return *state[:-2], *shape_output(column_product(layer, state[-2], state[-1]))
 
     if layer.peers.sequence_parallel:
         return [Step("all_gather", _gather), Step(name, project_gathered)]

@@ -76,6 +76,8 @@ class Summary:
             notes.append("The prediction comes from the scenario's costs, 1 ms a job unless given.")
         if (run.plan.setup.slow_ranks or run.plan.setup.slow_links) and not request.rehearse:
             notes.append("slow_ranks and slow_links slow only the prediction, and a rehearsal.")
+        if not request.rehearse:
+            notes += run.plan.setup.pricing_notes
         if skipped := self.skipped_steps:
             notes.append(
                 f"{len(skipped)} of {len(run.steps)} updates were skipped for a non-finite "
