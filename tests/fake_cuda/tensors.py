@@ -8,12 +8,15 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pipeloom.executor import copies, weight_grads
+from pipeloom.executor.passes import deferring_linear, recomputation
 from tests.fake_cuda.gpu import gpu
 
 aten = torch.ops.aten
 
 _fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
 _lock = threading.RLock()  # A fake mode keeps state while it runs an op.
+_DEVICE_OF = torch.ops.prim.device.default
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -25,10 +28,9 @@ class _CudaIsFake(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is _DEVICE_OF:  # By far the commonest.
+            return args[0].fake_device
         kwargs = dict(kwargs or {})
-        if op is torch.ops.prim.device.default:
-            with _lock:
-                return op(*args)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         to_cuda = kwargs.get("device") is not None and kwargs["device"].type == "cuda"
@@ -39,12 +41,14 @@ class _CudaIsFake(TorchDispatchMode):
         with _lock:
             if (read := _read(op, args, kwargs)) is not None:
                 return read
+            name = op.overloadpacket.__name__
+            gpu.ops.add(name)
+            if op is aten._lazy_clone.default:  # It takes no memory until one of the two changes.
+                op = aten.alias.default
             with _fake_mode:
                 # A fake mode would try to run a copy of a real tensor for real.
                 uploads = op is aten._to_copy.default and not isinstance(args[0], FakeTensor)
                 result = op(*map(_fake_mode.from_tensor, args) if uploads else args, **kwargs)
-            name = op.overloadpacket.__name__
-            gpu.ops.add(name)
             for tensor in tree_leaves(result):
                 if isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda":
                     gpu.hold(tensor.untyped_storage(), (name, tensor.dtype, tensor.shape))
@@ -110,7 +114,16 @@ def _apply_keeping_parameters(module, function, recurse=True):
     return module
 
 
+def _type_on_a_gpu(value):
+    if not isinstance(value, FakeTensor):
+        return type(value)
+    return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+
+
 def install():
+    # These take their fast paths for plain tensors only, and a fake one is of a subclass.
+    for module in (copies, deferring_linear, recomputation, weight_grads):
+        module.type = _type_on_a_gpu
     torch.nn.Module._apply = _apply_keeping_parameters
     torch.Tensor.pin_memory = torch.Tensor.clone
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
