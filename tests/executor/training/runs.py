@@ -38,10 +38,10 @@ def _on_rank(run):
     return run_on_rank(world_of_pool(), run)
 
 
-def execute(source, **flags):
+def execute(source, limit_s=120, **flags):
     """Return the JSON of a run."""
     run = prepare(source, Request(**flags))
-    return sum_up(run, run_on_ranks(run.ranks, _on_rank, run)[0]).to_dict()
+    return sum_up(run, run_on_ranks(run.ranks, _on_rank, run, timeout_s=limit_s)[0]).to_dict()
 
 
 def _refusal_on_rank(run):
