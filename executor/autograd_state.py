@@ -6,24 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_HOOKS = "pipeloom_hooks"
+Edge = tuple[Any, int]  # A node, and which of its inputs.
 
 
-def accumulator_of(parameter: Tensor) -> Any:
-    """Return the AccumulateGrad node that the running node feeds, or None if it feeds none."""
+class Accumulator:
+    """A parameter's AccumulateGrad node, with its hooks, such as those of Megatron or Horovod."""
+
+    def __init__(self, node: Any) -> None:
+        self.edge: Edge = node, 0
+        self._before, self._after = _hooks(node.register_prehook), _hooks(node.register_hook)
+
+    def only_adds(self) -> bool:
+        """False with hooks, under `autograd.grad`, or if `backward(inputs=)` leaves it out."""
+        if self._before or self._after:
+            return False
+        try:
+            return torch._C._will_engine_execute_node(self.edge[0])
+        except RuntimeError:  # How torch says that `autograd.grad` returns this gradient.
+            return False
+
+
+def running_edges() -> tuple[Edge, ...]:
+    """Return where the running node's gradients go."""
     running = torch._C._current_autograd_node()
-    for node, _ in () if running is None else running.next_functions:
-        if getattr(node, "variable", None) is parameter:
-            return node
-    return None
+    return () if running is None else running.next_functions
 
 
-def will_accumulate(node: Any) -> bool:
-    """False under `autograd.grad`, and under a `backward(inputs=)` that leaves the node out."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # How torch says that `autograd.grad` returns this gradient.
-        return False
+def node_of(parameter: Tensor, edges: tuple[Edge, ...]) -> Any:
+    return next((node for node, _ in edges if getattr(node, "variable", None) is parameter), None)
 
 
 def is_needed(parameter: Tensor) -> bool:
@@ -31,18 +41,10 @@ def is_needed(parameter: Tensor) -> bool:
     if not parameter.requires_grad:
         return False
     try:
-        node = accumulator_of(parameter)
+        node = node_of(parameter, running_edges())
         return node is None or torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return True
-
-
-def has_hooks(node: Any) -> bool:
-    """Return whether a node has hooks, such as those that Megatron and Horovod register."""
-    notes = node.metadata
-    if _HOOKS not in notes:
-        notes[_HOOKS] = _hooks(node.register_prehook), _hooks(node.register_hook)
-    return any(notes[_HOOKS])
 
 
 def _hooks(register: Any) -> Mapping[int, object]:

@@ -1,5 +1,6 @@
 """Copies of tensors that cost nothing until one side is written to."""
 
+import torch
 from torch import Tensor
 
 
@@ -8,7 +9,8 @@ def lazy_copy(tensor: Tensor) -> Tensor:
 
     Unlike a check of the version, it also holds against writes through `.data` or a custom kernel.
     """
-    tensor = tensor.detach()
+    if type(tensor) is not Tensor or torch.is_grad_enabled():
+        tensor = tensor.detach()
     if type(tensor) is not Tensor:
         return tensor.clone()
     try:

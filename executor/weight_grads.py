@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeloom.executor.accumulation import add_product
-from pipeloom.executor.autograd_state import accumulator_of, has_hooks, is_needed, will_accumulate
+from pipeloom.executor.autograd_state import Accumulator, Edge, is_needed, node_of, running_edges
 from pipeloom.executor.copies import lazy_copy
 
 
@@ -35,17 +35,23 @@ class WeightGrads:
         self.in_step = False  # True while a pipeline runs a B, I or W job.
         self.kept: list[Deferred] | None = None  # A list while an I job runs.
         self.on_added: Callable[[Tensor], None] | None = None
+        self._accumulators: dict[int, Accumulator] = {}  # By the parameter's id.
 
     def __reduce__(self) -> tuple[type["WeightGrads"], tuple[()]]:
         """A copied or unpickled layer belongs to no pipeline."""
         return WeightGrads, ()
 
+    def end_step(self) -> None:
+        """A node that outlived its step would tie the next one to this one's CUDA stream."""
+        self._accumulators.clear()
+
     def takes(self, *parameters: Tensor | None) -> bool:
         """Inside a layer's backward, say whether its gradients may go straight to `.grad`."""
         if not self.in_step or torch.is_grad_enabled():  # Enabled means `create_graph`.
             return False
-        for parameter in parameters:
-            if parameter is not None and parameter.requires_grad and not self._takes(parameter):
+        edges = running_edges()
+        for own in parameters:
+            if own is not None and own.requires_grad and not self._takes(own, edges):
                 return False
         return True
 
@@ -89,15 +95,19 @@ class WeightGrads:
             for parameter in deferred.parameters:
                 self.on_added(parameter)
 
-    def _takes(self, parameter: Tensor) -> bool:
+    def _takes(self, parameter: Tensor, edges: tuple[Edge, ...]) -> bool:
         if type(parameter) is not nn.Parameter or parameter._backward_hooks:
             return False
         if (hooks := parameter._post_accumulate_grad_hooks) and not all(
             isinstance(hook, OwnHook) or hook == self.on_added for hook in hooks.values()
         ):
             return False
-        node = accumulator_of(parameter)
-        return node is not None and will_accumulate(node) and not has_hooks(node)
+        accumulator = self._accumulators.get(id(parameter))
+        if accumulator is None or accumulator.edge not in edges:
+            if (node := node_of(parameter, edges)) is None:
+                return False
+            accumulator = self._accumulators[id(parameter)] = Accumulator(node)
+        return accumulator.only_adds()
 
 
 def grad_dtype(parameter: Tensor) -> torch.dtype:
@@ -126,7 +136,9 @@ def add_linear_grads(
                 total = weight.grad = torch.zeros_like(weight, dtype=grad_dtype(weight))
             elif total.is_sparse:  # From an embedding that shares the weight.
                 total = weight.grad = total.to_dense()
-            add_product(total, grad_output.t(), inputs.to(grad_output.dtype))
+            if inputs.dtype is not grad_output.dtype:
+                inputs = inputs.to(grad_output.dtype)
+            add_product(total, grad_output.t(), inputs)
     if bias is not None and bias.requires_grad:
         add_grad(bias, grad_output.sum(0, dtype=grad_dtype(bias)))
 

@@ -47,19 +47,31 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
     if module._backward_hooks or module._compiled_call_impl is not None:
         return
     if type(module).forward is nn.Linear.forward and "forward" not in vars(module):
-        yield module
+        # Not `module.weight`, which would run a parametrization.
+        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+        if type(weight) is nn.Parameter and _is_dense_matrix(weight, bias):
+            yield module
     for child in module.children():
         yield from _linear_layers(child)
+
+
+def _is_dense_matrix(weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        weight.is_floating_point()
+        and weight.layout is torch.strided
+        and weight.dim() == 2
+        and weight.numel() > 0
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
 
 
 def _forward(layer: Any, weight_grads: WeightGrads, input: Tensor) -> Tensor:  # torch's name.
     weight, bias = layer.weight, layer.bias
     if _is_transformed() or not _is_deferrable(input, weight, bias):
         return nn.functional.linear(input, weight, bias)
-    device = input.device.type
-    if torch.is_autocast_enabled(device) and _is_autocast(input):
+    if torch._C._is_any_autocast_enabled() and _is_autocast(input):
         # Cast out here, so that a second derivative finds its way back to the input.
-        input = _as_type(input, torch.get_autocast_dtype(device))
+        input = _as_type(input, torch.get_autocast_dtype(input.device.type))
     output: Tensor = _Linear.apply(input, weight, bias, weight_grads)
     return output
 
@@ -84,11 +96,7 @@ def _is_deferrable(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         type(weight) is nn.Parameter
         and weight.requires_grad
         and torch.is_grad_enabled()
-        and weight.is_floating_point()
-        and weight.layout is torch.strided
-        and weight.dim() == 2
-        and weight.numel() > 0
-        and (bias is None or (type(bias) is nn.Parameter and bias.shape == weight.shape[:1]))
+        and (bias is None or type(bias) is nn.Parameter)
         and type(inputs) in (Tensor, nn.Parameter)
         and inputs.layout is torch.strided
         and not inputs.is_nested
@@ -96,7 +104,8 @@ def _is_deferrable(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_autocast(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype is not torch.float64
+    is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return is_eligible and torch.is_autocast_enabled(tensor.device.type)
 
 
 def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -109,6 +109,7 @@ def deferring(runners: Iterable[StageRunner]) -> Iterator[None]:
     """Let the stages' linear layers defer their weight gradients, for one step."""
     with ExitStack() as stack:
         for runner in runners:
+            stack.callback(runner.weight_grads.end_step)
             if runner.defers_linear_layers:
                 stack.enter_context(deferring_linear_layers(runner.module, runner.weight_grads))
         yield
