@@ -106,7 +106,7 @@ def map_leaves(kind: type[Leaf], function: Callable[[Leaf], object], tree: Tree)
 def leaves(kind: type[Leaf], tree: Tree) -> list[Leaf]:
     if isinstance(tree, kind):
         return [tree]
-    node = Node.of(tree)
+    node = None if tree is None else Node.of(tree)
     return [leaf for child in node.children for leaf in leaves(kind, child)] if node else []
 
 

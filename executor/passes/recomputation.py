@@ -114,7 +114,7 @@ class _Copier:
         if (is_input or isinstance(value, (tuple, list, dict, deque))) and (node := Node.of(value)):
             return node.rebuild([self.copy(child, is_input) for child in node.children])
         if _is_plain_object(value) and (is_input or _is_small_state(value)):
-            twin = type(value).__new__(type(value))
+            twin = value.__new__(type(value))
             vars(twin).update(self._values(vars(value), True))
             return twin
         return value

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sized
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,15 @@ _READY = "pass lists of ready micro-batches as inputs and targets"
 
 def arrays_in(tree: Tree) -> list[Array]:
     """Return the tensors, or if there are none the NumPy arrays."""
+    if isinstance(tree, Tensor):
+        return [tree]
     return [*leaves(Tensor, tree)] or [*leaves(np.ndarray, tree)]
 
 
 def count_rows(inputs: Tree) -> int:
     """What is in a list counts last, since the list may have a tensor for each row."""
+    if isinstance(inputs, Tensor) and inputs.ndim > 0:
+        return inputs.shape[0]
     for array in (*arrays_in([*_outside_lists(inputs)]), *arrays_in(inputs)):
         if array.ndim > 0:
             return array.shape[0]
@@ -37,7 +42,7 @@ def split_rows(tree: Tree, sizes: list[int], path: str, is_root: bool = True) ->
                 f"inputs and targets are split along their first dimension, but it differs: "
                 f"{path} is {list(tree.shape)}, in a batch of {rows} rows."
             )
-        return [tree[part] for part in _slices(sizes)]
+        return [*tree.tensor_split([*accumulate(sizes[:-1])])]
     if isinstance(tree, np.ndarray) and tree.shape[:1] == (rows,):
         return [tree[part] for part in _slices(sizes)]
     if _is_block_mask(tree) and tree.shape[:-3] == (rows,):
