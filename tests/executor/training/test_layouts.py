@@ -100,6 +100,7 @@ def test_the_defaults_lower_a_presets_loss(model):
 
 
 @pytest.mark.hub
+@pytest.mark.timeout(600)
 def test_compiled_gpt2_learns_a_text_with_the_best_classic_schedule(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(inspect.getdoc(json)[:400])  # At most one batch, so one update shows.
