@@ -41,7 +41,8 @@ multiprocessing.set_forkserver_preload(
         "pipeloom.cli.run_report",
         "pipeloom.executor.profiling.quick",
         "pipeloom.executor.training.preparing",
-        "pipeloom.executor.training.sharded_files",
+        "pipeloom.executor.training.shard_reader",
+        "pipeloom.executor.training.shard_writer",
         "pytest",
     ]
 )

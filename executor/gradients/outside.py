@@ -5,6 +5,7 @@ others, such as a trained input, are a replica's own. All are held weakly, since
 leaves of its own.
 """
 
+import gc
 from collections.abc import Container, Iterable, Iterator
 from itertools import count
 from weakref import WeakValueDictionary
@@ -74,6 +75,8 @@ class OutsideLeaves:
         dp, sums = self._groups.dp, {}
         if not self._earlier and dp.size == 1:
             return {}
+        if dp.size > 1 and self._has_new_weights():
+            gc.collect()  # A layer that a forward made for itself may live on in a cycle.
         self.unshare_new_grads()
         for leaf in self._in_step.values():
             if (grad := take_grad(leaf)) is not None:
@@ -99,6 +102,10 @@ class OutsideLeaves:
             yield from [(leaf, self._earlier[key]) for key, leaf in self._in_step.items()]
             self._in_step.clear()
             self._earlier, self.without_grad = {}, []
+
+    def _has_new_weights(self) -> bool:
+        weights = self._weights.items()
+        return any(name not in self._trained and own.grad is not None for name, own in weights)
 
     def _set_aside(self, leaf: Tensor) -> bool:
         """Return whether the leaf is new to this step."""

@@ -114,7 +114,8 @@ class Gradients:
     @contextmanager
     def final_job(self, stage: int, deferred: Sequence[Deferred] | None) -> Iterator[None]:
         """Start buckets as a stage's last job fills them. `deferred` is its work, if it is a W."""
-        if self._reduction is None or not self._overlaps:
+        # A module's backward hook may use `.grad` after it is final, so a bucket must not take it.
+        if self._reduction is None or not self._overlaps or _has_backward_hook(self._stages[stage]):
             yield
             return
         mark_final = self._reduction.mark_final
@@ -181,6 +182,11 @@ class Gradients:
         is_split = bool(sharding_of(parameter)) or any(p.is_shard() for p in placements)
         dp, tp = self._groups.dp, self._groups.tp
         return (sharded or dp.position == 0) and (is_split or tp.position == 0)
+
+
+def _has_backward_hook(stage: nn.Module) -> bool:
+    hooks = nn.modules.module._global_backward_hooks
+    return bool(hooks) or any(module._backward_hooks for module in stage.modules())
 
 
 def _added_up(earlier: Tensor, added: Tensor) -> Tensor:

@@ -22,6 +22,13 @@ def test_deferred_weight_gradients_are_invisible():
     run_on_ranks(2, check_trials, _each_alone(DEFERRAL_PARTS))
 
 
+@pytest.mark.parametrize("schedule", ["1F1B", "ZBH1"])
+def test_the_reduction_over_replicas_is_invisible(schedule):
+    plan = plan_of(pp=1, dp=2, micro_batches=3, schedule=schedule)
+    trials = {part.__name__: Trial(plan, [[part]], arms_late=True) for part in DEFERRAL_PARTS}
+    run_on_ranks(2, check_trials, trials)
+
+
 def test_the_tensor_parallel_layers_defer_as_invisibly():
     names = (
         "AsksForInputGradient BackwardToSomeInputs AsksForWeightGradients Checkpointed Hooked "
