@@ -53,6 +53,7 @@ class _BuiltIn:
         self.loss_fn: LossFunction = make_loss(whole if self._is_whole else setup, self._group)
         self.count: CountFunction | None = _counted_targets
         self.dataset = run.tokens
+        self._first_tied: dict[int, nn.Parameter] = {}
         self.unrounded: dict[Tensor, Tensor] = {}
 
     def build_stage(self, index: int) -> nn.Module:
@@ -73,7 +74,18 @@ class _BuiltIn:
         for parameter in stage.parameters():
             self.unrounded[parameter] = parameter.data
             parameter.data = parameter.data.to(DTYPES[plan.setup.dtype])
+        self._share_tied(index, stage)
         return stage
+
+    def _share_tied(self, index: int, stage: nn.Module) -> None:
+        """Where one rank has both ends, as in a V, they use one weight and one optimizer state."""
+        for number, members in enumerate(self.tied):
+            for name in (name for at, name in members if at == index):
+                own = stage.get_parameter(name)
+                if (first := self._first_tied.setdefault(number, own)) is not own:
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(stage.get_submodule(owner), attribute, first)
+                    del self.unrounded[own]
 
     def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
         for stage in stages:
