@@ -1,7 +1,7 @@
 """Makes tensors on a CUDA device fake, and leaves those on the host real."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from pipeloom.executor import copies, weight_grads
 from pipeloom.executor.passes import deferring_linear, recomputation
+from pipeloom.executor.transport import Wire
+from pipeloom.simulator import InputError
 from tests.fake_cuda.gpu import gpu
 
 aten = torch.ops.aten
@@ -120,7 +122,13 @@ def _type_on_a_gpu(value):
     return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
 
 
+def _check_without_values(wire, tensor, check=Wire._check_replicated):
+    with suppress(InputError):  # Its collective runs, but "do the peers differ?" reads as 1.
+        check(wire, tensor)
+
+
 def install():
+    Wire._check_replicated = _check_without_values
     # These take their fast paths for plain tensors only, and a fake one is of a subclass.
     for module in (copies, deferring_linear, recomputation, weight_grads):
         module.type = _type_on_a_gpu
