@@ -15,7 +15,7 @@ from pipeloom.api.problems import routing_response
 from pipeloom.api.routes import dashboard, monitoring, planning, plans, runs
 from pipeloom.api.routes.inputs import check_query
 from pipeloom.api.service import Service
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 
 def create_app(service: Service) -> FastAPI:

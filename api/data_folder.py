@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.scenario import Scenario
 
 
 @dataclass(frozen=True)

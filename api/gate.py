@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pipeloom.api.guard import SAFETY_HEADERS, check_request
 from pipeloom.api.problems import ProblemError, as_problem, internal_problem, problem_response
 from pipeloom.api.service import Service
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 _log = logging.getLogger(__name__)
 

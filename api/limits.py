@@ -1,6 +1,6 @@
 """The service's own limits. Those on jobs, ranks and nesting are the simulator's."""
 
-from pipeloom.simulator.limits import MIB
+from pipeloom.simulator.base.limits import MIB
 
 MAX_BODY_BYTES = 1 * MIB
 MAX_UPLOAD_BYTES = 64 * MIB

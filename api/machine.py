@@ -7,7 +7,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from pipeloom.simulator.limits import GIB
+from pipeloom.simulator.base.limits import GIB
 
 # Ranks share cores well, since most of them wait at any moment.
 _RANKS_PER_CORE = 4

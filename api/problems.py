@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from pipeloom.simulator.errors import DiskFullError, InputError, LimitError
+from pipeloom.simulator.base.errors import DiskFullError, InputError, LimitError
 
 MEDIA_TYPE = "application/problem+json"
 TYPE_PREFIX = "urn:pipeloom:problem:"

@@ -15,7 +15,7 @@ from pipeloom.api.machine import this_machine
 from pipeloom.api.service import Service
 from pipeloom.api.settings import Settings
 from pipeloom.api.store.database import Database
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 _SHUTDOWN_S = 5
 # Longer than clients keep an idle connection, so that it never closes under a request.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 TOKEN_VARIABLE = "PIPELOOM_TOKEN"
 _SHORTEST_TOKEN = 8

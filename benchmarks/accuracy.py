@@ -15,11 +15,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pipeloom.simulator import Scenario
-from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.spec.resolver import resolve
 
 MEAN_LIMITS = {
     "korthikanti2022": 0.03,

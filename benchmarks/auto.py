@@ -17,10 +17,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from pipeloom.simulator import Scenario, compare
-from pipeloom.simulator.auto import draft_auto
-from pipeloom.simulator.memory import fits
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.engine.memory import fits
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.auto import draft_auto
+from pipeloom.simulator.spec.resolver import resolve
 
 REFERENCE_CASES = Path(__file__).parents[1] / "tests" / "data" / "auto_schedules.jsonl"
 BUDGET_S = Scenario().auto_budget_s

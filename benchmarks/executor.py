@@ -20,7 +20,7 @@ from torch.distributed import pipelining
 
 from pipeloom.executor import Pipeline
 from pipeloom.executor.launch import launch
-from pipeloom.executor.recording import Recording
+from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator import Scenario, make_plan
 
 RANKS = 2

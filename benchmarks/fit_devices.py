@@ -17,8 +17,8 @@ import numpy as np
 from accuracy import Run, read_runs
 from scipy.optimize import least_squares
 
-from pipeloom.simulator.costs.pricing import price
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.costs.prices import price
+from pipeloom.simulator.engine.scorer import score
 
 
 class Free(NamedTuple):

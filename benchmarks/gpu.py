@@ -22,7 +22,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from pipeloom.executor.launch import launch
-from pipeloom.executor.local_device import plan_for_this_machine
+from pipeloom.executor.launch.local_device import plan_for_this_machine
 from pipeloom.executor.models.names import stored_parameters
 from pipeloom.executor.profiling.profiler import profile
 from pipeloom.executor.training.batches import read_batch

@@ -12,16 +12,16 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from pipeloom.executor.local_device import plan_for_this_machine
+from pipeloom.executor.launch.local_device import plan_for_this_machine
 from pipeloom.executor.profiling.profiler import profile
 from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.running import execute
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.analysis import analyze
-from pipeloom.simulator.costs.device import device_to_dict
-from pipeloom.simulator.files.text import read_text
+from pipeloom.simulator.base.text import read_text
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.spec.device import device_to_dict
 
 SLEEPS = {"forward_ms": 10, "backward_input_ms": 10, "backward_weight_ms": 10, "p2p_ms": 2}
 MODEL = {"layers": 8, "hidden": 256, "heads": 4, "vocab": 2048}

@@ -14,8 +14,8 @@ from statistics import median
 from torch.distributed.pipelining import schedules as torch_schedules
 
 from pipeloom.simulator import Plan, Scenario, make_plan, simulate
-from pipeloom.simulator.planner import draft_of
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.planner import draft_of
 
 PP, MICRO_BATCHES, ROUNDS = 16, 256, 9
 

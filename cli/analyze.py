@@ -11,8 +11,8 @@ from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.simulator.analysis import Analysis, analyze
-from pipeloom.simulator.files.storing import write_document
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.storage import write_document
+from pipeloom.simulator.base.wording import duration
 
 _COLUMNS = {
     "forward_ms": "Forward",

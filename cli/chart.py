@@ -6,8 +6,8 @@ from statistics import median
 
 from rich.text import Text
 
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan, Timeline
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan, Timeline
 
 # Okabe and Ito's colour-blind-safe palette, with a second shade for every other micro-batch.
 _COLOURS = {

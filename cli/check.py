@@ -7,14 +7,14 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag
 from pipeloom.cli.output import print_json, say
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Plan, Scenario, make_plan
-from pipeloom.simulator.actions import parse_action
-from pipeloom.simulator.checker import check_plan, check_transfers
-from pipeloom.simulator.files.schema import input_errors
-from pipeloom.simulator.formats.torch_csv import is_csv_name, jobs_in, read_csv_actions
-from pipeloom.simulator.job_checks import check_jobs
-from pipeloom.simulator.planner import draft_of
+from pipeloom.simulator.base.schema import input_errors
+from pipeloom.simulator.plan.actions import parse_action
+from pipeloom.simulator.plan.checker import check_plan, check_transfers
+from pipeloom.simulator.planning.planner import draft_of
+from pipeloom.simulator.schedules.job_checks import check_jobs
+from pipeloom.simulator.schedules.torch_csv import is_csv_name, jobs_in, read_csv_actions
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Check that a plan has every job and cannot deadlock, even if every send blocks."""
     with input_errors(str(file)):
-        plan = _plan_of_csv(file) if is_csv_name(file.name) else Source(file, {}).plan()
+        plan = _plan_of_csv(file) if is_csv_name(file.name) else ScenarioInput(file, {}).plan()
         check_plan(plan)
         draft_of(plan)  # Pricing checks the overlap cuts against their op lists.
     setup, jobs = plan.setup, sum(map(len, plan.jobs))

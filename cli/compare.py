@@ -15,21 +15,21 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, log, say
 from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.results import heading, results_table, say_notes
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Comparison, Scenario, compare
-from pipeloom.simulator.collector import collector_paused
-from pipeloom.simulator.files.storing import write_atomically
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.schedules import AUTO
+from pipeloom.simulator.spec.resolver import resolve
 
 _CHARTS = 3
 _QUICK_PASSES = 4_096  # Stages × micro-batches.
 
 
 @takes_scenario()
-@collector_paused()
+@gc_paused()
 def command(
-    source: Source,
+    source: ScenarioInput,
     schedules: Annotated[
         str | None,
         typer.Option(metavar="A,B", help="Default: every named schedule, and the scenario's own."),

@@ -42,7 +42,7 @@ def command(
     for flag, value in (("seconds", seconds), ("timeout", timeout)):
         if not 1 <= value <= _LONGEST_S:
             raise InputError(f"--{flag} should be from 1 to {_LONGEST_S}; it is {value:g}.", flag)
-    from pipeloom.executor.doctor.diagnosing import diagnose
+    from pipeloom.executor.doctor.command import diagnose
     from pipeloom.executor.doctor.report import Options
 
     parts = tuple(part.value for part in Part if part in (only or Part))

@@ -9,9 +9,9 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Export, simulate_inference
-from pipeloom.simulator.files.storing import write_atomically
+from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 
@@ -23,7 +23,7 @@ OutputOption = Annotated[
 
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
 def command(
-    source: Source, to: TargetOption, output: OutputOption = None, as_json: JsonFlag = False
+    source: ScenarioInput, to: TargetOption, output: OutputOption = None, as_json: JsonFlag = False
 ) -> None:
     """Write a plan for torch, Megatron, Paddle, Slurm or Perfetto."""
     target = find_target(to).name

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeloom.cli.source import Source
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import parse_yaml
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.cli.scenario_input import ScenarioInput
+from pipeloom.simulator.base.documents import parse_yaml
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.scenario import Scenario
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document to stdout.")]
 
@@ -26,14 +26,14 @@ def takes_scenario(
     file_help: str = "A scenario: YAML, JSON, TOML or a Megatron script. Flags override it.",
     keys: tuple[str, ...] = tuple(Scenario.model_fields),
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Decorate a command whose first parameter is a `Source`. `keys` become flags."""
+    """Decorate a command whose first parameter is a `ScenarioInput`. `keys` become flags."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_source(file: Path | None, **options: Any) -> None:
             typed = {key: options.pop(key) for key in keys}
             flags = {key: _parse(key, text) for key, text in typed.items() if text is not None}
-            command(Source(file, flags), **options)
+            command(ScenarioInput(file, flags), **options)
 
         _, *own = inspect.signature(command).parameters.values()
         file = _parameter("file", Annotated[Path | None, typer.Argument(help=file_help)])

@@ -11,10 +11,10 @@ import typer
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import log, print_json
 from pipeloom.cli.prompts import Transcript, read_prompts
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.cli.streams import copy_of_stdout
 from pipeloom.simulator import InputError, Plan
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
 
 if TYPE_CHECKING:
     from pipeloom.executor.inference.command import Prepared
@@ -43,7 +43,7 @@ def _option(panel: str, help_text: str, *names: str) -> Any:
 
 @takes_scenario("A scenario file or a saved plan, for its model and layout.", _KEYS)
 def command(
-    source: Source,
+    source: ScenarioInput,
     prompt: Annotated[list[str] | None, _option(_TEXT, "A prompt. Repeat it for more.")] = None,
     prompts_file: Annotated[
         Path | None, _option(_TEXT, "One prompt a line, or a .json or .jsonl file.")

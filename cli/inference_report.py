@@ -6,7 +6,7 @@ from pipeloom.cli.chart import timeline_chart
 from pipeloom.cli.output import console, say, table
 from pipeloom.cli.results import heading, say_notes
 from pipeloom.simulator import InferenceResult
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.base.wording import duration, memory, percent
 
 
 def print_inference(result: InferenceResult) -> None:

@@ -12,7 +12,7 @@ import typer
 
 from pipeloom.cli.flags import fold_boolean_values
 from pipeloom.cli.streams import discard_output, print_last, reporting_full_disk
-from pipeloom.simulator.errors import InputError, LimitError, RunError
+from pipeloom.simulator.base.errors import InputError, LimitError, RunError
 
 # Each is a module of this package with a function named `command`.
 COMMANDS = (

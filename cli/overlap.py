@@ -7,17 +7,22 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import InputError
-from pipeloom.simulator.overlap.lists import OpsFile, read_ops_file
-from pipeloom.simulator.overlap.paddle import WINDOW_US
-from pipeloom.simulator.overlap.report import OverlapReport, cut_lists, overlap_report, policy_named
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.planning.overlap.lists import OpsFile, read_ops_file
+from pipeloom.simulator.planning.overlap.paddle import WINDOW_US
+from pipeloom.simulator.results.overlap_report import (
+    OverlapReport,
+    cut_lists,
+    overlap_report,
+    policy_named,
+)
 
 
 @takes_scenario("A scenario with a model, or an ops file.")
 def command(
-    source: Source,
+    source: ScenarioInput,
     policy: Annotated[str, typer.Option(help="paddle, best or none.")] = "best",
     window_us: Annotated[
         float | None,

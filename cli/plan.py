@@ -8,16 +8,16 @@ import typer
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import print_json, say
 from pipeloom.cli.results import say_notes
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import make_plan, save_plan, simulate
-from pipeloom.simulator.plan_file import plan_to_dict
-from pipeloom.simulator.verdict import shortfall
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.plan.plan_file import plan_to_dict
+from pipeloom.simulator.results.verdict import shortfall
 
 
 @takes_scenario()
 def command(
-    source: Source,
+    source: ScenarioInput,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where to save it. Default: stdout.")
     ] = None,

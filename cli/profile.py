@@ -7,14 +7,14 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, log, print_json, say, table
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.costs.device import device_to_dict, load_device
+from pipeloom.simulator.base.storage import check_writable_format, write_document
+from pipeloom.simulator.base.text import read_text
+from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.costs.link_fit import link_constants, with_constants
-from pipeloom.simulator.files.storing import check_writable_format, write_document
-from pipeloom.simulator.files.text import read_text
 from pipeloom.simulator.formats.nccl_tests import parse_nccl_tests
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.spec.device import device_to_dict, load_device
 
 if TYPE_CHECKING:
     from pipeloom.executor.profiling.profiler import Profile
@@ -24,7 +24,7 @@ _LONGEST_S = 3600
 
 @takes_scenario()
 def command(
-    source: Source,
+    source: ScenarioInput,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The device file to write: JSON or YAML.")
     ] = None,
@@ -71,7 +71,7 @@ def _links(files: list[Path]) -> dict[str, float]:
 
 
 def _measure(scenario: Scenario, seconds: float) -> "Profile":
-    from pipeloom.executor.local_device import plan_for_this_machine
+    from pipeloom.executor.launch.local_device import plan_for_this_machine
     from pipeloom.executor.profiling.profiler import profile
 
     # The job order has no bearing on an op's time, so none is searched for.

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.files.documents import parse_json
-from pipeloom.simulator.files.text import read_text
-from pipeloom.simulator.limits import MAX_PROMPT_LINES
+from pipeloom.simulator.base.documents import parse_json
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_PROMPT_LINES
+from pipeloom.simulator.base.text import read_text
 
 _UNFINISHED_CHARACTER = "\ufffd"
 

@@ -6,8 +6,8 @@ from rich.table import Table
 
 from pipeloom.cli.output import say, table
 from pipeloom.simulator import Result
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.spec.setup import Setup
 
 
 def heading(setup: Setup, tokens: str | None = None) -> str:

@@ -8,9 +8,9 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import log, print_json
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Plan
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.spec.resolver import resolve
 
 
 def _option(panel: str, help_text: str, *names: str, metavar: str | None = None) -> Any:
@@ -24,7 +24,7 @@ _RUN, _OPTIMIZER, _FILES = "Run", "Optimizer", "Saving"
 
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
 def command(
-    source: Source,
+    source: ScenarioInput,
     steps: Annotated[int | None, _option(_RUN, "The step to reach. Default: 10.")] = None,
     data: Annotated[
         Path | None,

@@ -12,10 +12,10 @@ from rich.table import Table
 from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.output import console, say, table
 from pipeloom.cli.results import heading, say_notes
-from pipeloom.executor.local_device import is_cpu
+from pipeloom.executor.launch.local_device import is_cpu
 from pipeloom.executor.training.run import Metrics, Run, Started
 from pipeloom.executor.training.running import Summary
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.base.wording import duration, memory, percent
 
 _VERBS = {"training": "Training", "evaluation": "Evaluating", "rehearsal": "Rehearsing"}
 

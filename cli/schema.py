@@ -8,7 +8,7 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag
 from pipeloom.simulator import Scenario
-from pipeloom.simulator.files.storing import write_json
+from pipeloom.simulator.base.storage import write_json
 
 
 def command(

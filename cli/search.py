@@ -12,13 +12,13 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.results import say_notes
-from pipeloom.cli.source import Source
-from pipeloom.simulator.collector import collector_paused
+from pipeloom.cli.scenario_input import ScenarioInput
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching import Progress, Search, search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.spec.setup import Setup
 
 _CHOSEN_KEYS = (
     *("tp", "pp", "dp", "schedule", "virtual_stages", "micro_batch_size", "layer_split"),
@@ -28,9 +28,9 @@ _CHOSEN_KEYS = (
 
 
 @takes_scenario("A scenario file. Its keys, and those given as flags, stay fixed.")
-@collector_paused()
+@gc_paused()
 def command(
-    source: Source,
+    source: ScenarioInput,
     gpus: Annotated[
         int | None, typer.Option(help="How many GPUs to use. Default: tp × pp × dp.")
     ] = None,
@@ -119,7 +119,7 @@ def _settings(setup: Setup) -> list[str]:
     return [words[key] for key in setup.changed(list(words))]
 
 
-def _plan_command(source: Source, setup: Setup) -> str:
+def _plan_command(source: ScenarioInput, setup: Setup) -> str:
     """Return the command that plans `setup`: the user's own file and flags, and what was chosen."""
     given = source.scenario()
     keys = {key: given.to_dict()[key] for key in source.flags}

@@ -13,12 +13,12 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.inference_report import print_inference
 from pipeloom.cli.output import console, print_json, say
 from pipeloom.cli.results import breakdown_table, heading, results_table, say_notes
-from pipeloom.cli.source import Source
+from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Plan, Result, simulate, simulate_inference
-from pipeloom.simulator.files.storing import write_atomically
-from pipeloom.simulator.timeline_file import timeline_to_dict
-from pipeloom.simulator.verdict import verdict_on
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.base.storage import write_atomically
+from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.engine.timeline_file import timeline_to_dict
+from pipeloom.simulator.results.verdict import verdict_on
 
 TimelineOption = Annotated[
     Path | None, typer.Option(help="Also write the timeline as JSON.", metavar="FILE")
@@ -26,7 +26,9 @@ TimelineOption = Annotated[
 
 
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
-def command(source: Source, timeline: TimelineOption = None, as_json: JsonFlag = False) -> None:
+def command(
+    source: ScenarioInput, timeline: TimelineOption = None, as_json: JsonFlag = False
+) -> None:
     """Predict a training step, or a generation: its time, its bubble and its memory."""
     result = simulate_inference(source.scenario()) if source.is_inference else _simulate(source)
     if timeline is not None:
@@ -39,7 +41,7 @@ def command(source: Source, timeline: TimelineOption = None, as_json: JsonFlag =
         print_inference(result)
 
 
-def _simulate(source: Source) -> Result:
+def _simulate(source: ScenarioInput) -> Result:
     return simulate(source.plan() if isinstance(source.content, Plan) else source.scenario())
 
 

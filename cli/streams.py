@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from pipeloom.simulator.errors import DiskFullError
-from pipeloom.simulator.files.storing import disk_full_error
+from pipeloom.simulator.base.errors import DiskFullError
+from pipeloom.simulator.base.storage import disk_full_error
 
 
 class _NamedStream:

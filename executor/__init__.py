@@ -4,7 +4,7 @@ The names exported here are the public interface. The modules behind them are no
 """
 
 from pipeloom.executor.inference import Generation, InferencePipeline, KeyValueCache
-from pipeloom.executor.parallel import (
+from pipeloom.executor.parallel.tensor import (
     ColumnParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
@@ -13,7 +13,7 @@ from pipeloom.executor.parallel import (
     sum_replicated_gradients,
     vocab_parallel_cross_entropy,
 )
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.runtime.pipeline import Pipeline
 
 __all__ = [
     "ColumnParallelLinear",

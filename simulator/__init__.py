@@ -6,15 +6,15 @@ The names exported here are the public interface. The modules behind them are no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pipeloom.simulator.comparison import Comparison, compare
-from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.plan_file import load_plan, save_plan
-from pipeloom.simulator.planner import make_plan
-from pipeloom.simulator.result import Result, simulate
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.scenario_file import load_scenario
-from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.engine.timeline import Timeline
+from pipeloom.simulator.formats.scenario_file import load_scenario
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.plan.plan_file import load_plan, save_plan
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.results.comparison import Comparison, compare
+from pipeloom.simulator.results.result import Result, simulate
+from pipeloom.simulator.spec.scenario import Scenario
 
 if TYPE_CHECKING:
     from pipeloom.simulator.analysis import Analysis, analyze

@@ -3,10 +3,10 @@
 import random
 
 from pipeloom.simulator import Scenario
-from pipeloom.simulator.drafting import draft_jobs
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.lowering import lower
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.planning.drafts import draft_jobs
+from pipeloom.simulator.planning.lowering import lower
+from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.spec.resolver import resolve
 
 
 def random_jobs(rng, placement, micro_batches):

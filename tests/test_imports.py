@@ -2,17 +2,28 @@ import ast
 import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.paths import ROOT, TESTS
+
 MAY_IMPORT = {
     "simulator": set(),
     "executor": {"simulator"},
     "web": {"simulator"},
     "api": {"simulator", "web"},
     "cli": {"simulator", "executor", "web", "api"},
+}
+# Lowest first. A folder imports only earlier layers; those of one layer stand side by side.
+LAYERS = {
+    "simulator": (
+        *("base", "schedules", "spec", "costs", "plan", "engine", "planning", "results"),
+        "formats searching analysis inference",
+    ),
+    "executor": (
+        *("base", "autograd comm", "parallel", "runtime", "models launch", "training"),
+        *("inference profiling", "doctor"),
+    ),
 }
 HEAVY = {"torch", "plotly", "fastapi", "ortools", "numpy", "huggingface_hub"}
 
@@ -40,6 +51,24 @@ def test_imports_run_one_way(part):
     libraries = {name[0] for name in modules}
     assert ("torch" in libraries) == (part == "executor")
     assert ("fastapi" in libraries) == (part == "api")
+
+
+@pytest.mark.parametrize("part", LAYERS)
+def test_a_folder_imports_only_the_layers_below_it(part):
+    level = {name: index for index, layer in enumerate(LAYERS[part]) for name in layer.split()}
+    at_top = {path.relative_to(ROOT / part).parts[0] for path in (ROOT / part).rglob("*.py")}
+    assert at_top - {"__init__.py", "__main__.py"} == set(level)
+    for folder in level:
+        own = (name for name in imported_by(f"{part}/{folder}") if name[:2] == ["pipeloom", part])
+        others = {name[2] for name in own} - {folder}
+        assert others <= {name for name in level if level[name] < level[folder]}, folder
+
+
+@pytest.mark.parametrize("part", LAYERS)
+def test_the_tests_mirror_the_layers(part):
+    folders = " ".join(LAYERS[part]).split()
+    tested = {path.parent.relative_to(TESTS / part) for path in (TESTS / part).rglob("test_*.py")}
+    assert {str(path).split("/")[0] for path in tested} - {"fake_cuda"} <= set(folders)
 
 
 @pytest.mark.parametrize("arguments", [["simulate", "--model", "tiny", "--pp", "2"], ["--help"]])

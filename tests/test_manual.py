@@ -11,8 +11,8 @@ import pytest
 
 from pipeloom.simulator import Scenario
 from tests.executor.launch.commands import command
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNERS = {"bash": ["bash", "-euo", "pipefail"], "python": [sys.executable]}
 BLOCK = re.compile(r"(<!-- fragment -->\n)?^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from copy import copy
 from string import Template
 
-from pipeloom.simulator.comparison import Comparison
+from pipeloom.simulator.results.comparison import Comparison
 from pipeloom.web.assets import STATIC_DIR, plotly_path
 from pipeloom.web.figures.timeline import MAX_JOBS_DRAWN
 from pipeloom.web.views.compare import comparison_summary, result_chart, shown_by_default

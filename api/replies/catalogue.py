@@ -3,8 +3,8 @@
 from typing import Literal
 
 from pipeloom.api.replies import Reply
-from pipeloom.simulator.models.spec import InlineModel, Model
-from pipeloom.simulator.scenario import DType
+from pipeloom.simulator.spec.models.model import InlineModel, Model
+from pipeloom.simulator.spec.scenario import DType
 
 
 class Health(Reply):

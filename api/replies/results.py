@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from pipeloom.api.replies import Reply
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Scenario
 
 
 class Remedy(Reply):

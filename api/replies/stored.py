@@ -7,7 +7,7 @@ from pipeloom.api.replies import Reply
 from pipeloom.api.replies.results import Prediction
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.runs import Status
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Scenario
 
 
 class StoredPlan(Prediction):

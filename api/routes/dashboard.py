@@ -11,7 +11,7 @@ from pipeloom.api.routes.inputs import Document, TheService, WindowQuery, confin
 from pipeloom.api.routes.runs import check_measured
 from pipeloom.api.routes.work import Work
 from pipeloom.api.workers import tasks
-from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.web.assets import STATIC_DIR, plotly_path
 

@@ -12,11 +12,11 @@ from pipeloom.api.problems import ProblemError
 from pipeloom.api.service import Service
 from pipeloom.api.store.database import Paging
 from pipeloom.api.workers.tasks import Window
-from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.files.documents import parse_json
-from pipeloom.simulator.files.text import decode
-from pipeloom.simulator.limits import MAX_AMOUNT, MIB
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.documents import parse_json
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.limits import MAX_AMOUNT, MIB
+from pipeloom.simulator.base.text import decode
+from pipeloom.simulator.spec.scenario import Scenario
 
 _SOURCE = "the body"
 

@@ -19,16 +19,16 @@ from pipeloom.api.replies.results import (
 from pipeloom.api.routes.inputs import Document, ScenarioBody, TheService, WindowQuery, read_body
 from pipeloom.api.routes.work import Work, file_reply
 from pipeloom.api.workers import tasks
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.formats.frameworks import FRAMEWORKS
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.limits import MAX_AMOUNT, MAX_GPUS
+from pipeloom.simulator.engine.timeline_file import TimelineDocument
 from pipeloom.simulator.formats.targets import TARGETS
-from pipeloom.simulator.limits import MAX_AMOUNT, MAX_GPUS
-from pipeloom.simulator.overlap.paddle import WINDOW_US
-from pipeloom.simulator.overlap.report import POLICIES, policy_named
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.planning.overlap.paddle import WINDOW_US
+from pipeloom.simulator.results.overlap_report import POLICIES, policy_named
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.searching import MAX_TOP
-from pipeloom.simulator.timeline_file import TimelineDocument
+from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.scenario import Scenario
 
 router = APIRouter(prefix="/v1", tags=["planning"])
 

@@ -8,7 +8,7 @@ from pipeloom.api.routes.inputs import PagingQuery, ScenarioBody, TheService, Wi
 from pipeloom.api.routes.planning import SCENARIO_BODY, Target
 from pipeloom.api.routes.work import Work, file_reply, json_reply
 from pipeloom.api.workers import tasks
-from pipeloom.simulator.timeline_file import TimelineDocument
+from pipeloom.simulator.engine.timeline_file import TimelineDocument
 
 router = APIRouter(prefix="/v1/plans", tags=["plans"])
 

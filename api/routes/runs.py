@@ -19,8 +19,8 @@ from pipeloom.api.runs.execution import LOG
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.runs import Run, Status
 from pipeloom.api.workers import tasks
-from pipeloom.simulator.run_folder import RunFolder
-from pipeloom.simulator.timeline_file import TimelineDocument
+from pipeloom.simulator.engine.timeline_file import TimelineDocument
+from pipeloom.simulator.results.run_folder import RunFolder
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 

@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 from pipeloom.api.routes.inputs import TheService
 from pipeloom.api.workers.lane import Lane
 from pipeloom.api.workers.tasks import Download, encode
-from pipeloom.simulator.errors import LimitError
-from pipeloom.simulator.limits import MAX_JOBS, MIB
-from pipeloom.simulator.models.lookup import is_hub_id
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.errors import LimitError
+from pipeloom.simulator.base.limits import MAX_JOBS, MIB
 from pipeloom.simulator.schedules import AUTO
+from pipeloom.simulator.spec.models.lookup import is_hub_id
+from pipeloom.simulator.spec.scenario import Scenario
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import PlanSummary
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 CPU = "cpu"
 _USUAL_GPUS_PER_NODE = 8

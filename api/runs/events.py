@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncIterator
 
 from pipeloom.api.store.runs import Runs
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
 
 LAST_ID = "end"
 _POLL_S = 0.1

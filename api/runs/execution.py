@@ -18,10 +18,10 @@ from pipeloom.api.data_folder import DataFolder
 from pipeloom.api.runs.admission import CPU
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.runs import Ending
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.storing import write_atomically, writing
-from pipeloom.simulator.limits import KIB
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.limits import KIB
+from pipeloom.simulator.base.storage import write_atomically, writing
+from pipeloom.simulator.results.run_folder import RunFolder
 
 LOG = "log.txt"
 _PLAN = "submitted-plan.json"

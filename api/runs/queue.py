@@ -16,9 +16,9 @@ from pipeloom.api.runs.execution import Execution, input_paths, wait_until_gone
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Ending, Run, Runs
-from pipeloom.simulator.errors import DiskFullError, InputError
-from pipeloom.simulator.run_folder import RunFolder
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.errors import DiskFullError, InputError
+from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.scenario import Scenario
 
 _RETRY_S = 1.0
 _CANCELLED = Ending("cancelled")

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeloom.api.limits import MAX_STEPS
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import AS_NUMBER, AS_WORD, Amount, Schema
-from pipeloom.simulator.scenario import Name
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
+from pipeloom.simulator.spec.scenario import Name
 
 Id = Annotated[str, Field(min_length=1, max_length=64)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS), AS_NUMBER]

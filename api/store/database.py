@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.store.integrity import error_code, find_damage, is_damage, open_unchanged
-from pipeloom.simulator.errors import DiskFullError, InputError
+from pipeloom.simulator.base.errors import DiskFullError, InputError
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from pipeloom.api.children import kill_own_group
 from pipeloom.api.machine import memory_bytes
 from pipeloom.api.workers import tasks  # noqa: F401 - Loaded before any task's clock starts.
 from pipeloom.api.workers.protocol import LENGTH, Outcome, frame
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.limits import GIB, KIB
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import GIB, KIB
 
 _RETIRING_BYTES = 1 * GIB
 _SMALLEST_CEILING_BYTES = 4 * GIB

@@ -23,23 +23,23 @@ from pipeloom.simulator import (
     simulate_inference,
 )
 from pipeloom.simulator.analysis import analyze_uploads
-from pipeloom.simulator.costs.device import device_names, load_device
-from pipeloom.simulator.errors import InputError, LimitError, suggest
+from pipeloom.simulator.base.errors import InputError, LimitError, suggest
+from pipeloom.simulator.engine.timeline_file import timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
-from pipeloom.simulator.models.hf_config import model_from_config
-from pipeloom.simulator.models.parameters import parameter_count
-from pipeloom.simulator.models.presets import preset_model, preset_names
-from pipeloom.simulator.overlap.report import overlap_report
-from pipeloom.simulator.plan_file import plan_from_dict, plan_to_dict
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.result import simulate_draft
-from pipeloom.simulator.run_folder import RunFolder, is_run_folder
+from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
+from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.overlap_report import overlap_report
+from pipeloom.simulator.results.result import simulate_draft
+from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.searching import search
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.timeline_file import timeline_to_dict
+from pipeloom.simulator.spec.device import device_names, load_device
+from pipeloom.simulator.spec.models.hf_config import model_from_config
+from pipeloom.simulator.spec.models.parameters import parameter_count
+from pipeloom.simulator.spec.models.presets import preset_model, preset_names
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.setup import Setup
 
 Source = Scenario | bytes  # The bytes are a stored plan's file.
 Side = Literal["measured", "predicted"]

@@ -3,7 +3,7 @@
 from email import message_from_bytes
 
 from pipeloom.api.limits import MAX_UPLOADED_FILES
-from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.base.errors import InputError, LimitError
 
 
 def files_in(content_type: str, body: bytes) -> dict[str, bytes]:

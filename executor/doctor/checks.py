@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.doctor.cluster import Cluster, RankInfo
 from pipeloom.executor.doctor.environment import check_backend, check_versions
 from pipeloom.executor.doctor.gradients import check_gradients
@@ -14,7 +14,7 @@ from pipeloom.executor.doctor.plans import gradient_scenarios
 from pipeloom.executor.doctor.report import Check, Options, not_judged
 from pipeloom.executor.doctor.step import check_step
 from pipeloom.executor.launch import World
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 _GRADIENTS_SHARE = 0.75  # Of the time. The rest is kept for the checks that follow them.
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.launch import World
-from pipeloom.executor.local_device import local_device
+from pipeloom.executor.launch.local_device import local_device
 
 _PROBE_S = 0.15
 _LEAST_CPU_SHARE = 0.8

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pipeloom.executor.clocks import has_one_work_queue
+from pipeloom.executor.base.clocks import has_one_work_queue
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.report import Check, failed, listing, passed
 

@@ -3,8 +3,8 @@
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.plans import describe, trainer_of
 from pipeloom.executor.doctor.report import Check, failed, passed
-from pipeloom.simulator.planner import make_plan
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.spec.scenario import Scenario
 
 
 def check_gradients(cluster: Cluster, name: str, scenario: Scenario) -> Check:

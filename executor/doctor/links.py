@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.pairs import Pair, Partner, pairs_by_tier, rounds_of
 from pipeloom.executor.doctor.report import Check, failed, listing, not_judged, passed
-from pipeloom.simulator.costs.device import load_device
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.spec.device import load_device
 
 _MIB = 1 << 20
 _SLOW_FACTOR = {"nccl": 1.7, "gloo": 3.0}  # gloo's times also depend on where its threads run.

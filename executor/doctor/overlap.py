@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.base.trees import layout_of
+from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.pairs import Pair, Partner, pairs_by_tier
 from pipeloom.executor.doctor.report import Check, failed, not_judged, passed
-from pipeloom.executor.groups import Groups
 from pipeloom.executor.launch import World
-from pipeloom.executor.recording import Recording
-from pipeloom.executor.transport import Incoming, Outgoing, Transport
-from pipeloom.executor.trees import layout_of
-from pipeloom.simulator.wording import duration
+from pipeloom.executor.runtime.recording import Recording
+from pipeloom.simulator.base.wording import duration
 
 # A serialised transfer hides none of its time. One that overlaps still slows the compute.
 _LEAST_HIDDEN = 1 / 3

@@ -8,8 +8,8 @@ from pipeloom.executor.training.run import Run
 from pipeloom.executor.training.settings import Progress, Settings
 from pipeloom.executor.training.tokens import SeededTokens
 from pipeloom.executor.training.trainer import Trainer
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.scenario import Scenario
 
 _MOST_PP, _MOST_TP = 16, 8
 _DEEP_PP = 4  # Has middle ranks. Deeper pipelines cost time and show nothing new.

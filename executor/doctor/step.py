@@ -3,17 +3,17 @@
 from dataclasses import replace
 from statistics import median
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.doctor.cluster import Cluster
 from pipeloom.executor.doctor.plans import describe, step_scenario, trainer_of
 from pipeloom.executor.doctor.report import Check, failed, not_judged, passed
-from pipeloom.executor.profiling.measuring import QUICK_S, measure
+from pipeloom.executor.profiling.measurements import QUICK_S, measure
 from pipeloom.executor.profiling.miniature import miniature_of
 from pipeloom.executor.profiling.tables import measured_device, op_times
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.planner import make_plan
-from pipeloom.simulator.result import simulate
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.results.result import simulate
 
 # Far above a quick profile's own error, so that only a fault of the machine reaches it.
 _MOST_FACTOR_ON_GPUS, _MOST_FACTOR_ON_CPUS = 1.5, 2.0

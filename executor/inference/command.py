@@ -12,26 +12,31 @@ from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stages import find_run_checkpoint
 from pipeloom.executor.launch import World, launch, torchrun_rank
+from pipeloom.executor.launch.local_device import (
+    check_memory,
+    is_cpu,
+    local_device,
+    plan_for_this_machine,
+)
 from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
-from pipeloom.executor.local_device import check_memory, is_cpu, local_device, plan_for_this_machine
 from pipeloom.executor.models import Tokenizer, check_weights, find_tokenizer
-from pipeloom.executor.models.source import runnable_model
+from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.models.tokenizer import BYTES
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import AS_NUMBER, Count, Schema
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import AS_NUMBER, Count, Schema
 from pipeloom.simulator.inference.costs import rank_memory
-from pipeloom.simulator.inference.planning import (
+from pipeloom.simulator.inference.stages import (
     TRAINING_KEYS,
     changed_training_keys,
     plan_inference,
     resolve_inference,
 )
-from pipeloom.simulator.models.lookup import model_origin
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.run_folder import RunFolder, is_run_folder
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.setup import DEFAULT_SEQ_LEN, Setup
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
+from pipeloom.simulator.spec.models.lookup import model_origin
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import DEFAULT_SEQ_LEN, Setup
 
 _NEW_TOKENS = 64
 _LARGEST_DEFAULT_SIZE = 16

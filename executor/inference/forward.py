@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pipeloom.executor.inference.stream import Pass, Stream
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.model import Model
 
 
 class KeyValueCache:

@@ -10,26 +10,26 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from pipeloom.executor.agreement import check_same_plan
-from pipeloom.executor.collectives import gather_objects
-from pipeloom.executor.faults import Activity
-from pipeloom.executor.groups import Groups
+from pipeloom.executor.comm.agreement import check_same_plan
+from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.comm.faults import Activity
+from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
 from pipeloom.executor.inference.decoding import Rules, decode
 from pipeloom.executor.inference.forward import KeyValueCache, check_step, cut_batch, forward_step
 from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stages import build_stages, find_run_checkpoint
 from pipeloom.executor.inference.stream import Stream
-from pipeloom.executor.local_device import local_device
-from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
+from pipeloom.executor.launch.local_device import local_device
 from pipeloom.executor.models import Tokenizer, find_tokenizer
-from pipeloom.executor.models.source import runnable_model
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.text import StrPath
-from pipeloom.simulator.inference.planning import plan_inference, resolve_inference
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.planner import make_plan
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.inference.stages import plan_inference, resolve_inference
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.spec.scenario import Scenario
 
 
 class Generation(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pipeloom.executor.models import Tokenizer
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.model import Model
 
 
 def encode_prompts(prompts: Sequence[str | Sequence[int]], tokenizer: Tokenizer) -> list[list[int]]:

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from pipeloom.simulator.files.schema import AS_NUMBER, Amount, Count, Schema
+from pipeloom.simulator.base.schema import AS_NUMBER, Amount, Count, Schema
 
 
 class Sampling(Schema):

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from pipeloom.executor.models import TransformerStage
-from pipeloom.executor.models.building import build_part
-from pipeloom.executor.parallel.peers import Group
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.text import StrPath
-from pipeloom.simulator.plan import Plan
+from pipeloom.executor.models.builder import build_part
+from pipeloom.executor.parallel.tensor.peers import Group
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.plan.plan import Plan
 
 if TYPE_CHECKING:
     from pipeloom.executor.training.checkpoint import Checkpoint

@@ -16,12 +16,12 @@ from itertools import count, pairwise
 import torch
 from torch import Tensor
 
-from pipeloom.executor.faults import Activity, naming_faults
-from pipeloom.executor.groups import Groups
+from pipeloom.executor.base.trees import TensorSpec
+from pipeloom.executor.comm.faults import Activity, naming_faults
+from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport, Wire
 from pipeloom.executor.models import Cache, TransformerStage
-from pipeloom.executor.transport import Incoming, Outgoing, Transport, Wire
-from pipeloom.executor.trees import TensorSpec
-from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.plan.plan import Plan
 
 
 @dataclass(eq=False)

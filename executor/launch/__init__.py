@@ -12,7 +12,7 @@ from pipeloom.executor.launch.own_ranks import start_ranks
 from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S, Mesh, Task
 from pipeloom.executor.launch.torchrun import join_torchrun, torchrun_rank
 from pipeloom.executor.launch.world import World
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
 
 __all__ = ["World", "launch", "torchrun_rank"]
 

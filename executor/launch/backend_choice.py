@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 BACKEND_VARIABLE = "PIPELOOM_BACKEND"
 

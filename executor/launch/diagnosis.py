@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from pipeloom.executor.faults import backend_text, is_backend_error
+from pipeloom.executor.comm.faults import backend_text, is_backend_error
 from pipeloom.executor.launch.line import Failed
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import Status
-from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.files.storing import disk_full_error
+from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.storage import disk_full_error
 
 Statuses = Mapping[int, Status]
 

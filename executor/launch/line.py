@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pipeloom.executor.launch.world import Status
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
 
 LOOPBACK = "127.0.0.1"
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
+from pipeloom.executor.comm.mesh import Backend
+from pipeloom.executor.comm.network import GLOO_INTERFACE, address_towards_master, choose_interface
 from pipeloom.executor.launch.backend_choice import (
     RankReport,
     choose_backend,
@@ -18,8 +20,6 @@ from pipeloom.executor.launch.backend_choice import (
     report_of,
 )
 from pipeloom.executor.launch.task import Task
-from pipeloom.executor.mesh import Backend
-from pipeloom.executor.network import GLOO_INTERFACE, address_towards_master, choose_interface
 
 
 class Seat(NamedTuple):

@@ -22,7 +22,7 @@ from pipeloom.executor.launch.line import LOOPBACK, Address, Listener, listen
 from pipeloom.executor.launch.rank import run_rank
 from pipeloom.executor.launch.supervisor import Supervisor
 from pipeloom.executor.launch.task import Task
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 _MOST_RANKS_PER_CORE = 32
 _PR_SET_PDEATHSIG = 1

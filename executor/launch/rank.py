@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import Store
 
+from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.launch import diagnosis
 from pipeloom.executor.launch.line import Address, Done, Event, Hello, Line, Process, Verdict
 from pipeloom.executor.launch.machine import Seat, join_process_group
 from pipeloom.executor.launch.supervisor import AwakeClock
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import World
-from pipeloom.executor.mesh import Backend
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
 
 # torchrun signals a node's ranks as soon as one of them dies. They stay this long, to say why.
 _LAST_WORDS_S = 2.0

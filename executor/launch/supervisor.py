@@ -22,7 +22,7 @@ from pipeloom.executor.launch.line import (
 )
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import Status
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
 
 # After a fault, how long the other ranks get to say where they are. A neighbour's failed receive
 # can also arrive before the news of the death that caused it.

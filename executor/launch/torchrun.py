@@ -16,7 +16,7 @@ from pipeloom.executor.launch.machine import Seat
 from pipeloom.executor.launch.rank import kill_if_local, run_rank
 from pipeloom.executor.launch.supervisor import Supervisor
 from pipeloom.executor.launch.task import Task
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 

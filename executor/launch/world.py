@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipeloom.executor.faults import Activity
-from pipeloom.executor.mesh import DEFAULT_TIMEOUT_S, Backend
+from pipeloom.executor.comm.faults import Activity
+from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, Backend
 
 _BUSY_CPU_S = 0.02  # Well above what an idle rank's threads use between two reports.
 _COLLECTIVES = "torch.distributed.distributed_c10d"

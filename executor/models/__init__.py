@@ -1,6 +1,6 @@
 """The built-in transformer: GPT-2 and Llama-style models, cut into a plan's stages."""
 
-from pipeloom.executor.models.building import build_stage, build_whole, make_loss, tied_groups
+from pipeloom.executor.models.builder import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.export import check_exportable, export_model
 from pipeloom.executor.models.stage import TransformerStage

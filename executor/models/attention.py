@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.fusing import Fusable, Operands
 from pipeloom.executor.models.positions import causal
-from pipeloom.executor.models.seeding import Mask, drop
+from pipeloom.executor.models.seeds import Mask, drop
 from pipeloom.executor.models.steps import Segment, Step, run_all
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.spec.models.model import Model
 
 _Store = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # See `Cache.store`.
 

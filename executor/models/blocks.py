@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.lean import rms_norm
+from pipeloom.executor.models.fused_ops import rms_norm
 from pipeloom.executor.models.steps import Step
-from pipeloom.executor.parallel.boundaries import start_sum
-from pipeloom.executor.parallel.linear import ShardedLayer, column_product
-from pipeloom.executor.parallel.peers import Peers
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.setup import Setup
+from pipeloom.executor.parallel.tensor.boundaries import start_sum
+from pipeloom.executor.parallel.tensor.linear import ShardedLayer, column_product
+from pipeloom.executor.parallel.tensor.peers import Peers
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.setup import Setup
 
 
 class Build(NamedTuple):

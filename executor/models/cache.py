@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 
 class Cache:

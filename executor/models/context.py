@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from pipeloom.executor.models.cache import Cache
-from pipeloom.executor.models.seeding import Dropout
-from pipeloom.executor.parallel.peers import InFlight, Peers
+from pipeloom.executor.models.seeds import Dropout
+from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
 
 State = tuple[Tensor, ...]
 

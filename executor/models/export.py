@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from pipeloom.executor.models.names import stored_parameters
-from pipeloom.executor.models.source import runnable_model, source_of
+from pipeloom.executor.models.pretrained import runnable_model, source_of
 from pipeloom.executor.models.tokenizer import TOKENIZER_FILE
 from pipeloom.executor.models.weights import INDEX_FILE, WEIGHTS_FILE
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.storing import format_json, write_json, writing
-from pipeloom.simulator.files.text import StrPath
-from pipeloom.simulator.models.hf_config import model_from_config
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.storage import format_json, write_json, writing
+from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.spec.models.hf_config import model_from_config
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.setup import Setup
 
 Config = dict[str, Any]
 

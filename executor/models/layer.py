@@ -12,14 +12,18 @@ from pipeloom.executor.models.blocks import (
     normalize,
     sum_steps,
 )
+from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.fusing import Fusable, Operands
-from pipeloom.executor.models.lean import swiglu
+from pipeloom.executor.models.fused_ops import swiglu
 from pipeloom.executor.models.names import qkv_sections, up_sections
 from pipeloom.executor.models.positions import rotate
-from pipeloom.executor.models.seeding import Mask, drop
+from pipeloom.executor.models.seeds import Mask, drop
 from pipeloom.executor.models.steps import Segment, Step
-from pipeloom.executor.parallel.linear import ColumnParallelLinear, RowParallelLinear, row_product
+from pipeloom.executor.parallel.tensor.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    row_product,
+)
 
 
 class Layer(nn.Module):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.spec.models.model import Model
 
 _GPT2 = {
     "embedding": ("wte",),

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from pipeloom.executor.models.steps import walk
 from pipeloom.simulator.costs.ops import stage_ops
-from pipeloom.simulator.jobs import Kind, Pair
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.jobs import Kind, Pair
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.setup import Setup
 
 if TYPE_CHECKING:
     from pipeloom.executor.models.stage import TransformerStage

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.spec.models.model import Model
 
 
 def places(mask: Tensor | None, keys: int, device: torch.device) -> Tensor:

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from pipeloom.executor.models.blocks import Build, column_steps, hidden_norm, normalize, sum_steps
 from pipeloom.executor.models.cache import Cache
+from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.fusing import Fusable, Operands
 from pipeloom.executor.models.layer import Layer
 from pipeloom.executor.models.pairs import PairedForward
 from pipeloom.executor.models.positions import places, rotation, visible_keys
-from pipeloom.executor.models.seeding import Dropout
+from pipeloom.executor.models.seeds import Dropout
 from pipeloom.executor.models.steps import Segment, Step, run_all
-from pipeloom.executor.parallel.vocab import VocabParallelEmbedding
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.jobs import Pair
-from pipeloom.simulator.stages import Stage
+from pipeloom.executor.parallel.tensor.vocab import VocabParallelEmbedding
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.schedules.jobs import Pair
+from pipeloom.simulator.schedules.stages import Stage
 
 
 class TransformerStage(nn.Module):

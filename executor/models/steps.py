@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pipeloom.executor.autograd.function import Function
+from pipeloom.executor.models.compiled_steps import Fusable, run_fused
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.fusing import Fusable, run_fused
-from pipeloom.executor.parallel.function import Function
 
 
 class Step(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import tokenizers
 
-from pipeloom.executor.models.source import Source, runnable_model, source_of
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.setup import Setup
+from pipeloom.executor.models.pretrained import PretrainedFiles, runnable_model, source_of
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.setup import Setup
 
 TOKENIZER_FILE = "tokenizer.json"
 BYTES = "bytes"  # The name of the tokenizer of a model that brings none.
@@ -50,7 +50,9 @@ class _Bytes:
 
 
 class _Pretrained:
-    def __init__(self, source: Source, tokenizer: tokenizers.Tokenizer, vocab: int) -> None:
+    def __init__(
+        self, source: PretrainedFiles, tokenizer: tokenizers.Tokenizer, vocab: int
+    ) -> None:
         self.name = source.name
         self.end_tokens = _end_tokens(source)
         tokenizer.no_padding()
@@ -65,7 +67,7 @@ class _Pretrained:
         return str(self._tokenizer.decode(list(tokens)))
 
 
-def _end_tokens(source: Source) -> frozenset[int]:
+def _end_tokens(source: PretrainedFiles) -> frozenset[int]:
     for filename in ("generation_config.json", "config.json"):
         listed = source.settings(filename).get("eos_token_id")
         if isinstance(listed, int | list):

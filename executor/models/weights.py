@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from pipeloom.executor.models.names import STORED_HEAD, Stored, stored_parameters
-from pipeloom.executor.models.source import Source, runnable_model, source_of
-from pipeloom.executor.parallel.sharding import Block, sharding_of
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import read_document
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.setup import Setup
+from pipeloom.executor.models.pretrained import PretrainedFiles, runnable_model, source_of
+from pipeloom.executor.parallel.tensor.sharding import Block, sharding_of
+from pipeloom.simulator.base.documents import read_document
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.setup import Setup
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,7 +26,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 class Weights:
     """A pretrained model's tensors, in one file or in several with an index."""
 
-    def __init__(self, source: Source, model: Model, path: Path) -> None:
+    def __init__(self, source: PretrainedFiles, model: Model, path: Path) -> None:
         self._source = source
         self._tied = model.tied_embeddings
         self._parameters = stored_parameters(model)

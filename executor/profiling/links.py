@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipeloom.executor.collectives import all_gather_single, reduce_scatter_single
+from pipeloom.executor.comm.collectives import all_gather_single, reduce_scatter_single
 from pipeloom.executor.launch import World
-from pipeloom.executor.models.building import DTYPES
-from pipeloom.executor.pipeline import Pipeline
-from pipeloom.executor.recording import Recording
+from pipeloom.executor.models.builder import DTYPES
+from pipeloom.executor.runtime.pipeline import Pipeline
+from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.analysis.steps import observed_delays
 from pipeloom.simulator.costs.link_fit import LinkSample
 from pipeloom.simulator.costs.workload import workload_of
-from pipeloom.simulator.planner import make_plan
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 
 _DEEPEST_PIPELINE = 16  # A pipeline's jobs grow with the square of its depth.
 

@@ -6,14 +6,14 @@ its own. Every rank trains a copy through the real executor, so all are busy at 
 
 from dataclasses import replace
 
-from pipeloom.executor.models.source import runnable_model
-from pipeloom.simulator.drafting import draft_jobs
-from pipeloom.simulator.jobs import Job, Kind
-from pipeloom.simulator.lowering import lower
-from pipeloom.simulator.models.parameters import layer_parameters, vocab_shard
-from pipeloom.simulator.plan import Plan
+from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.drafts import draft_jobs
+from pipeloom.simulator.planning.lowering import lower
 from pipeloom.simulator.schedules import AUTO
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.schedules.jobs import Job, Kind
+from pipeloom.simulator.spec.models.parameters import layer_parameters, vocab_shard
+from pipeloom.simulator.spec.setup import Setup
 
 STAGES = range(3)
 # One layer alone would stay in the caches, which a stage's layers do not.

@@ -8,11 +8,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from pipeloom.executor.autograd.weight_grads import Deferred, WeightGrads
 from pipeloom.executor.models.context import State
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.models.steps import Step
-from pipeloom.executor.recording import Recording
-from pipeloom.executor.weight_grads import Deferred, WeightGrads
+from pipeloom.executor.runtime.recording import Recording
 
 
 def time_ops(

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 
 from pipeloom.executor.launch import launch, torchrun_rank
-from pipeloom.executor.local_device import check_memory, is_cpu
-from pipeloom.executor.profiling.measuring import measure
+from pipeloom.executor.launch.local_device import check_memory, is_cpu
+from pipeloom.executor.profiling.measurements import measure
 from pipeloom.executor.profiling.miniature import miniature_of
 from pipeloom.executor.profiling.tables import OpTime, measured_device, op_times
-from pipeloom.simulator.costs.device import Device
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.planner import draft_of
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.planning.planner import draft_of
+from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.setup import Setup
 
 _MOST_CPU_RANKS = 8  # Unless there are more cores.
 

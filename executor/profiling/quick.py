@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from pipeloom.executor.launch import torchrun_rank
-from pipeloom.executor.profiling.measuring import QUICK_S
+from pipeloom.executor.profiling.measurements import QUICK_S
 from pipeloom.executor.profiling.profiler import profile
 from pipeloom.executor.training.run import Run
-from pipeloom.simulator.costs.device import is_device_preset
-from pipeloom.simulator.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.spec.device import is_device_preset
 
 _LABEL = "(quick profile)"
 

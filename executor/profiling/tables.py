@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pipeloom.executor.profiling.measuring import Measurements
-from pipeloom.simulator.costs.device import Device
+from pipeloom.executor.profiling.measurements import Measurements
 from pipeloom.simulator.costs.link_fit import link_constants, with_constants
 from pipeloom.simulator.costs.op import Op
 from pipeloom.simulator.costs.op_times import hardware_of, overlapped_us, time_op
 from pipeloom.simulator.costs.ops import stage_ops
-from pipeloom.simulator.jobs import Kind
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.setup import Setup
 
 _TYPICAL_ERROR = 0.1
 

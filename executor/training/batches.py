@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.setup import Setup
 
 _GOLDEN_SHARE = (math.sqrt(5) - 1) / 2
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeloom.executor.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.training.manifest import (
     Manifest,
     file_sha256,
@@ -24,10 +24,10 @@ from pipeloom.executor.training.optimizer import Optimizer
 from pipeloom.executor.training.settings import Progress, Settings
 from pipeloom.executor.training.shard_reader import DamagedFileError, read_sharded
 from pipeloom.executor.training.slots import Sharded, Slot, whole_slot
-from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.files.storing import writing
-from pipeloom.simulator.files.text import StrPath
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.storage import writing
+from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.results.run_folder import RunFolder
 
 _UNFINISHED = ".unfinished"
 

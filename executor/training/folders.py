@@ -8,8 +8,8 @@ from pathlib import Path
 from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.run import Run
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.locking import lock_folder, share_lock
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.locks import lock_folder, share_lock
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import read_document
-from pipeloom.simulator.files.schema import Schema, input_errors
-from pipeloom.simulator.files.storing import check_format_version, write_json
+from pipeloom.simulator.base.documents import read_document
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import Schema, input_errors
+from pipeloom.simulator.base.storage import check_format_version, write_json
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.runtime.pipeline import Pipeline
 from pipeloom.executor.training.settings import Settings
 from pipeloom.executor.training.slots import Slot
 

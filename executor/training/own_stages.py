@@ -16,15 +16,15 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from pipeloom.executor.collectives import gather_objects
-from pipeloom.executor.parallel import sharding_of
-from pipeloom.executor.parallel.linear import ShardedLayer
-from pipeloom.executor.passes.loss import CountFunction, LossFunction
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.parallel.tensor import sharding_of
+from pipeloom.executor.parallel.tensor.linear import ShardedLayer
+from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
+from pipeloom.executor.runtime.pipeline import Pipeline
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.slots import Tied
-from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.plan.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeloom.executor.launch import torchrun_rank
-from pipeloom.executor.local_device import check_memory, plan_for_this_machine
+from pipeloom.executor.launch.local_device import check_memory, plan_for_this_machine
 from pipeloom.executor.models import check_exportable, check_weights, find_tokenizer
-from pipeloom.executor.models.source import runnable_model
-from pipeloom.executor.training import resuming
+from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.executor.training import resume as resuming
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.checkpoint import Checkpoint, find_checkpoint
 from pipeloom.executor.training.folders import check_folders
@@ -18,13 +18,13 @@ from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.run import Run
 from pipeloom.executor.training.settings import Progress, Settings, default_lr
 from pipeloom.executor.training.tokens import SeededTokens, TokenWindows, open_tokens
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.planner import draft_of, make_plan
-from pipeloom.simulator.run_folder import RunFolder
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.planner import draft_of, make_plan
+from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 
 _STEPS = 10
 _REHEARSED_STEPS = 5

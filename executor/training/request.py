@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import AS_NUMBER, AS_WORD, Amount, Schema
-from pipeloom.simulator.run_folder import RunKind
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
+from pipeloom.simulator.results.run_folder import RunKind
 
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]
 Steps = Annotated[int, Field(ge=1, le=10**12), AS_NUMBER]

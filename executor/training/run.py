@@ -9,9 +9,9 @@ from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.checkpoint import Checkpoint
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.run_folder import RunFolder
-from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.engine.timeline import Timeline
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.results.run_folder import RunFolder
 
 Metrics = dict[str, float | None]  # A line of the run folder's metrics. None is not finite.
 

@@ -8,16 +8,16 @@ from statistics import median
 from typing import Any
 
 from pipeloom.executor.launch import launch
+from pipeloom.executor.launch.local_device import is_cpu
 from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
-from pipeloom.executor.local_device import is_cpu
 from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
 from pipeloom.executor.training.session import run_on_rank
 from pipeloom.simulator.analysis.differences import differences
-from pipeloom.simulator.drafting import draft_jobs
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.result import simulate, simulate_draft
-from pipeloom.simulator.run_folder import median_timeline
-from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.engine.timeline import Timeline
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.drafts import draft_jobs
+from pipeloom.simulator.results.result import simulate, simulate_draft
+from pipeloom.simulator.results.run_folder import median_timeline
 
 _FINAL_SKIPS_THAT_FAIL = 3
 _LARGEST_EXPONENT = 700  # Of a float.

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipeloom.executor.agreement import check_same_plan
+from pipeloom.executor.comm.agreement import check_same_plan
 from pipeloom.executor.launch import World
 from pipeloom.executor.models import export_model
-from pipeloom.executor.recording import Recording
-from pipeloom.executor.rehearsal import Rehearsal
+from pipeloom.executor.runtime.recording import Recording
+from pipeloom.executor.runtime.rehearsal import Rehearsal
 from pipeloom.executor.training.checkpoint import save_checkpoint, verify_checkpoint
 from pipeloom.executor.training.folders import share_locks
 from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
 from pipeloom.executor.training.trainer import Evaluator, Trainer
-from pipeloom.simulator.errors import RunError
-from pipeloom.simulator.run_folder import RunRecord
-from pipeloom.simulator.timeline import Timeline
+from pipeloom.simulator.base.errors import RunError
+from pipeloom.simulator.engine.timeline import Timeline
+from pipeloom.simulator.results.run_folder import RunRecord
 
 _SHARED_FLAGS = {"verify", "rehearse", "eval", "checkpoint_every", "no_save"}
 _MOST_TIMELINES = 20

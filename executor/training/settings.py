@@ -3,8 +3,8 @@
 import math
 
 from pipeloom.executor.training.request import LrSchedule, Seed, Steps, StepsOrNone
-from pipeloom.simulator.files.schema import Amount, Schema
-from pipeloom.simulator.models.spec import Model
+from pipeloom.simulator.base.schema import Amount, Schema
+from pipeloom.simulator.spec.models.model import Model
 
 _FINE_TUNING_LR = 1e-4
 _HIGHEST_LR = 1e-3

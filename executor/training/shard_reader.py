@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pipeloom.executor.training.slots import Piece, Sharded
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 METADATA = ".metadata"
 

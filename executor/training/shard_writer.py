@@ -25,8 +25,8 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from pipeloom.executor.training.slots import Piece, Sharded
-from pipeloom.simulator.errors import InputError, RunError
-from pipeloom.simulator.files.storing import writing
+from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.storage import writing
 
 
 def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> list[Path]:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipeloom.executor.collectives import gather_objects
-from pipeloom.executor.parallel.sharding import Block, sharding_of
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.parallel.tensor.sharding import Block, sharding_of
+from pipeloom.executor.runtime.pipeline import Pipeline
 
 Tied = Sequence[Sequence[tuple[int, str]]]
 

@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeloom.executor.parallel.vocab import IGNORED
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.files.text import read_text
+from pipeloom.executor.parallel.tensor.vocab import IGNORED
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.text import read_text
 
 Tokens = NDArray[np.integer[Any]]
 

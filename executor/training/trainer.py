@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.launch import World
-from pipeloom.executor.mesh import build_mesh
-from pipeloom.executor.passes.stages import in_eval_mode
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.runtime.passes.stages import in_eval_mode
+from pipeloom.executor.runtime.pipeline import Pipeline
 from pipeloom.executor.training.batches import read_batch, replica_numbers
 from pipeloom.executor.training.checkpoint import load_slots, load_training_state
 from pipeloom.executor.training.optimizer import Optimizer
@@ -19,7 +19,7 @@ from pipeloom.executor.training.own_stages import (
 )
 from pipeloom.executor.training.run import Metrics, Run, Verification
 from pipeloom.executor.training.slots import slots_of_rank, whole_shapes
-from pipeloom.executor.training.verifying import verify_gradients
+from pipeloom.executor.training.verification import verify_gradients
 from pipeloom.executor.training.workload import make_workload
 
 

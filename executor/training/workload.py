@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
-from pipeloom.executor.models.building import DTYPES
-from pipeloom.executor.models.seeding import seed_at
-from pipeloom.executor.parallel.vocab import IGNORED
-from pipeloom.executor.passes.loss import CountFunction, LossFunction
+from pipeloom.executor.models.builder import DTYPES
+from pipeloom.executor.models.seeds import seed_at
+from pipeloom.executor.parallel.tensor.vocab import IGNORED
+from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
 from pipeloom.executor.training.batches import Dataset
 from pipeloom.executor.training.own_stages import load_own_stages
 from pipeloom.executor.training.run import Run
 from pipeloom.executor.training.slots import Tied
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 
 class Workload(Protocol):

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from pipeloom.simulator.explain import Explanation
-from pipeloom.simulator.timeline import Timeline, work_ms
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.engine.explain import Explanation
+from pipeloom.simulator.engine.timeline import Timeline, work_ms
 
 _JOB_NAMES = {
     "F": "forwards",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import isfinite
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 
 HOW_TO_RECORD = (
     "To record one, use `pipeloom run --out DIR`, or run whole steps under torch.profiler and call "

@@ -11,9 +11,9 @@ from pipeloom.simulator.analysis.steps import (
     placement_of,
     traced_timeline,
 )
-from pipeloom.simulator.files.schema import input_errors
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.base.schema import input_errors
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.schedules.jobs import Job
 
 
 def is_exported_trace(trace: Trace) -> bool:

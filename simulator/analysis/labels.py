@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from pipeloom.simulator.analysis.events import Event, Trace
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.timeline import OPTIMIZER, ClosingSpan, JobSpan
+from pipeloom.simulator.engine.timeline import OPTIMIZER, ClosingSpan, JobSpan
+from pipeloom.simulator.schedules.jobs import Job
 
 _JOB = r"[0-9]{1,9}[FBIW][0-9]{1,9}"
 _STAGED = re.compile(rf"PP:(?:({_JOB})|\(({_JOB});({_JOB})\)OVERLAP_F_B)")

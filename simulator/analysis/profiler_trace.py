@@ -18,9 +18,9 @@ from pipeloom.simulator.analysis.steps import (
     placement_of,
     traced_timeline,
 )
-from pipeloom.simulator.errors import InputError, PlanError
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.base.errors import InputError, PlanError
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.schedules.jobs import Job
 
 
 class _RankStep(NamedTuple):

@@ -9,15 +9,15 @@ from itertools import pairwise
 from statistics import fmean
 
 from pipeloom.simulator.analysis.steps import Replica, TracedStep
-from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.drafting import draft_jobs
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.result import simulate_draft
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.engine.scorer import finish_times
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan, Timeline, work_ms
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.drafts import draft_jobs
+from pipeloom.simulator.results.result import simulate_draft
 from pipeloom.simulator.schedules import AUTO
-from pipeloom.simulator.scoring import finish_times
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan, Timeline, work_ms
+from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Scenario
 
 Worker = tuple[int, int]  # Data-parallel rank, pipeline rank.
 JobTime = Callable[[JobSpan], float]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from pipeloom.simulator.analysis.replay import Replay, Worker
 from pipeloom.simulator.analysis.steps import Replica, TracedStep
-from pipeloom.simulator.breakdown import breakdown_ms
-from pipeloom.simulator.explain import Explanation
-from pipeloom.simulator.jobs import Job, Kind
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.engine.explain import Explanation
+from pipeloom.simulator.engine.timeline import Timeline, work_ms
+from pipeloom.simulator.results.breakdown import breakdown_ms
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.schedules.jobs import Job, Kind
 from pipeloom.simulator.schedules.shape import Shape
-from pipeloom.simulator.timeline import Timeline, work_ms
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.spec.scenario import Scenario
 
 _COST_KEYS: dict[Kind, str] = {
     "F": "forward_ms",

@@ -10,14 +10,14 @@ from pipeloom.simulator.analysis.profiler_trace import read_profiler_traces
 from pipeloom.simulator.analysis.report import Analysis
 from pipeloom.simulator.analysis.steps import Replica, TracedStep, observed_delays, placement_of
 from pipeloom.simulator.analysis.worker_trace import is_worker_trace, read_worker_traces
-from pipeloom.simulator.collector import collector_paused
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.documents import parse_json
-from pipeloom.simulator.files.text import StrPath, decode, read_text
-from pipeloom.simulator.run_folder import RunFolder, is_run_folder
+from pipeloom.simulator.base.documents import parse_json
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.base.text import StrPath, decode, read_text
+from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
 
 
-@collector_paused()
+@gc_paused()
 def analyze(paths: StrPath | Iterable[StrPath]) -> Analysis:
     """Explain one run folder, or the trace files of one job, or a folder of those files."""
     listed = [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
@@ -29,7 +29,7 @@ def analyze(paths: StrPath | Iterable[StrPath]) -> Analysis:
     return _analyze_traces([_parse(read_text(file), str(file)) for file in files])
 
 
-@collector_paused()
+@gc_paused()
 def analyze_uploads(files: Mapping[str, bytes]) -> Analysis:
     """Explain trace files that are given by name and content."""
     return _analyze_traces([_parse(decode(data, name), name) for name, data in files.items()])

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import Message, input_of, output_of
-from pipeloom.simulator.job_checks import check_jobs
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan, Timeline, TransferSpan
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan, Timeline, TransferSpan
+from pipeloom.simulator.plan.actions import Message, input_of, output_of
+from pipeloom.simulator.schedules.job_checks import check_jobs
+from pipeloom.simulator.schedules.jobs import Job
 
 JobSpans = Sequence[Sequence[JobSpan]]  # By rank.
 

@@ -11,10 +11,10 @@ from statistics import median
 
 from pipeloom.simulator.analysis.events import Event, Trace
 from pipeloom.simulator.analysis.steps import Replica, TracedStep, placement_of, traced_timeline
-from pipeloom.simulator.errors import InputError, PlanError
-from pipeloom.simulator.jobs import Job, Kind
-from pipeloom.simulator.limits import MAX_RANKS
-from pipeloom.simulator.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.base.errors import InputError, PlanError
+from pipeloom.simulator.base.limits import MAX_RANKS
+from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan
+from pipeloom.simulator.schedules.jobs import Job, Kind
 
 _KINDS: dict[str, Kind] = {
     "forward-compute": "F",

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.op_times import (
+    CostSource,
     Hardware,
-    Source,
     TimedOp,
     hardware_of,
     overlapped_us,
@@ -17,15 +17,15 @@ from pipeloom.simulator.costs.op_times import (
 from pipeloom.simulator.costs.ops import BlockName, block_of
 from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.costs.workload import Workload, workload_of
-from pipeloom.simulator.jobs import KINDS, Kind
-from pipeloom.simulator.limits import GIB
-from pipeloom.simulator.models.parameters import (
+from pipeloom.simulator.schedules.jobs import KINDS, Kind
+from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.models.parameters import (
     embedding_parameters,
     head_parameters,
     layer_parameters,
     vocab_parameters,
 )
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.setup import Setup
 
 _PARAMETERS = {
     "embedding": embedding_parameters,
@@ -54,7 +54,7 @@ class Blocks:
     layer: BlockCost
     head: BlockCost
     job_overhead_ms: float  # Once per F, B and I of a stage.
-    sources: Mapping[str, Source]
+    sources: Mapping[str, CostSource]
 
 
 def block_costs(setup: Setup) -> Blocks:
@@ -100,7 +100,7 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
 
 @lru_cache(maxsize=256)
 def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) -> Blocks:
-    sources: dict[str, Source] = {}
+    sources: dict[str, CostSource] = {}
 
     def priced(name: BlockName) -> BlockCost:
         block = block_of(work, name, hides_collectives)

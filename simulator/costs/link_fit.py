@@ -5,9 +5,9 @@ from itertools import product
 from math import log
 from typing import Literal, NamedTuple
 
-from pipeloom.simulator.actions import CollectiveKind
-from pipeloom.simulator.costs.device import Device
 from pipeloom.simulator.costs.topology import Group
+from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.mesh import CollectiveKind
 
 _ROUNDS = 24
 

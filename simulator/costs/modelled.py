@@ -5,16 +5,16 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import CollectiveKind, Purpose
+from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.blocks import BlockCost, Blocks, block_costs, stage_cost
 from pipeloom.simulator.costs.op_times import memory_us, overlapped_us
 from pipeloom.simulator.costs.step import RankCost, StepCosts
 from pipeloom.simulator.costs.topology import Group, dp_group, norm_group, pp_group, tp_group
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
-from pipeloom.simulator.limits import GIB
-from pipeloom.simulator.models.parameters import layer_matrix_parameters, vocab_parameters
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.mesh import CollectiveKind, Purpose
+from pipeloom.simulator.spec.models.parameters import layer_matrix_parameters, vocab_parameters
+from pipeloom.simulator.spec.setup import Setup
 
 # Passes over a parameter's fp32 values: the norm reads its gradient, clipping reads and writes it,
 # Adam reads four values and writes three, and the gradient is zeroed.

@@ -1,37 +1,11 @@
 """An op is the smallest thing that has a cost: a kernel, a few fused ones, or a collective."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
-from pipeloom.simulator.actions import Axis, CollectiveKind
+from pipeloom.simulator.spec.mesh import Axis, CollectiveKind
 
 Shape = tuple[int, ...]
 Stream = Literal["compute", "communication"]
-
-_WITH_WEIGHTS = ("qkv_proj", "out_proj", "up_proj", "down_proj", "lm_head")
-_WITHOUT_WEIGHT_OP = (
-    "attention_norm",
-    "qk_norm",
-    "rotary",
-    "attention",
-    "attention_scores",
-    "softmax",
-    "attention_dropout",
-    "attention_values",
-    "attention_residual",
-    "mlp_norm",
-    "activation",
-    "mlp_residual",
-    "final_norm",
-    "loss",
-)
-_LOOKUPS = ("embedding", "positions")
-
-OP_NAMES = (
-    *(name + suffix for name in _WITH_WEIGHTS for suffix in ("", "_grad", "_weight_grad")),
-    *(name + suffix for name in _WITHOUT_WEIGHT_OP for suffix in ("", "_grad")),
-    *(name + suffix for name in _LOOKUPS for suffix in ("", "_weight_grad")),
-    *get_args(CollectiveKind),
-)
 
 
 class Exchange(NamedTuple):

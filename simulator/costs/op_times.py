@@ -4,24 +4,24 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from pipeloom.simulator.costs.device import Device
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.op import Op, Shape
 from pipeloom.simulator.costs.ops import BlockName, block_of, over_stage
 from pipeloom.simulator.costs.topology import Group, tp_group
 from pipeloom.simulator.costs.workload import Workload, workload_of
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.jobs import Kind
-from pipeloom.simulator.scenario import DType
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.scenario import DType
+from pipeloom.simulator.spec.setup import Setup
 
-Source = Literal["shape_entry", "op_entry", "formula"]
+CostSource = Literal["shape_entry", "op_entry", "formula"]
 
 
 class TimedOp(NamedTuple):
     op: Op
     us: float  # With the device to itself.
-    source: Source
+    source: CostSource
 
 
 class Hardware(NamedTuple):

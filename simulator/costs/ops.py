@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, TypeVar
 from pipeloom.simulator.costs.op import Op
 from pipeloom.simulator.costs.transformer import Node, embedding_nodes, head_nodes, layer_nodes
 from pipeloom.simulator.costs.workload import Workload, workload_of
-from pipeloom.simulator.jobs import Kind
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.setup import Setup
 
 __all__ = ["Block", "BlockName", "Op", "block_of", "over_stage", "stage_ops"]
 

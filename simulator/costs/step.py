@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import Purpose
-from pipeloom.simulator.jobs import Job, Kind
+from pipeloom.simulator.schedules.jobs import Job, Kind
+from pipeloom.simulator.spec.mesh import Purpose
 
 
 class JobCost(NamedTuple):

@@ -1,12 +1,12 @@
 """What a step time means in tokens and in use of the hardware."""
 
-from pipeloom.simulator.models.parameters import (
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.parameters import (
     layer_matrix_parameters,
     parameter_count,
     vocab_parameters,
 )
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.setup import Setup
 
 __all__ = ["flops_per_token", "mfu", "parameter_count", "tokens_per_s"]
 

@@ -8,8 +8,8 @@ nodes in the mesh's order, so tensor-parallel peers are neighbours and pipeline 
 from math import gcd, sqrt
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import CollectiveKind
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.mesh import CollectiveKind
+from pipeloom.simulator.spec.setup import Setup
 
 _BYTES_PER_US_IN_GB_S = 1e3
 

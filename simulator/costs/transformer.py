@@ -7,10 +7,10 @@ one closes it. Saved bytes follow Korthikanti et al. (2022), section 4.
 from math import prod
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import CollectiveKind
 from pipeloom.simulator.costs.op import Exchange, Op, Shape
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
-from pipeloom.simulator.models.parameters import qkv_width, up_width, vocab_shard
+from pipeloom.simulator.spec.mesh import CollectiveKind
+from pipeloom.simulator.spec.models.parameters import qkv_width, up_width, vocab_shard
 
 _MASK_BYTES = 1
 _TOKEN_BYTES = 8

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.scenario import DType, Recompute
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.scenario import DType, Recompute
+from pipeloom.simulator.spec.setup import Setup
 
 FP32_BYTES = 4
 

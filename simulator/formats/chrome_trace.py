@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeloom.simulator.actions import input_of, output_of
-from pipeloom.simulator.explain import CAUSES, Explanation
-from pipeloom.simulator.timeline import JobSpan, Timeline
+from pipeloom.simulator.engine.explain import CAUSES, Explanation
+from pipeloom.simulator.engine.timeline import JobSpan, Timeline
+from pipeloom.simulator.plan.actions import input_of, output_of
 
 Event = dict[str, Any]
 

@@ -6,9 +6,9 @@ from math import gcd
 
 from pipeloom.simulator.formats.megatron_flags import VOCAB_MULTIPLE
 from pipeloom.simulator.formats.megatron_layout import format_layout
-from pipeloom.simulator.models.spec import Model
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.setup import Setup
 
 
 def megatron_flags(plan: Plan, notes: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 import re
 from difflib import get_close_matches
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.megatron_script import Flags
 
 VOCAB_MULTIPLE = 128  # Megatron pads each tensor-parallel peer's vocabulary to a multiple of this.

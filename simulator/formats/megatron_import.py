@@ -3,7 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_STAGES
 from pipeloom.simulator.formats.megatron_flags import (
     notes_on_unread,
     refuse_misspelt,
@@ -12,8 +13,7 @@ from pipeloom.simulator.formats.megatron_flags import (
 from pipeloom.simulator.formats.megatron_layout import parse_layout
 from pipeloom.simulator.formats.megatron_model import read_model, required_count
 from pipeloom.simulator.formats.megatron_script import Flags
-from pipeloom.simulator.limits import MAX_STAGES
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Scenario
 
 _LAYOUT = "--pipeline-model-parallel-layout"
 _LAYERS_PER_STAGE = "--num-layers-per-virtual-pipeline-stage"

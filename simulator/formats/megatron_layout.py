@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.limits import MAX_LAYERS, MAX_STAGES
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_LAYERS, MAX_STAGES
 
 _MAX_SYMBOLS = MAX_LAYERS + MAX_STAGES + 2
 _REPEATED_GROUP = re.compile(r"\(([^()]++)\)\*([0-9]++)")

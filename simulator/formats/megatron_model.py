@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.formats.frameworks import MEGATRON_ROPE_SCALING
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.megatron_flags import VOCAB_MULTIPLE, refuse_misspelt
 from pipeloom.simulator.formats.megatron_script import Flags
+from pipeloom.simulator.spec.frameworks import MEGATRON_ROPE_SCALING
 
 _DEFAULT_DROPOUT = 0.1
 _TOKENIZER_VOCABS = {

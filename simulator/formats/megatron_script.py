@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.shell import (
     MAX_SCRIPT_CHARS,
     Script,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from math import isfinite
 from typing import Any, NamedTuple
 
+from pipeloom.simulator.base.documents import parse_json
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_AMOUNT
 from pipeloom.simulator.costs.link_fit import LinkSample
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.files.documents import parse_json
-from pipeloom.simulator.limits import MAX_AMOUNT
 
 _RANK_LINE = re.compile(r"#\s+Rank\s+\d+\s[^#\n]*?\bon\s+(\S{1,255})\s+device")
 _HEADER_OR_ROW = re.compile(r"^[^\S\n]*+(?:#[^\S\n]++size|\d++)(?!\S).{0,1000}", re.MULTILINE)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pipeloom.simulator.plan import Plan
+from pipeloom.simulator.plan.plan import Plan
 
 # Paddle leaves these to the code that builds the model.
 _MODEL_KEYS = (

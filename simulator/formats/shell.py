@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.limits import KIB, MAX_NESTING, MIB
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import KIB, MAX_NESTING, MIB
 
 MAX_SCRIPT_CHARS = 256 * KIB
 _MAX_EXPANDED_CHARS = 4 * MIB  # `A=$A$A` doubles with every line.

@@ -7,11 +7,11 @@ import base64
 import gzip
 import json
 
-from pipeloom.simulator.errors import LimitError
-from pipeloom.simulator.limits import MIB
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.plan_file import plan_to_dict
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import LimitError
+from pipeloom.simulator.base.limits import MIB
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.plan.plan_file import plan_to_dict
+from pipeloom.simulator.spec.setup import Setup
 
 _MAX_SCRIPT_BYTES = 4 * MIB  # Slurm's default `max_script_size`.
 

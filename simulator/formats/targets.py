@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.files.schema import normal_key
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.schema import normal_key
+from pipeloom.simulator.base.wording import duration, setting
+from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
-from pipeloom.simulator.formats.frameworks import MEGATRON, PADDLE, TORCH, Framework
 from pipeloom.simulator.formats.megatron_export import megatron_flags
 from pipeloom.simulator.formats.paddle import paddle_notes, paddle_settings
 from pipeloom.simulator.formats.slurm import slurm_refusal, slurm_script
-from pipeloom.simulator.formats.torch_csv import format_csv, order_refusal
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.planner import draft_of
-from pipeloom.simulator.result import simulate
-from pipeloom.simulator.scoring import score
-from pipeloom.simulator.wording import duration, setting
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.planner import draft_of
+from pipeloom.simulator.results.result import simulate
+from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
+from pipeloom.simulator.spec.frameworks import MEGATRON, PADDLE, TORCH, Framework
 
 
 class Export(NamedTuple):

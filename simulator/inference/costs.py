@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.modelled import transfer_us
 from pipeloom.simulator.costs.op import Exchange, Op
 from pipeloom.simulator.costs.op_times import Hardware, hardware_of, memory_us, time_op
 from pipeloom.simulator.costs.ops import BlockName, block_of
 from pipeloom.simulator.costs.topology import pp_group
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
-from pipeloom.simulator.limits import GIB
-from pipeloom.simulator.models import parameters
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.models import parameters
+from pipeloom.simulator.spec.setup import Setup
 
 _TOKEN_BYTES = 8
 _TRAINING_OPS = ("loss", "attention_dropout")

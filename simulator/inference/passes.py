@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from pipeloom.simulator.actions import Message
-from pipeloom.simulator.collector import collector_paused
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.engine.timeline import JobSpan, MemorySample, Timeline, TransferSpan
 from pipeloom.simulator.inference import costs
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.timeline import JobSpan, MemorySample, Timeline, TransferSpan
+from pipeloom.simulator.plan.actions import Message
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.schedules.jobs import Job
 
 # The pass and the rank, the job's start and end, and those of the message that it sends.
 _Visit = tuple[int, int, float, float, float, float]
@@ -73,7 +73,7 @@ class Passes:
     def end_ms(self) -> float:
         return self.token_times.last_ms[-1]
 
-    @collector_paused()
+    @gc_paused()
     def timeline(self) -> Timeline:
         ranks, returned = len(self.memory), self._count * (self._rounds - 1)
         jobs: list[list[JobSpan]] = [[] for _ in range(ranks)]

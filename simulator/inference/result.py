@@ -6,18 +6,18 @@ from math import isqrt
 from statistics import fmean
 from typing import Any
 
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_JOBS, MAX_MICRO_BATCHES, MAX_SIZE
+from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.costs.modelled import reserve_gib
 from pipeloom.simulator.costs.workload import workload_of
-from pipeloom.simulator.errors import InputError, LimitError
+from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.inference import costs
 from pipeloom.simulator.inference.passes import Passes
-from pipeloom.simulator.inference.planning import TRAINING_KEYS, plan_inference, resolve_inference
-from pipeloom.simulator.limits import MAX_JOBS, MAX_MICRO_BATCHES, MAX_SIZE
-from pipeloom.simulator.models.parameters import parameter_count
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.timeline import Timeline
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.inference.stages import TRAINING_KEYS, plan_inference, resolve_inference
+from pipeloom.simulator.spec.models.parameters import parameter_count
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 
 _FIGURES = (
     "time_to_first_token_ms",

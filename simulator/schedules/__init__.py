@@ -1,7 +1,7 @@
 """The named schedules. Each is a pure function from a shape to a rank's jobs."""
 
-from pipeloom.simulator.errors import InputError, suggest
-from pipeloom.simulator.limits import MAX_STAGES
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.limits import MAX_STAGES
 from pipeloom.simulator.schedules.classic import eager_1f1b, f_then_b, one_f_one_b
 from pipeloom.simulator.schedules.looping import (
     interleaved_1f1b,

@@ -1,6 +1,6 @@
 """One stage per rank and whole backwards. These schedules differ only in their warm-up."""
 
-from pipeloom.simulator.jobs import Job
+from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.phases import alternate, passes
 from pipeloom.simulator.schedules.shape import Shape
 

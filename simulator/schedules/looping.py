@@ -6,7 +6,7 @@ turns to the next, by when the group's first micro-batch has come round again.
 
 from itertools import accumulate, pairwise
 
-from pipeloom.simulator.jobs import Job, make_job
+from pipeloom.simulator.schedules.jobs import Job, make_job
 from pipeloom.simulator.schedules.phases import alternate, split_backwards
 from pipeloom.simulator.schedules.shape import Shape
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import count
 
-from pipeloom.simulator.jobs import Job, Kind, make_job
+from pipeloom.simulator.schedules.jobs import Job, Kind, make_job
 
 # A job without its micro-batch: it stands for the oldest one that is due for that pass.
 Pass = tuple[int, Kind]

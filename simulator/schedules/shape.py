@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.schedules.jobs import Job
 
 
 class Shape(NamedTuple):
     pp: int
     virtual_stages: int
     micro_batches: int
-
-    @classmethod
-    def of(cls, setup: Setup) -> "Shape":
-        return cls(setup.pp, setup.virtual_stages, setup.micro_batches)
 
 
 def looped(shape: Shape) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ The stage that holds its activations longest shares a rank with the one that hol
 shortest time, so every rank needs about the same memory.
 """
 
-from pipeloom.simulator.jobs import Job, make_job
+from pipeloom.simulator.schedules.jobs import Job, make_job
 from pipeloom.simulator.schedules.phases import Pass, numbered, passes
 from pipeloom.simulator.schedules.shape import Shape
 

@@ -4,8 +4,8 @@ No rank waits for a weight gradient. So later ranks hold theirs back, which send
 gradients up the pipeline sooner and leaves work for the time when it drains.
 """
 
-from pipeloom.simulator.jobs import Job
 from pipeloom.simulator.schedules.classic import eager_1f1b, one_f_one_b
+from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.phases import split_backwards
 from pipeloom.simulator.schedules.shape import Shape
 

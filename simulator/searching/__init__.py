@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from operator import attrgetter
 
-from pipeloom.simulator.collector import collector_paused
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.base.wording import setting
 from pipeloom.simulator.costs.modelled import reserve_gib
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.result import scored
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.result import scored
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching.answer import Ranked, Search
 from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, leanest
@@ -18,8 +18,8 @@ from pipeloom.simulator.searching.near_misses import near_misses
 from pipeloom.simulator.searching.question import read_question
 from pipeloom.simulator.searching.reasons import slowdown, why_lost
 from pipeloom.simulator.searching.space import Space
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import setting
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 
 __all__ = ["Progress", "Search", "search"]
 
@@ -31,7 +31,7 @@ _MEMORY_KEYS = (
 )
 
 
-@collector_paused()
+@gc_paused()
 def search(
     scenario: Scenario,
     gpus: int | None = None,

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.result import Result
+from pipeloom.simulator.base.wording import duration, memory, percent, setting
+from pipeloom.simulator.results.result import Result
+from pipeloom.simulator.results.verdict import shortfall
 from pipeloom.simulator.searching.near_misses import NearMiss
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.verdict import shortfall
-from pipeloom.simulator.wording import duration, memory, percent, setting
+from pipeloom.simulator.spec.setup import Setup
 
 _SWITCHES = (
     "recompute",

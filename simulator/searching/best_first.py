@@ -11,12 +11,12 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.packed_draft import PackedDraft, packed_if_large
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.plan.packed_draft import PackedDraft, packed_if_large
 from pipeloom.simulator.searching.branches import Branch, Tree
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.setup import Setup
 
 FRONTIER_STEP = 0.9  # Each plan on the frontier needs at most this share of the last one's memory.
 

@@ -8,18 +8,17 @@ from itertools import accumulate
 from math import ceil, inf
 from typing import NamedTuple
 
+from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.blocks import BlockCost, block_costs
 from pipeloom.simulator.costs.modelled import bytes_per_parameter
 from pipeloom.simulator.costs.step import StepCosts
-from pipeloom.simulator.jobs import Kind
-from pipeloom.simulator.limits import GIB
-from pipeloom.simulator.models.parameters import parameter_count
-from pipeloom.simulator.overlap.pairing import may_pair
-from pipeloom.simulator.schedules.shape import Shape
+from pipeloom.simulator.planning.overlap.pairs import may_pair
+from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.searching.outline import Outline, Tally, outline_of
 from pipeloom.simulator.searching.pairs import Savings
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.spec.models.parameters import parameter_count
+from pipeloom.simulator.spec.setup import Setup
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
 _SHORT_STEP_GROUPS = 4
@@ -103,7 +102,7 @@ class Priced:
     ) -> None:
         self.stages, self.costs = stages, costs
         self._setup = setup
-        self._shape = Shape.of(setup)
+        self._shape = setup.shape
         self._closing_ms = _closing_ms(costs)
         self._ms = [{kind: job.ms for kind, job in cost.jobs.items()} for cost in costs.stages]
         self.savings_ms = savings_ms

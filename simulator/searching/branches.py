@@ -8,23 +8,23 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from pipeloom.simulator.costs.layer_split import split_layers
-from pipeloom.simulator.costs.pricing import price
-from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.drafting import draft_schedule
-from pipeloom.simulator.jobs import JobLists
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.overlap.pairing import add_pairs, may_pair
-from pipeloom.simulator.packed_draft import PackedDraft, is_large, packed_if_large
-from pipeloom.simulator.scenario import SplitRule
+from pipeloom.simulator.costs.prices import price
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.plan.packed_draft import PackedDraft, is_large, packed_if_large
+from pipeloom.simulator.planning.drafts import draft_schedule
+from pipeloom.simulator.planning.layer_split import split_layers
+from pipeloom.simulator.planning.overlap.pairs import add_pairs, may_pair
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.schedules.jobs import JobLists
 from pipeloom.simulator.schedules.shape import Shape
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.searching import pairs
 from pipeloom.simulator.searching.bounds import Floor, Priced, layout_floor
 from pipeloom.simulator.searching.space import Space
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import make_stages
+from pipeloom.simulator.spec.scenario import SplitRule
+from pipeloom.simulator.spec.setup import Setup
 
 # Both in `planner_work`. They are counts, not times, so that a search always gives the same answer.
 _SMALL_SPACE = 40_000_000  # Over all candidates, most of which will be pruned.
@@ -81,7 +81,7 @@ class Tree:
                 None, (space.plan(variant, order) for order in space.orders(layout))
             ):
                 if setup.own_jobs is None:
-                    placement = SCHEDULES[setup.schedule].placement(Shape.of(setup))
+                    placement = SCHEDULES[setup.schedule].placement(setup.shape)
                     by_placement.setdefault(placement, []).append(setup)
                 else:
                     for rule in space.splits(layout):
@@ -149,7 +149,7 @@ class Tree:
     def _with_jobs(self, draft: Draft) -> Draft:
         setup = draft.setup
         jobs = self._many_jobs if is_large(setup) else self._jobs
-        return draft if draft.jobs else replace(draft, jobs=jobs(setup.schedule, Shape.of(setup)))
+        return draft if draft.jobs else replace(draft, jobs=jobs(setup.schedule, setup.shape))
 
 
 def _jobs(schedule: str, shape: Shape) -> JobLists:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.memory import usable_gib
-from pipeloom.simulator.planner import make_draft
+from pipeloom.simulator.base.wording import duration, setting
+from pipeloom.simulator.engine.memory import usable_gib
+from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.searching.best_first import Found
 from pipeloom.simulator.searching.reasons import why_lost
 from pipeloom.simulator.searching.space import Space
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import duration, setting
+from pipeloom.simulator.spec.setup import Setup
 
 Changes = dict[str, Any]
 

@@ -9,9 +9,9 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
-from pipeloom.simulator.jobs import Job, Kind
-from pipeloom.simulator.overlap.pairing import pairable
+from pipeloom.simulator.planning.overlap.pairs import pairable
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.schedules.jobs import Job, Kind
 from pipeloom.simulator.schedules.shape import Shape
 
 Tally = Mapping[tuple[int, Kind], int]  # Jobs by stage and kind.

@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from pipeloom.simulator.costs.blocks import block_costs, stage_cost
-from pipeloom.simulator.draft import Draft
-from pipeloom.simulator.jobs import Job, Kind
-from pipeloom.simulator.scoring import job_ends, score
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.engine.scorer import job_ends, score
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.schedules.jobs import Job, Kind
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.setup import Setup
 
 Savings = list[dict[Kind, float]]  # Off a job that is in a pair, by stage and kind.
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from math import lcm
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.errors import InputError, LimitError
-from pipeloom.simulator.formats.frameworks import Framework, find_framework
-from pipeloom.simulator.formats.torch_csv import is_csv_name
-from pipeloom.simulator.limits import MAX_GPUS
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.limits import MAX_GPUS
 from pipeloom.simulator.schedules import AUTO
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.schedules.torch_csv import is_csv_name
+from pipeloom.simulator.spec.frameworks import Framework, find_framework
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 
 # Without a global batch: 4 sequences per GPU, halved towards what large runs take in a step.
 _SEQUENCES_PER_GPU = 4

@@ -3,9 +3,9 @@
 from collections import Counter
 from math import isclose
 
-from pipeloom.simulator.memory import usable_gib
+from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.searching.best_first import Found
-from pipeloom.simulator.wording import duration, memory, percent
 
 
 def slowdown(found: Found, best: Found) -> float:

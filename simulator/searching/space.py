@@ -11,15 +11,15 @@ from itertools import product
 from math import isqrt, prod
 from typing import Any
 
-from pipeloom.simulator.costs.pricing import price
-from pipeloom.simulator.drafting import with_schedule
-from pipeloom.simulator.errors import InputError
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.wording import setting
+from pipeloom.simulator.costs.prices import price
+from pipeloom.simulator.planning.drafts import with_schedule
 from pipeloom.simulator.schedules import AUTO, SCHEDULES, stages_per_rank
+from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.searching.question import Question
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.setup_checks import check_setup
-from pipeloom.simulator.stages import make_stages
-from pipeloom.simulator.wording import setting
+from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.setup_checks import check_setup
 
 # Up to this many stages per rank are always tried; more only if they share the layers evenly.
 _FEW_STAGES = 4

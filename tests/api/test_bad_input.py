@@ -9,7 +9,7 @@ from pipeloom.api.limits import MAX_BODY_BYTES
 from pipeloom.api.workers import tasks
 from pipeloom.api.workers.uploads import files_in
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.errors import LimitError
+from pipeloom.simulator.base.errors import LimitError
 from tests.api.replies import problem
 
 CONFIG = {"model_type": "gpt2", "n_layer": 2, "n_embd": 8, "n_head": 2, "vocab_size": 16}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.api.serving import serving
+from tests.paths import TESTS
 
 CONTRACT = {
     "post": ["simulate", "compare", "timeline", "overlap", "search", "plans", "runs"],
@@ -16,7 +17,7 @@ CONTRACT = {
 }
 CONTRACT["post"] += ["runs/{run_id}/cancel"]
 CONTRACT["get"] += [f"runs/{{run_id}}/{part}" for part in ("events", "timeline", "log")]
-SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
+SAMPLES = TESTS / "samples" / "v1"
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
 

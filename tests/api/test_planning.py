@@ -17,7 +17,7 @@ from pipeloom.api.replies.results import (
 from pipeloom.api.replies.stored import PlanPage, PlanWithFile, StoredPlan
 from pipeloom.cli.main import main
 from pipeloom.simulator import Scenario, load_plan, simulate
-from pipeloom.simulator.timeline_file import TimelineDocument, timeline_from_dict
+from pipeloom.simulator.engine.timeline_file import TimelineDocument, timeline_from_dict
 from tests.api.replies import problem, typed
 from tests.worker_traces import worker_trace
 

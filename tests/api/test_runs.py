@@ -5,16 +5,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 
 from pipeloom.api.replies.stored import RunPage, RunReply
-from pipeloom.simulator.timeline_file import TimelineDocument
+from pipeloom.simulator.engine.timeline_file import TimelineDocument
 from tests.api.replies import problem, typed
 from tests.api.serving import alive, eventually, serving
+from tests.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "search_to_result.py"
+EXAMPLE = ROOT / "examples" / "search_to_result.py"
 TIMES = {"pp": 2, "micro_batches": 2, "costs": {"forward_ms": 10, "backward_ms": 20}}
 ENDLESS_STEPS = 100_000
 

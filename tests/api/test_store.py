@@ -15,8 +15,9 @@ from tests.api.replies import problem, typed
 from tests.api.serving import awaited, eventually, serving
 from tests.api.test_runs import TIMES, path_of, rehearse, store_plan, wait_for_a_step
 from tests.full_disk import files_limited_to
+from tests.paths import TESTS
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "v1" / "pipeloom.db"
+SAMPLE = TESTS / "samples" / "v1" / "pipeloom.db"
 PAGE_BYTES = 4096
 
 

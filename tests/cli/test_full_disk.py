@@ -14,11 +14,12 @@ from pipeloom.executor.training.preparing import prepare, source_to_resume
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.session import run_on_rank
 from pipeloom.simulator import InputError, make_plan
-from pipeloom.simulator.errors import DiskFullError
-from pipeloom.simulator.files.storing import write_atomically
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.base.errors import DiskFullError
+from pipeloom.simulator.base.storage import write_atomically
+from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.training.runs import resume, scenario, world_of_pool
 from tests.full_disk import files_limited_to
+from tests.paths import TESTS
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and prlimit")
@@ -29,7 +30,7 @@ _NO_SPACE = "cannot be written: No space left on device."
 
 @pytest.fixture
 def folder(tmp_path):
-    sample = Path(__file__).parents[1] / "samples" / "v2" / "run"
+    sample = TESTS / "samples" / "v2" / "run"
     return RunFolder(shutil.copytree(sample, tmp_path / "run"))
 
 

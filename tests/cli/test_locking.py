@@ -11,7 +11,7 @@ import pytest
 from pipeloom.executor.training.folders import lock_folders, share_locks
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError
-from pipeloom.simulator.models.lookup import model_origin
+from pipeloom.simulator.spec.models.lookup import model_origin
 from tests.executor.launch.commands import command, is_alive, wait_until
 from tests.executor.launch.test_torchrun import _two_ranks
 

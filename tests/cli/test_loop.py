@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pipeloom.simulator import Scenario, load_plan, make_plan, simulate
-from pipeloom.simulator.costs.device import load_device
+from pipeloom.simulator.spec.device import load_device
 from tests import nccl_outputs
 from tests.executor.launch.commands import command
 

@@ -1,13 +1,13 @@
 import json
-from pathlib import Path
 
 import jsonschema_rs
 import pytest
 
 from pipeloom.simulator import Scenario, load_scenario
+from tests.paths import TESTS
 from tests.worker_traces import worker_trace
 
-CUTS = json.loads((Path(__file__).parents[1] / "data/overlap_cuts.json").read_text())
+CUTS = json.loads((TESTS / "data/overlap_cuts.json").read_text())
 
 
 def test_simulate_prints_the_contracts_fields(pipeloom):

@@ -20,8 +20,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.launch import World
-from pipeloom.executor.mesh import Backend
 from tests.fake_cuda import guard, kernels, nccl, runtime, tensors
 from tests.fake_cuda.gpu import gpu
 from tests.ranks import Pool

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
+from tests.paths import ROOT
+
 _SOURCE = Path(__file__).with_suffix(".cpp")
-_CACHE = Path(__file__).parents[2] / ".pytest_cache" / "fake_cuda"
+_CACHE = ROOT / ".pytest_cache" / "fake_cuda"
 
 
 @functools.cache

@@ -8,9 +8,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pipeloom.executor import copies, weight_grads
-from pipeloom.executor.passes import deferring_linear, recomputation
-from pipeloom.executor.transport import Wire
+from pipeloom.executor.autograd import weight_grads
+from pipeloom.executor.base import copies
+from pipeloom.executor.comm.transport import Wire
+from pipeloom.executor.runtime.passes import deferred_linear, recomputation
 from pipeloom.simulator import InputError
 from tests.fake_cuda.gpu import gpu
 
@@ -130,7 +131,7 @@ def _check_without_values(wire, tensor, check=Wire._check_replicated):
 def install():
     Wire._check_replicated = _check_without_values
     # These take their fast paths for plain tensors only, and a fake one is of a subclass.
-    for module in (copies, deferring_linear, recomputation, weight_grads):
+    for module in (copies, deferred_linear, recomputation, weight_grads):
         module.type = _type_on_a_gpu
     torch.nn.Module._apply = _apply_keeping_parameters
     torch.Tensor.pin_memory = torch.Tensor.clone

@@ -10,14 +10,14 @@ import inspect
 import json
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
 
 import typer
 
 from pipeloom.cli.main import _build_app
 from tests.executor.launch.commands import command
+from tests.paths import TESTS
 
-SAMPLE_RUN = Path(__file__).parents[1] / "samples" / "v1" / "run"
+SAMPLE_RUN = TESTS / "samples" / "v1" / "run"
 # The attributes that docs/architecture.md excepts from the promise.
 _INTERNAL = {"Plan.setup", "Result.draft"}
 # Only `make_plan`, `simulate` and their like make these, so their constructors are no promise.

@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from pipeloom.simulator import InputError, Scenario, compare, make_plan, simulate
+from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.wording import duration
 from pipeloom.web.views import PLAN_VIEWS, VIEWS
 from pipeloom.web.views.form import EXAMPLE
 

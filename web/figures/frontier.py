@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeloom.simulator.wording import duration, memory
+from pipeloom.simulator.base.wording import duration, memory
 from pipeloom.web.figures.style import Json, axis, colour, figure, literal
 
 

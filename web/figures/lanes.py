@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from math import floor, log10
 from typing import NamedTuple
 
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
 from pipeloom.web.figures.style import STYLES, Json, axis, colour, figure, legend
 
 # Fixed, so that stacked figures line up and the page can turn pixels into times.

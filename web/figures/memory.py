@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from pipeloom.simulator.timeline import MemorySample
-from pipeloom.simulator.wording import memory
+from pipeloom.simulator.base.wording import memory
+from pipeloom.simulator.engine.timeline import MemorySample
 from pipeloom.web.figures.style import Json, axis, colour
 
 MEMORY_PX = 58

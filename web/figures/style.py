@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.explain import CAUSES
+from pipeloom.simulator.engine.explain import CAUSES
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
 from typing import NamedTuple
 
-from pipeloom.simulator.wording import duration
+from pipeloom.simulator.base.wording import duration
 from pipeloom.web.figures.style import Json, axis, colour, figure, literal
 
 # Colour and marker change together, so either tells the winners apart.

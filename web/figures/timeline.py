@@ -4,10 +4,16 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from pipeloom.simulator.collector import collector_paused
-from pipeloom.simulator.explain import Explanation, IdleSpan
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.timeline import OPTIMIZER, ClosingSpan, JobSpan, Timeline, TransferSpan
+from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.engine.explain import Explanation, IdleSpan
+from pipeloom.simulator.engine.timeline import (
+    OPTIMIZER,
+    ClosingSpan,
+    JobSpan,
+    Timeline,
+    TransferSpan,
+)
+from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.web.figures.lanes import Bar, Lane, lanes_chart, merged
 from pipeloom.web.figures.memory import MEMORY_PX, add_memory
 from pipeloom.web.figures.style import STYLES, Json, colour
@@ -48,7 +54,7 @@ class _Row(NamedTuple):
         return 2 + rank * sum(self)  # The critical path needs room above the first row too.
 
 
-@collector_paused()
+@gc_paused()
 def timeline_chart(
     timeline: Timeline,
     window: Window = WHOLE_STEP,

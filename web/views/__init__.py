@@ -6,7 +6,7 @@ The service runs views in its workers. They are the dashboard's own, not part of
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.compare import compare_view, timeline_view
 from pipeloom.web.views.form import choices_view

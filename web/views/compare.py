@@ -6,17 +6,17 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from pipeloom.simulator.comparison import Comparison, compare, preference
-from pipeloom.simulator.files.schema import Schema
+from pipeloom.simulator.base.schema import Schema
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.formats.targets import TARGETS, refusal
-from pipeloom.simulator.memory import usable_gib
-from pipeloom.simulator.plan import Plan
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.result import Result, simulate
-from pipeloom.simulator.scenario import Name, Scenario
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.results.comparison import Comparison, compare, preference
+from pipeloom.simulator.results.result import Result, simulate
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Name, Scenario
+from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.style import Json, legend
 from pipeloom.web.figures.timeline import MAX_JOBS_DRAWN, WHOLE_STEP, Window, timeline_chart
 from pipeloom.web.views.inputs import WindowOptions, from_panel

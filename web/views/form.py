@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
-from pipeloom.simulator.costs.device import device_names
-from pipeloom.simulator.files.schema import Schema
-from pipeloom.simulator.formats.frameworks import FRAMEWORKS
+from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.formats.targets import TARGETS
-from pipeloom.simulator.models.presets import preset_names
-from pipeloom.simulator.scenario import DType, GivenCosts, Recompute, Scenario, TpOverlap
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
-from pipeloom.simulator.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS
+from pipeloom.simulator.spec.device import device_names
+from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.models.presets import preset_names
+from pipeloom.simulator.spec.scenario import DType, GivenCosts, Recompute, Scenario, TpOverlap
+from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS
 from pipeloom.web.figures.progress import progress_figures
 from pipeloom.web.figures.style import Json
 

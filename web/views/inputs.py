@@ -4,11 +4,11 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import Amount, Schema
-from pipeloom.simulator.limits import MAX_AMOUNT
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.limits import MAX_AMOUNT
+from pipeloom.simulator.base.schema import Amount, Schema
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.timeline import Window
 
 _WITH_VIRTUAL_STAGES = "Interleaved1F1B"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeloom.simulator.analysis import Analysis
-from pipeloom.simulator.timeline import Timeline
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.web.figures.style import Json
 from pipeloom.web.figures.timeline import timeline_chart
 from pipeloom.web.views.inputs import WindowOptions

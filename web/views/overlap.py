@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeloom.simulator.files.schema import Schema
-from pipeloom.simulator.overlap.paddle import WINDOW_US
-from pipeloom.simulator.overlap.report import overlap_reports
-from pipeloom.simulator.scenario import Scenario
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.base.schema import Schema
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.planning.overlap.paddle import WINDOW_US
+from pipeloom.simulator.results.overlap_report import overlap_reports
+from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.overlap import overlap_chart
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import from_panel

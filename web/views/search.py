@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pipeloom.simulator.files.schema import Count, Schema
-from pipeloom.simulator.memory import usable_gib
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.result import Result
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.schema import Count, Schema
+from pipeloom.simulator.engine.memory import usable_gib
+from pipeloom.simulator.results.result import Result
 from pipeloom.simulator.searching import search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
-from pipeloom.simulator.setup import Setup
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.frontier import Point, frontier_figure
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import from_panel, to_panel

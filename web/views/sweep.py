@@ -6,17 +6,17 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from pipeloom.simulator.drafting import with_schedule
-from pipeloom.simulator.errors import InputError
-from pipeloom.simulator.files.schema import Schema
-from pipeloom.simulator.memory import peak_memory_gib, usable_gib
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.scenario import Scenario
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import Schema
+from pipeloom.simulator.base.wording import duration, percent
+from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.drafts import with_schedule
+from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.scoring import score
-from pipeloom.simulator.setup import Setup
-from pipeloom.simulator.wording import duration, percent
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.style import Json
 from pipeloom.web.figures.sweep import Outcome, sweep_figure
 from pipeloom.web.views.inputs import from_panel

@@ -1,7 +1,7 @@
 """A simulated plan as a row of a table, in the words that the command line uses too."""
 
-from pipeloom.simulator.result import Result
-from pipeloom.simulator.wording import duration, memory, percent
+from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.results.result import Result
 from pipeloom.web.figures.style import STYLES, Json
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.doctor import overlap, step
 from pipeloom.executor.doctor.cluster import Cluster, RankInfo
 from pipeloom.executor.doctor.environment import check_backend, check_versions
@@ -18,8 +19,7 @@ from pipeloom.executor.doctor.links import check_links
 from pipeloom.executor.doctor.pairs import Partner, pairs_by_tier, rounds_of
 from pipeloom.executor.doctor.plans import gradient_scenarios, step_scenario
 from pipeloom.executor.launch import World
-from pipeloom.executor.mesh import Backend
-from pipeloom.executor.pipeline import Pipeline
+from pipeloom.executor.runtime.pipeline import Pipeline
 from pipeloom.simulator import make_plan
 from tests.ranks import run_on_ranks
 

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from pipeloom.executor.models import building
+from pipeloom.executor.models import builder as building
 from pipeloom.executor.training import preparing
 from pipeloom.executor.training.request import Request
 from pipeloom.executor.training.trainer import Trainer

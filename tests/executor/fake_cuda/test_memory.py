@@ -3,8 +3,8 @@
 import pytest
 
 from pipeloom.simulator import Scenario, simulate
-from pipeloom.simulator.limits import GIB
-from pipeloom.simulator.models.parameters import vocab_parameters
+from pipeloom.simulator.base.limits import GIB
+from pipeloom.simulator.spec.models.parameters import vocab_parameters
 from tests.executor.fake_cuda.large_models import large_run, large_trainer
 from tests.fake_cuda import gpu, run_on_fake_cuda
 

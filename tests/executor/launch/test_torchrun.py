@@ -8,12 +8,11 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from pipeloom.simulator import make_plan, save_plan
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.launch.commands import (
     PATIENCE_S,
     children_of,
@@ -22,6 +21,7 @@ from tests.executor.launch.commands import (
     wait_until,
 )
 from tests.executor.training.runs import STAGES, execute, scenario
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -45,7 +45,7 @@ def _two_agents(folder, *words):
                     [sys.executable, *line, "run", *map(str, words), "--json"],
                     stdout=stdout,
                     stderr=stderr,
-                    cwd=Path(__file__).parents[3],
+                    cwd=ROOT,
                     env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
                 )
             agents.append(agent)

@@ -3,7 +3,7 @@
 import torch
 
 from pipeloom.executor.models import build_stage, build_whole, make_loss
-from pipeloom.executor.parallel import has_partial_grad, sharding_of, whole_of
+from pipeloom.executor.parallel.tensor import has_partial_grad, sharding_of, whole_of
 from pipeloom.simulator import Scenario, make_plan
 
 VOCAB = 37  # No tp divides it.

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from pipeloom.executor import compiling
-from pipeloom.executor.models import fusing
+from pipeloom.executor.base import compilation as compiling
+from pipeloom.executor.models import compiled_steps as fusing
 
 
 @contextmanager

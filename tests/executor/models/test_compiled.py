@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pipeloom.executor import compiling
+from pipeloom.executor.base import compilation as compiling
 from pipeloom.executor.models import build_stage, build_whole
 from pipeloom.executor.models.steps import walk
 from pipeloom.simulator import InputError

@@ -13,16 +13,17 @@ from unittest import mock
 import pytest
 import torch
 
-from pipeloom.executor import Pipeline, weight_grads
-from pipeloom.executor.mesh import build_mesh
+from pipeloom.executor import Pipeline
+from pipeloom.executor.autograd import weight_grads
+from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.models import build_stage, make_loss, tied_groups
 from pipeloom.executor.models.steps import Step
-from pipeloom.executor.parallel import linear
-from pipeloom.executor.passes.worker import Passes
+from pipeloom.executor.parallel.tensor import linear
+from pipeloom.executor.runtime.passes.worker import Passes
 from pipeloom.simulator import Scenario, make_plan
 from pipeloom.simulator.costs.ops import stage_ops
-from pipeloom.simulator.jobs import Cuts
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.schedules.jobs import Cuts
 from tests.executor.models.families import (
     GPT,
     LOADED,
@@ -33,7 +34,7 @@ from tests.executor.models.families import (
     whole_grads,
 )
 from tests.executor.models.graphs import counted_graphs
-from tests.executor.parallel.recording import recorded_collectives
+from tests.executor.parallel.tensor.recording import recorded_collectives
 from tests.ranks import run_on_ranks
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")

@@ -18,7 +18,7 @@ from pipeloom.executor.models import (
     find_tokenizer,
 )
 from pipeloom.executor.models.names import stored_parameters
-from pipeloom.executor.parallel import sharding_of, whole_of
+from pipeloom.executor.parallel.tensor import sharding_of, whole_of
 from pipeloom.simulator import InputError
 from tests.executor.models.families import (
     CONFIGS,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pipeloom.executor.models import build_whole
-from pipeloom.executor.parallel import has_partial_grad
+from pipeloom.executor.parallel.tensor import has_partial_grad
 from pipeloom.simulator import InputError
 from pipeloom.simulator.costs.ops import stage_ops
 from tests.executor.models.families import (

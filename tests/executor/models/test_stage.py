@@ -10,7 +10,7 @@ import torch
 from pipeloom.executor.models import build_stage, build_whole, tied_groups
 from pipeloom.simulator import InputError, Scenario, make_plan
 from pipeloom.simulator.costs.ops import stage_ops
-from pipeloom.simulator.models.parameters import parameter_count
+from pipeloom.simulator.spec.models.parameters import parameter_count
 from tests.executor.models.families import (
     GPT,
     LLAMA,

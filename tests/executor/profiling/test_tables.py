@@ -4,13 +4,13 @@ from collections import defaultdict
 
 import pytest
 
-from pipeloom.executor.profiling.measuring import Measurements
+from pipeloom.executor.profiling.measurements import Measurements
 from pipeloom.executor.profiling.miniature import miniature_of
 from pipeloom.executor.profiling.tables import measured_device, op_times
 from pipeloom.simulator import Scenario, make_plan, simulate
-from pipeloom.simulator.costs.device import device_to_dict
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.planner import draft_of
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.planning.planner import draft_of
+from pipeloom.simulator.spec.device import device_to_dict
 
 MODEL = {"layers": 6, "hidden": 64, "heads": 4, "vocab": 128}
 

@@ -1,13 +1,11 @@
 """Runs as `pipeloom run` makes them, but on the shared pool of ranks."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.launch import World
-from pipeloom.executor.mesh import Backend
 from pipeloom.executor.models import build_whole
 from pipeloom.executor.training.checkpoint import find_checkpoint, load_slots
 from pipeloom.executor.training.preparing import prepare, source_to_resume
@@ -16,14 +14,15 @@ from pipeloom.executor.training.running import sum_up
 from pipeloom.executor.training.session import run_on_rank
 from pipeloom.executor.training.slots import whole_slot
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
+from tests.paths import ROOT
 from tests.ranks import run_on_ranks
 
 # No tp above 1 divides this vocabulary, and no dp above 1 its shards.
 GPT = {"layers": 4, "hidden": 16, "heads": 4, "vocab": 53}
 LLAMA = GPT | {"gated_mlp": True, "kv_heads": 2, "ffn_hidden": 24}
 STAGES = "tests.executor.training.stages"
-EXAMPLE = f"{Path(__file__).parents[3]}/examples/own_stages.py:describe"
+EXAMPLE = f"{ROOT}/examples/own_stages.py:describe"
 
 
 def scenario(model=GPT, **keys):

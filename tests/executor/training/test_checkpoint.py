@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from pipeloom.executor.training.checkpoint import find_checkpoint
 from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError, Scenario, make_plan
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.training.runs import (
     EXAMPLE,
     GPT,
@@ -21,11 +20,12 @@ from tests.executor.training.runs import (
     saved_weights,
     scenario,
 )
+from tests.paths import TESTS
 from tests.ranks import RanksFailed
 
 _MODEL = GPT | {"dropout": 0.1, "qkv_bias": False}
 _FLAGS = {"seed": 7, "lr": 0.01, "lr_schedule": "linear", "decay_steps": 6, "clip_norm": 0.5}
-_SAMPLE = Path(__file__).parents[2] / "samples" / "v1" / "run"
+_SAMPLE = TESTS / "samples" / "v1" / "run"
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import json
 import os
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,11 +17,12 @@ from pipeloom.executor.training.checkpoint import find_checkpoint, verify_checkp
 from pipeloom.executor.training.preparing import source_to_resume
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.training.runs import refusal, resume, saved_weights
+from tests.paths import TESTS
 from tests.ranks import run_on_ranks
 
-_SAMPLES = Path(__file__).parents[2] / "samples"
+_SAMPLES = TESTS / "samples"
 
 
 def _copy(version, tmp_path):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pipeloom.executor.local_device import local_device, plan_for_this_machine
+from pipeloom.executor.launch.local_device import local_device, plan_for_this_machine
 from pipeloom.executor.training.preparing import prepare
 from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError, Scenario, make_plan, simulate

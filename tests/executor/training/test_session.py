@@ -7,7 +7,7 @@ import torch
 
 from pipeloom.executor.training.tokens import SeededTokens
 from pipeloom.simulator import Scenario, make_plan, simulate
-from pipeloom.simulator.run_folder import RunFolder
+from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.training.runs import (
     EXAMPLE,
     GPT,

@@ -5,10 +5,10 @@ import pytest
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.costs.op_times import timed_stage_ops
 from pipeloom.simulator.costs.topology import dp_group, pp_group, tp_group
-from pipeloom.simulator.drafting import draft_schedule
-from pipeloom.simulator.models.lookup import find_model
-from pipeloom.simulator.models.parameters import parameter_count
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.planning.drafts import draft_schedule
+from pipeloom.simulator.spec.models.lookup import find_model
+from pipeloom.simulator.spec.models.parameters import parameter_count
+from pipeloom.simulator.spec.resolver import resolve
 
 # Without latency, a time is bytes over a rate: 100 GB/s inside a node and 10 GB/s between nodes.
 DEVICE = {

@@ -4,10 +4,10 @@ import pytest
 
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.costs.blocks import block_costs
-from pipeloom.simulator.costs.op import OP_NAMES
 from pipeloom.simulator.costs.ops import stage_ops
-from pipeloom.simulator.resolving import resolve
-from pipeloom.simulator.stages import Stage
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.op_names import OP_NAMES
+from pipeloom.simulator.spec.resolver import resolve
 
 ONE_LAYER = Stage(0, range(1), False, False)
 WHOLE = Stage(0, range(8), True, True)

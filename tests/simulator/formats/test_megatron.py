@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeloom.simulator import InputError, Scenario, make_plan, simulate
-from pipeloom.simulator.errors import LimitError
+from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_layout import format_layout, parse_layout
 from pipeloom.simulator.formats.megatron_script import is_megatron_script

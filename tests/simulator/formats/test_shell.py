@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeloom.simulator import InputError
-from pipeloom.simulator.errors import LimitError
+from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.formats.shell import read_script, unknown_in
 
 

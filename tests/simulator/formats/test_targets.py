@@ -6,8 +6,8 @@ import pytest
 
 from pipeloom.cli.main import main
 from pipeloom.simulator import InputError, Scenario, load_plan, make_plan, simulate
+from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.formats.targets import TARGETS, export, refusal
-from pipeloom.simulator.wording import duration
 
 
 def plan_of(**keys):

@@ -12,9 +12,9 @@ from pipeloom.simulator import (
     simulate,
     simulate_inference,
 )
-from pipeloom.simulator.explain import Explanation
+from pipeloom.simulator.engine.explain import Explanation
+from pipeloom.simulator.engine.timeline_file import timeline_from_dict, timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
-from pipeloom.simulator.timeline_file import timeline_from_dict, timeline_to_dict
 
 GIB = 1 << 30
 BASE = Scenario(mode="inference", model="llama3-8b", prompt_len=128, new_tokens=8)

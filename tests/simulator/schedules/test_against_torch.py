@@ -8,11 +8,11 @@ import pytest
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 from pipeloom.simulator import InputError, Scenario, compare, make_plan, simulate
-from pipeloom.simulator.drafting import draft_schedule
-from pipeloom.simulator.jobs import Job
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.drafts import draft_schedule
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.scoring import score
+from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.spec.resolver import resolve
 
 # torch's listing of 1F1B misnumbers the last rank; ours is compared with Paddle's instead.
 TORCH_NAMES = {

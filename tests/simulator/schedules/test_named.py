@@ -1,15 +1,15 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from pipeloom.simulator import InputError, Scenario, make_plan, simulate
-from pipeloom.simulator.checker import check_plan
+from pipeloom.simulator.plan.checker import check_plan
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.shape import Shape
+from tests.paths import TESTS
 
 # Recorded by running Paddle's pipeline scheduler pass.
-PADDLE_LISTS = json.loads((Path(__file__).parents[2] / "data" / "job_lists.json").read_text())
+PADDLE_LISTS = json.loads((TESTS / "data" / "job_lists.json").read_text())
 
 # Qi et al., "Zero Bubble Pipeline Parallelism", table 5: pp, micro-batches, the times of F, I, W
 # and a transfer, then the bubbles of 1F1B, ZBH1 and ZBH2.

@@ -5,14 +5,14 @@ import random
 import pytest
 
 from pipeloom.simulator import Scenario
-from pipeloom.simulator.memory import peak_memory_gib
-from pipeloom.simulator.overlap.pairing import may_pair
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.overlap.pairs import may_pair
+from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.scoring import score
 from pipeloom.simulator.searching.bounds import Priced, layout_floor
 from pipeloom.simulator.searching.pairs import savings_ms
+from pipeloom.simulator.spec.resolver import resolve
 
 
 def random_setup(rng, schedule):

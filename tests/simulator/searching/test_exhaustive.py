@@ -6,13 +6,13 @@ from itertools import product
 import pytest
 
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.formats.frameworks import FRAMEWORKS
-from pipeloom.simulator.memory import peak_memory_gib, usable_gib
-from pipeloom.simulator.planner import make_draft
-from pipeloom.simulator.resolving import resolve
+from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.scoring import score
 from pipeloom.simulator.searching import search
+from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.resolver import resolve
 
 MODEL = {"layers": 6, "hidden": 4096, "heads": 32, "vocab": 32_000, "gated_mlp": True}
 EVERYTHING = {

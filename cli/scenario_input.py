@@ -1,0 +1,45 @@
+"""What a command was asked to work on: a file, flags, or both."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipeloom.cli.output import log
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.formats.scenario_file import load_scenario_or_plan
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.spec.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class ScenarioInput:
+    file: Path | None
+    flags: dict[str, Any]  # Scenario keys that were given as flags.
+
+    @cached_property
+    def content(self) -> Scenario | Plan:
+        """The file as it is, without the flags."""
+        return Scenario() if self.file is None else load_scenario_or_plan(self.file, log)
+
+    def scenario(self) -> Scenario:
+        """Return the file's scenario, or its plan's, with the flags applied."""
+        content = self.content
+        return (content.scenario if isinstance(content, Plan) else content).replace(**self.flags)
+
+    @property
+    def is_inference(self) -> bool:
+        return not isinstance(self.content, Plan) and self.scenario().mode == "inference"
+
+    def plan(self) -> Plan:
+        """Return the saved plan, or make the scenario's."""
+        if not isinstance(self.content, Plan):
+            return make_plan(self.scenario())
+        for key in self.flags:
+            raise InputError(
+                f"{self.file} is a finished plan, so {key} cannot change. To make another from "
+                f"its scenario: pipeloom plan {self.file} --{key.replace('_', '-')} ... -o FILE",
+                key,
+            )
+        return self.content

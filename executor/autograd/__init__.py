@@ -1,0 +1,1 @@
+"""What the executor adds to autograd: deferred weight gradients, and where they accumulate."""

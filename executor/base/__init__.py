@@ -1,0 +1,1 @@
+"""Tensors, clocks and compilation on one rank."""

@@ -1,0 +1,28 @@
+"""A few booleans from one host to another, so that neither has to read a device to know them."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from pipeloom.executor.comm.groups import AxisGroup
+
+_FIRST_TAG = 2  # Transfers and votes may share the group.
+
+
+def send_flags(flags: Sequence[bool], line: AxisGroup, peer: int, topic: int) -> dist.Work:
+    """`peer` is a position in the line. Flags on one topic arrive in order."""
+    group = line.host_group
+    packed = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    work: dist.Work = group.send([packed], _in_group(line, peer), _FIRST_TAG + topic)
+    return work
+
+
+def receive_flags(count: int, line: AxisGroup, peer: int, topic: int) -> list[bool]:
+    packed = torch.tensor([0] * count, dtype=torch.uint8, device="cpu")
+    line.host_group.recv([packed], _in_group(line, peer), _FIRST_TAG + topic).wait()
+    return [*map(bool, packed.tolist())]
+
+
+def _in_group(line: AxisGroup, peer: int) -> int:
+    return dist.get_group_rank(line.host_group, line.ranks[peer])

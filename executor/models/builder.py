@@ -1,0 +1,117 @@
+"""Builds the built-in transformer from a plan: a rank's stages, their loss, and the whole model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pipeloom.executor.base.compilation import check_compiler
+from pipeloom.executor.models.blocks import Build
+from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.executor.models.seeds import seed_weights
+from pipeloom.executor.models.stage import TransformerStage
+from pipeloom.executor.models.weights import find_weights
+from pipeloom.executor.parallel.tensor.cross_entropy import cross_entropy
+from pipeloom.executor.parallel.tensor.peers import Group, Peers
+from pipeloom.executor.parallel.tensor.sharding import allocate, mark_partial_grad, sharding_of
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.scenario import DType
+from pipeloom.simulator.spec.setup import Setup
+
+DTYPES: dict[DType, torch.dtype] = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
+
+
+def build_stage(
+    plan: Plan,
+    index: int,
+    *,
+    group: Group | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    initialize: bool = True,
+) -> TransformerStage:
+    """Return this rank's shard of a stage. `group` holds its tensor-parallel peers.
+
+    The weights are the model's own if it has any, and else seeded. Without `initialize` they are
+    left for the caller to load.
+    """
+    return build_part(plan.setup, plan.stages[index], group, seed, device, dtype, initialize)
+
+
+def build_whole(
+    plan: Plan,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    initialize: bool = True,
+) -> TransformerStage:
+    """Return the plan's model in one piece, unsharded, eager and without recomputation."""
+    setup = replace(plan.setup, tp=1, sequence_parallel=False, recompute="none", compile=False)
+    whole = Stage(0, range(runnable_model(setup).layers), has_embedding=True, has_head=True)
+    return build_part(setup, whole, None, seed, device, dtype, initialize)
+
+
+def build_part(
+    setup: Setup,
+    part: Stage,
+    group: Group | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    initialize: bool = True,
+) -> TransformerStage:
+    """Like `build_stage`, for any run of layers."""
+    model = runnable_model(setup)
+    if setup.compile:
+        check_compiler(device)
+    with torch.device("meta"):  # The layers' own random start would cost time and a random state.
+        stage = TransformerStage(Build(setup, model, _peers(setup, group)), part, seed)
+    allocate(stage, device, dtype or DTYPES[setup.dtype])
+    _mark_partial_grads(stage)
+    if initialize:
+        if weights := find_weights(setup):
+            weights.load_into(stage)
+        else:
+            seed_weights(stage, model, seed)
+    return stage
+
+
+def make_loss(
+    setup: Setup, group: Group | None = None
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Return the loss of the last stage's logits, as a sum and a count of the targets."""
+    vocab = runnable_model(setup).vocab
+    return partial(cross_entropy, peers=_peers(setup, group), vocab=vocab, compiles=setup.compile)
+
+
+def tied_groups(plan: Plan) -> list[list[tuple[int, str]]]:
+    """Return the copies of a parameter that different stages hold, as (stage, name)."""
+    last = len(plan.stages) - 1
+    if last == 0 or not runnable_model(plan.setup).tied_embeddings:
+        return []
+    return [[(0, "embedding.weight"), (last, "embedding.weight")]]
+
+
+def _peers(setup: Setup, group: Group | None) -> Peers:
+    peers = Peers(group, setup.sequence_parallel, setup.tp_overlap in ("weight_grad", "best"))
+    if peers.size != setup.tp:
+        raise InputError(f"the plan has tp {setup.tp}, but the group has {peers.size} ranks.", "tp")
+    return peers
+
+
+def _mark_partial_grads(stage: TransformerStage) -> None:
+    peers = stage.peers
+    for name, parameter in stage.named_parameters():
+        sees_some_heads = peers.size > 1 and name.endswith(("q_norm.weight", "k_norm.weight"))
+        if sharding_of(parameter) is None and (peers.sequence_parallel or sees_some_heads):
+            mark_partial_grad(parameter)

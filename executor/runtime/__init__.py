@@ -1,0 +1,1 @@
+"""`Pipeline` and its interpreter: runs a rank's program, and records it."""

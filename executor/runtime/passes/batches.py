@@ -1,0 +1,54 @@
+"""Cuts a replica's batch into the plan's micro-batches."""
+
+from math import prod
+from typing import NamedTuple
+
+from pipeloom.executor.base.trees import Tree
+from pipeloom.executor.runtime.passes.rows import arrays_in, count_rows, split_rows
+from pipeloom.simulator.base.errors import InputError
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tree
+    targets: Tree
+    weight: int  # Of its mean in the batch's mean: the elements of its target, or else its rows.
+
+
+def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch]:
+    """Return the micro-batches that are not empty, by their index."""
+    if not arrays_in(inputs) and not (isinstance(inputs, list) and not inputs):
+        raise InputError(
+            f"inputs holds no tensor, only a {type(inputs).__name__}. Every rank passes its "
+            "replica's batch, whichever stages it has."
+        )
+    ready = _ready(inputs, targets, count) if isinstance(inputs, list) else None
+    micro_batches = {}
+    for index, (x, y) in enumerate(_cut(inputs, targets, count) if ready is None else ready):
+        if rows := count_rows(x):
+            arrays = arrays_in(y)
+            micro_batches[index] = MicroBatch(x, y, prod(arrays[0].shape) if arrays else rows)
+    return micro_batches
+
+
+def _ready(inputs: list[Tree], targets: Tree, count: int) -> list[tuple[Tree, Tree]]:
+    if len(inputs) > count:
+        raise InputError(
+            f"inputs lists {len(inputs)} micro-batches, but the plan's micro_batches is {count}."
+        )
+    targets = [None] * len(inputs) if targets is None else targets
+    if not isinstance(targets, list | tuple) or len(targets) != len(inputs):
+        raise InputError(
+            f"inputs is a list of {len(inputs)} ready micro-batches, so targets must be one too. "
+            "Give a batch of several tensors as a tuple."
+        )
+    return list(zip(inputs, targets))
+
+
+def _cut(inputs: Tree, targets: Tree, count: int) -> list[tuple[Tree, Tree]]:
+    """The first micro-batches get a row more than the last where `count` does not divide."""
+    if isinstance(targets, list):
+        raise InputError("targets is a list of ready micro-batches, so inputs must be one too.")
+    size, larger = divmod(count_rows(inputs), count)
+    sizes = [size + (index < larger) for index in range(count)]
+    sizes = [own for own in sizes if own] or [0]
+    return list(zip(split_rows(inputs, sizes, "inputs"), split_rows(targets, sizes, "targets")))

@@ -1,0 +1,97 @@
+"""What `--resume` takes over from the earlier run, and what it refuses to change."""
+
+from collections.abc import Mapping
+from importlib.machinery import all_suffixes
+from pathlib import Path
+from typing import Any
+
+from pipeloom.executor.training.settings import Settings
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.setup import Setup
+
+# A resolved scenario spells these out for its own layout, so they do not carry over to another.
+_LAYOUT_KEYS = {"pp", "virtual_stages", "schedule"}
+_FOLLOW_THE_LAYOUT = ("virtual_stages", "layer_split", "slow_ranks", "slow_links")
+_FOLLOW_THE_DEVICE = ("memory_gib", "gpus_per_node", "inter_node_gbit_s")
+
+
+def changed_scenario(earlier: Plan, flags: Mapping[str, Any]) -> Scenario:
+    """Return the earlier run's scenario under new flags, with the same global batch."""
+    scenario = earlier.scenario.replace(global_batch_size=earlier.setup.global_batch_size)
+    if flags.keys() & _LAYOUT_KEYS:
+        scenario = scenario.replace(**dict.fromkeys(_FOLLOW_THE_LAYOUT))
+        if earlier.setup.model is None:  # Costs are per stage.
+            scenario = scenario.replace(costs=None)
+    if "device" in flags:
+        scenario = scenario.replace(**dict.fromkeys(_FOLLOW_THE_DEVICE))
+    return scenario.replace(**flags)
+
+
+def completed_scenario(earlier: Plan, scenario: Scenario) -> Scenario:
+    """Fill in the keys that shape the data and the numbers, where a scenario leaves them out."""
+    given = scenario.model_fields_set
+    kept = earlier.scenario.model_dump(include={"seq_len", "dtype"} - given, exclude_unset=True)
+    if not given & {"micro_batches", "global_batch_size"}:
+        kept["global_batch_size"] = earlier.setup.global_batch_size
+    return scenario.replace(**kept)
+
+
+def check_same_model(earlier: Setup, setup: Setup, had_own_stages: bool, has_own: bool) -> None:
+    if had_own_stages != has_own:
+        raise InputError(
+            "--stages does not go with this --resume: that run trained the built-in model.",
+            "stages",
+        )
+    if has_own:  # Their tensors are compared with the checkpoint's as they are read.
+        return
+    if earlier.model is None or setup.model is None:
+        raise InputError("--resume needs the earlier run's model, and this plan has none.", "model")
+    before, now = earlier.model.model_dump(exclude={"dropout"}), setup.model.model_dump()
+    changes = [
+        f"{key} {now[key]}, not {value}" for key, value in before.items() if now[key] != value
+    ]
+    if changes:
+        raise InputError(
+            f"--resume needs the model that the checkpoint holds, but this one has "
+            f"{'; '.join(changes[:3])}.",
+            "model",
+        )
+
+
+def check_stages_lie_outside(stages: str, run_folder: Path) -> None:
+    """A checkpoint names its `--stages`, but that must not make code from its own folder run."""
+    module = stages.rpartition(":")[0]
+    if module.endswith(".py"):
+        imported = [Path(module).expanduser()]
+    else:  # Each package on the way is imported too.
+        names = module.split(".")
+        paths = (Path(*names[:count]) for count in range(1, len(names) + 1))
+        imported = [Path(f"{path}{ending}") for path in paths for ending in ("", *all_suffixes())]
+    if any(
+        path.exists() and path.resolve().is_relative_to(run_folder.resolve()) for path in imported
+    ):
+        raise InputError(
+            f"the checkpoint asks for code inside {run_folder}. If you trust that code, add "
+            f"--stages {stages}.",
+            "stages",
+        )
+
+
+def notes_on_changes(
+    earlier: Setup, setup: Setup, earlier_settings: Settings, settings: Settings
+) -> list[str]:
+    """Name what makes this run's numbers differ from those of a run that never stopped."""
+    keys = ("global_batch_size", "seq_len", "dtype")
+    before = {key: getattr(earlier, key) for key in keys} | dict(earlier_settings)
+    now = {key: getattr(setup, key) for key in keys} | dict(settings)
+    if before.pop("data_digest") == now["data_digest"]:
+        del before["data"]  # The same tokens have moved.
+    elif before["data"] == now["data"]:
+        return [f"{settings.data} has changed since the earlier run."]
+    return [
+        f"{key} is now {now[key]}; the earlier run had {value}."
+        for key, value in before.items()
+        if now[key] != value
+    ]

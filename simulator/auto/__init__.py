@@ -1,5 +1,0 @@
-"""Auto: the fastest job order for given costs under a memory cap."""
-
-from pipeloom.simulator.auto.driver import draft_auto
-
-__all__ = ["draft_auto"]

@@ -1,0 +1,1 @@
+"""The plan: its actions, its checker and its file."""

@@ -1,0 +1,126 @@
+"""Chooses which backwards of a plan overlap with the forward that follows them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from pipeloom.simulator.base.errors import PlanError
+from pipeloom.simulator.engine.memory import fits, held_gib, usable_gib
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.plan.actions import Message, input_of, output_of
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.overlap.cutter import Cutter, Rule
+from pipeloom.simulator.schedules.jobs import Job, Pair
+from pipeloom.simulator.spec.setup import Setup
+
+Pairs = dict[Job, Pair]
+
+# The jobs that `best` may score while it refines its choice, in about a fifth of a second.
+# A count, not a clock, so that a scenario always gives the same plan.
+_JOB_BUDGET = 100_000
+_WORTHWHILE = 1 - 1e-9
+
+
+def may_pair(setup: Setup) -> bool:
+    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
+
+
+def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
+    """Yield each backward that a forward directly follows, and that forward."""
+    return (job for two in pairwise(jobs) if two[1][1] == "F" and two[0][1] in "BI" for job in two)
+
+
+def add_pairs(draft: Draft) -> Draft:
+    """Return the draft with the pairs that its `tp_overlap` asks for."""
+    setup = draft.setup
+    if not may_pair(setup):
+        return draft
+    cutter = Cutter(draft)
+    if setup.tp_overlap == "paddle":
+        return cutter.priced(_possible_pairs(draft, cutter, "paddle"))
+    return _keep_what_helps(draft, cutter)
+
+
+def with_priced_pairs(draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
+    if pairs and draft.setup.costs is not None:
+        raise PlanError("overlapped pairs need the cost model's op lists, but costs are given.")
+    return Cutter(draft).priced(pairs) if pairs else draft
+
+
+def _possible_pairs(draft: Draft, cutter: Cutter, rule: Rule) -> Pairs:
+    pairs = {
+        job: pair
+        for jobs in draft.jobs
+        for job, following in pairwise(jobs)
+        if job.kind in "BI" and following.kind == "F" and (pair := cutter.cut(job, following, rule))
+    }
+    return _without_deadlock(draft, pairs)
+
+
+def _without_deadlock(draft: Draft, pairs: Pairs) -> Pairs:
+    """Drop each pair whose forward's input waits, through other ranks, for its own gradient."""
+    stages = len(draft.stages)
+    made: set[Message | None] = {None}
+
+    def run(rank: int) -> Iterator[tuple[Job, bool]]:
+        for job in draft.jobs[rank]:
+            while input_of(job, stages) not in made:
+                yield job, False
+            while job in pairs and input_of(pairs[job].forward, stages) not in made:
+                yield job, True
+            made.add(output_of(job, stages))
+
+    ranks = [run(rank) for rank in range(len(draft.jobs))]
+    before = None
+    while waiting := [wait for rank in ranks if (wait := next(rank, None))]:
+        if waiting == before:
+            culprit = next((job for job, as_pair in waiting if as_pair), None)
+            if culprit is None:  # The jobs deadlock by themselves, which scoring will report.
+                break
+            del pairs[culprit]
+        before = waiting
+    return pairs
+
+
+def _keep_what_helps(draft: Draft, cutter: Cutter) -> Draft:
+    """Start from no pairs, and change a group of them at a time while that helps."""
+    rules: tuple[Rule, ...] = ("best", "late", "paddle")
+    offers = [_that_fit(draft, cutter, _possible_pairs(draft, cutter, rule)) for rule in rules]
+    step_ms, kept = score(draft), draft
+    scorings = max(len(offers), _JOB_BUDGET // sum(map(len, draft.jobs)))
+    for _, (group, offer) in zip(range(scorings), _moves(draft, offers)):
+        pairs = {job: pair for job, pair in kept.pairs.items() if job not in group}
+        pairs |= {job: offer[job] for job in group if job in offer}
+        if pairs == kept.pairs:
+            continue
+        trial = cutter.priced(pairs)
+        try:
+            trial_ms = score(trial)
+        except PlanError:  # Pairs from two rules may wait for each other.
+            continue
+        # A pair that gains nothing still costs memory, so dropping it needs only a tie.
+        fewer = len(pairs) < len(kept.pairs)
+        if trial_ms < step_ms * _WORTHWHILE or (fewer and trial_ms <= step_ms):
+            step_ms, kept = trial_ms, trial
+    return kept
+
+
+def _moves(draft: Draft, offers: list[Pairs]) -> Iterator[tuple[set[Job], Pairs]]:
+    """Yield backwards and the pairs to give them: all of them, then by rank, then singly."""
+    backwards = dict.fromkeys(job for offer in offers for job in offer)
+    yield from ((set(backwards), offer) for offer in offers)
+    by_rank = [{job for job in jobs if job in backwards} for jobs in reversed(draft.jobs)]
+    for group in (*by_rank, *by_rank[::-1], *({job} for job in backwards)):
+        yield from ((group, offer) for offer in ({}, *offers))
+
+
+def _that_fit(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
+    """Drop the pairs whose second live micro-batch would push a plan that fits over the limit."""
+    if not pairs or not fits(draft):
+        return pairs
+    paired, limit_gib = cutter.priced(pairs), usable_gib(draft)
+    return {
+        job: pairs[job]
+        for rank, jobs in enumerate(draft.jobs)
+        for job, (during_gib, _) in zip(jobs, held_gib(paired, rank))
+        if job in pairs and during_gib <= limit_gib
+    }

@@ -1,0 +1,1 @@
+"""What a plan's timeline means: results, comparisons, advice and run folders."""

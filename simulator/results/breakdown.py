@@ -1,0 +1,68 @@
+"""Where the step's time went, on the mean rank."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from operator import itemgetter
+
+from pipeloom.simulator.costs.step import StepCosts
+from pipeloom.simulator.engine.explain import CAUSES, Cause, Explanation
+from pipeloom.simulator.engine.timeline import ClosingSpan, Timeline, work_ms
+from pipeloom.simulator.schedules.jobs import JobLists
+
+_NEGLIGIBLE = 1e-12
+_IDLE_PARTS = {cause: f"idle_{cause}" for cause in CAUSES}
+
+
+def breakdown_ms(timeline: Timeline, costs: StepCosts | None = None) -> dict[str, float]:
+    """Return parts that sum to `step_ms`. Those that start with `idle_` make up the bubble.
+
+    With the costs that were simulated, recomputation and tensor-parallel collectives are told apart
+    from the jobs that hold them.
+    """
+    jobs = [[span.job for span in spans] for spans in timeline.jobs]
+    work = [map(work_ms, spans) for spans in timeline.jobs]
+    explanation = Explanation(timeline)
+    idle = (
+        (span.cause, span.end_ms - span.start_ms)
+        for rank in range(len(jobs))
+        for span in explanation.idle(rank)
+    )
+    return sum_parts(jobs, work, timeline.closing, idle, timeline.step_ms, costs)
+
+
+def sum_parts(
+    jobs: JobLists,
+    work: Iterable[Iterable[float]],
+    closing: Iterable[Iterable[ClosingSpan]],
+    idle: Iterable[tuple[Cause, float]],
+    step_ms: float,
+    costs: StepCosts | None,
+) -> dict[str, float]:
+    """Return the breakdown, given each job's time and the cause and length of each idle span."""
+    forward_ms = backward_ms = 0.0
+    for job, ms in zip(chain(*jobs), chain(*work)):
+        if job.kind == "F":
+            forward_ms += ms
+        else:
+            backward_ms += ms
+    parts = defaultdict(float, forward=forward_ms, backward=backward_ms)
+    if costs is not None and not costs.measured_ms:
+        in_jobs_ms = sum(parts.values())
+        parts.update(forward=0.0, backward=0.0)
+        for (stage, kind), count in Counter(map(itemgetter(0, 1), chain(*jobs))).items():
+            cost = costs.stages[stage].jobs[kind]
+            computing_ms = cost.ms - cost.collective_ms - cost.recompute_ms
+            parts["forward" if kind == "F" else "backward"] += count * computing_ms
+            parts["recompute"] += count * cost.recompute_ms
+        parts["tensor_parallel"] = in_jobs_ms - sum(parts.values())
+    for name, start_ms, end_ms in chain(*closing):
+        parts[name] += end_ms - start_ms
+    for cause, ms in idle:
+        parts[_IDLE_PARTS[cause]] += ms
+    floor_ms = _NEGLIGIBLE * sum(map(len, jobs)) * step_ms
+    return {
+        name: ms / len(jobs)
+        for name, ms in parts.items()
+        if abs(ms) > floor_ms or name in ("forward", "backward")
+    }

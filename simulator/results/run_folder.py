@@ -1,0 +1,196 @@
+"""A run folder is what `pipeloom run --out` keeps. Reading one needs no torch.
+
+run.json        the format version, the kind of run and its settings
+plan.json       the plan that ran
+metrics.jsonl   one line a step, appended as the steps end
+timelines/      step-000004-dp0.json: one measured step of one data-parallel replica
+checkpoints/    step-000006/: renamed into place once whole
+result.json     what `--json` prints; there once the run has ended
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeloom.simulator.base.documents import parse_json, read_document
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.schema import Schema, input_errors
+from pipeloom.simulator.base.storage import (
+    check_format_version,
+    format_json,
+    replacing,
+    sync,
+    write_atomically,
+    write_json,
+    writing,
+)
+from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.engine.timeline import Timeline
+from pipeloom.simulator.engine.timeline_file import timeline_from_dict, timeline_to_dict
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.plan.plan_file import load_plan, plan_to_dict
+
+FORMAT_VERSION = 1
+
+RunKind = Literal["training", "evaluation", "rehearsal"]
+
+_RECORD, _PLAN, _METRICS, _RESULT = "run.json", "plan.json", "metrics.jsonl", "result.json"
+_TIMELINES, _CHECKPOINTS = "timelines", "checkpoints"
+_ENTRIES = (_RECORD, _PLAN, _METRICS, _RESULT, _TIMELINES, _CHECKPOINTS)
+_TIMELINE_NAME = re.compile(r"step-([0-9]+)-dp([0-9]+)\.json")
+_CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
+
+
+class RunRecord(Schema):
+    format_version: int = FORMAT_VERSION
+    kind: RunKind
+    steps: int
+    """The step that the run was to reach."""
+    settings: dict[str, Any]
+
+
+def is_run_folder(path: StrPath) -> bool:
+    return (Path(path).expanduser() / _RECORD).is_file()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Each method reads the disk anew, so a run in progress can be followed."""
+
+    path: Path
+
+    def record(self) -> RunRecord:
+        if not is_run_folder(self.path):
+            raise InputError(
+                f"{self.path} is not a run's folder: it has no {_RECORD}. "
+                "Give the --out of an earlier `pipeloom run`."
+            )
+        with input_errors(str(self.path / _RECORD)):
+            document = read_document(self.path / _RECORD)
+            check_format_version(document, FORMAT_VERSION, "run")
+            return RunRecord.parse(document)
+
+    def plan(self) -> Plan:
+        self.record()
+        return load_plan(self.path / _PLAN)
+
+    def metrics(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+        """Return the whole lines from byte `offset` on, and the offset to ask for next."""
+        file = self.path / _METRICS
+        try:
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                data = stream.read()
+        except FileNotFoundError:
+            return [], offset
+        except OSError as error:
+            raise InputError(f"{file}: cannot be read: {error.strerror}.") from None
+        whole = data[: data.rfind(b"\n") + 1]
+        lines = whole.decode(errors="replace").splitlines()
+        return [_row(line, file) for line in lines if line.strip()], offset + len(whole)
+
+    def result(self) -> dict[str, Any] | None:
+        file = self.path / _RESULT
+        return read_document(file) if file.is_file() else None
+
+    def timelines(self) -> dict[int, list[Timeline]]:
+        """Return each recorded step's timelines, one per data-parallel replica."""
+        self.record()
+        by_step: dict[int, list[Timeline]] = {}
+        for (step, _), file in self._numbered(_TIMELINES, _TIMELINE_NAME):
+            with input_errors(str(file)):
+                by_step.setdefault(step, []).append(timeline_from_dict(read_document(file)))
+        return by_step
+
+    def median_timeline(self) -> Timeline | None:
+        return median_timeline(self.timelines())
+
+    def checkpoints(self) -> list[Path]:
+        """Return the whole checkpoints, oldest first."""
+        return [folder for _, folder in self._numbered(_CHECKPOINTS, _CHECKPOINT_NAME)]
+
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / _CHECKPOINTS / f"step-{step:06d}"
+
+    def contents(self) -> list[Path]:
+        """Return what a new run here would replace."""
+        return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
+
+    def begin(self, record: RunRecord, plan: Plan, continue_after: int | None = None) -> None:
+        """Clear an earlier run away, or keep its checkpoints and metrics up to a step."""
+        kept = []
+        if continue_after is not None:
+            kept = [row for row in self.metrics()[0] if row["step"] <= continue_after]
+        files: dict[StrPath, str | bytes] = {
+            self.path / _PLAN: format_json(plan_to_dict(plan)),
+            self.path / _METRICS: "".join(map(_line, kept)),
+            self.path / _RECORD: format_json(record.model_dump(mode="json")),
+        }
+        # Nothing is removed until the disk has taken the new files.
+        with replacing(files), writing(self.path):
+            for checkpoint in self.checkpoints() if continue_after is None else ():
+                self.discard(checkpoint)
+            for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
+                file.unlink()
+            (self.path / _RESULT).unlink(missing_ok=True)
+
+    def commit_checkpoint(self, draft: Path, path: Path, keep: int) -> None:
+        """Give a whole checkpoint its name, then remove all but the latest `keep`."""
+        sync(self.path / _METRICS)  # So that a power cut keeps the metrics of its steps too.
+        sync(draft)
+        draft.rename(path)
+        sync(path.parent)
+        for old in self.checkpoints()[:-keep]:
+            self.discard(old)
+
+    def discard(self, checkpoint: Path) -> None:
+        """Hide it first, so that a kill cannot leave half a checkpoint under its name."""
+        hidden = checkpoint.with_name(".discarded")
+        shutil.rmtree(hidden, ignore_errors=True)
+        shutil.rmtree(checkpoint.rename(hidden))
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        file = self.path / _METRICS
+        with writing(file), file.open("a", encoding="utf-8") as stream:
+            stream.write(_line(row))
+
+    def finish(
+        self, result: Mapping[str, Any], timelines: Mapping[int, Sequence[Timeline]]
+    ) -> None:
+        for step, replicas in timelines.items():
+            for replica, timeline in enumerate(replicas):
+                file = self.path / _TIMELINES / f"step-{step:06d}-dp{replica}.json"
+                write_atomically(file, json.dumps(timeline_to_dict(timeline)))
+        write_json(self.path / _RESULT, result)
+
+    def _numbered(self, folder: str, name: re.Pattern[str]) -> list[tuple[tuple[int, ...], Path]]:
+        matches = ((name.fullmatch(entry.name), entry) for entry in (self.path / folder).glob("*"))
+        return sorted((tuple(map(int, match.groups())), entry) for match, entry in matches if match)
+
+
+def median_timeline(timelines: Mapping[int, Sequence[Timeline]]) -> Timeline | None:
+    """Return the slowest replica's timeline of the median step."""
+
+    def step_ms(timeline: Timeline) -> float:
+        return timeline.step_ms
+
+    steps = sorted((max(replicas, key=step_ms) for replicas in timelines.values()), key=step_ms)
+    return steps[(len(steps) - 1) // 2] if steps else None
+
+
+def _row(line: str, file: Path) -> dict[str, Any]:
+    row = parse_json(line, str(file))
+    if not isinstance(row, dict) or type(row.get("step")) is not int:
+        raise InputError(f"{file} is damaged: the line {line[:40]!r} has no step. Remove it.")
+    return row
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"

@@ -1,0 +1,177 @@
+"""A device is a data file: a few constants for the formulas, and a table of op costs."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from pipeloom.simulator.base.documents import read_settings
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.schema import (
+    AS_NUMBER,
+    AS_WORD,
+    Amount,
+    Count,
+    LongTuple,
+    PositiveAmount,
+    Schema,
+    input_errors,
+    normal_key,
+)
+from pipeloom.simulator.base.storage import check_format_version
+from pipeloom.simulator.spec.op_names import OP_NAMES
+from pipeloom.simulator.spec.scenario import DType
+
+FORMAT_VERSION = 1
+
+_HARDWARE = ("v100", "a100-40gb", "a100-80gb", "h100", "h200", "b200", "cpu")
+_PRESETS = (*_HARDWARE, "paddle-gpt3")  # The last is a table for one model and layout.
+
+Efficiency = Annotated[float, Field(ge=1e-6, le=1), AS_NUMBER]
+Share = Annotated[float, Field(ge=0, lt=1), AS_NUMBER]
+
+
+class OpEntry(Schema):
+    """An op's time. Without `shape` or `dtype`, it holds for all of them."""
+
+    op: Annotated[str, AS_WORD]
+    us: Amount
+    shape: LongTuple[Count] | None = None
+    dtype: Annotated[DType, AS_WORD] | None = None
+
+    @field_validator("op")
+    @classmethod
+    def _check_name(cls, op: str) -> str:
+        if op not in OP_NAMES:
+            raise InputError(f"unknown op '{op[:80]}'. {suggest(op, OP_NAMES)}")
+        return op
+
+
+class Device(Schema):
+    """One GPU and its links. The defaults are round figures for a recent GPU under Megatron."""
+
+    name: Annotated[str, Field(max_length=200)] = "custom"
+    memory_gib: PositiveAmount
+    reserve_share: Share = 0.06
+    """The part of the memory that `fits` leaves to the runtime and to fragmentation."""
+    gpus_per_node: Count = 8
+    default_dtype: Annotated[DType, AS_WORD] = "bf16"
+
+    bf16_tflops: PositiveAmount | None = None
+    fp16_tflops: PositiveAmount | None = None
+    fp32_tflops: PositiveAmount | None = None
+    memory_gb_s: PositiveAmount | None = None
+    intra_node_gb_s: PositiveAmount
+    """Per GPU, each way."""
+    inter_node_gbit_s: PositiveAmount
+    """Per GPU, each way."""
+
+    matmul_efficiency: Efficiency = 0.7
+    """The share of the peak that a very large matmul sustains."""
+    matmul_half_outputs: Amount = 2e6
+    """A matmul with this many results reaches half of that efficiency."""
+    attention_efficiency: Efficiency = 0.5
+    """The share of the peak that flash attention sustains."""
+    memory_efficiency: Efficiency = 0.8
+    """The share of the memory's rate that element-wise ops sustain."""
+    softmax_efficiency: Efficiency = 0.5
+    """Likewise for plain attention's softmax and dropout, which do more per byte."""
+    launch_us: Amount = 60
+    """The host's time to issue a compute op. It shows only where the device would be faster."""
+    collective_launch_us: Amount = 400
+    """Likewise for a collective, which waits for the slowest peer's host."""
+    job_overhead_us: Amount = 600
+    """Added to every F, B and I: taking a message in, and the runtime's own work."""
+    intra_node_efficiency: Efficiency = 0.9
+    intra_node_latency_us: Amount = 30
+    inter_node_efficiency: Efficiency = 0.85
+    inter_node_latency_us: Amount = 30
+    overlap_slowdown: Amount = 0.15
+    """Compute takes 1 + this times as long while a collective runs beside it."""
+
+    optimizer_ns_per_parameter: Amount | None = None
+    """Clipping and Adam, as measured. Without it, they are priced by their memory traffic."""
+    typical_error: Share = 0.1
+    """The relative error to expect of a step time. Closer results are ties."""
+    ops: LongTuple[OpEntry] = ()
+
+    @model_validator(mode="after")
+    def _check_entries(self) -> Self:
+        counts = Counter((entry.op, entry.shape, entry.dtype) for entry in self.ops)
+        for (op, _, _), count in counts.items():
+            if count > 1:
+                raise InputError(f"ops: {op} is given twice for one shape and dtype. Keep one.")
+        return self
+
+    def __hash__(self) -> int:
+        # A measured table is long, and every cache of costs hashes its device.
+        return hash((*(value for key, value in vars(self).items() if key != "ops"), len(self.ops)))
+
+    def peak_tflops(self, dtype: DType) -> float | None:
+        return {"bf16": self.bf16_tflops, "fp16": self.fp16_tflops, "fp32": self.fp32_tflops}[dtype]
+
+
+def device_names() -> list[str]:
+    """Return the presets that describe hardware."""
+    return list(_HARDWARE)
+
+
+def is_device_preset(name: str) -> bool:
+    """Say whether `load_device(name)` leaves the user's files alone."""
+    return _preset_spelling(name) in _PRESETS
+
+
+def load_device(source: str | Mapping[str, Any]) -> Device:
+    """Return a preset, a device file's device, or one given by a device file's content."""
+    if not isinstance(source, str):
+        return _from_document(source, "device")
+    if is_device_preset(source):
+        return _preset(_preset_spelling(source))
+    if os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 - `Path` may raise.
+        return _from_document(read_settings(source), source)
+    raise InputError(
+        f"device: '{source[:200]}' is neither a preset nor a file. {suggest(source, _PRESETS)}",
+        "device",
+    )
+
+
+def device_to_dict(device: Device) -> dict[str, Any]:
+    """Return a self-contained device file's content."""
+    return {"format_version": FORMAT_VERSION} | device.model_dump(mode="json", exclude_none=True)
+
+
+def _preset_spelling(name: str) -> str:
+    return normal_key(name).replace("_", "-")
+
+
+@cache
+def _preset(name: str) -> Device:
+    return _from_document(read_settings(Path(__file__).with_name("devices") / f"{name}.yaml"), name)
+
+
+def _from_document(document: object, source: str) -> Device:
+    with input_errors(source):
+        if not isinstance(document, Mapping):
+            raise InputError("a device file is keys with values, such as 'base: h100'.", "device")
+        header = {"format_version": FORMAT_VERSION, "base": None}
+        keys = {key: value for key, value in document.items() if normal_key(key) not in header}
+        header |= {normal_key(key): document[key] for key in document.keys() - keys.keys()}
+        check_format_version(header, FORMAT_VERSION, "device file")
+        keys = Device.normal_keys(keys)
+        if header["base"] is None:
+            return Device.parse(keys)
+        return _on_base(str(header["base"]), keys)
+
+
+def _on_base(name: str, keys: dict[str, Any]) -> Device:
+    """The file's constants replace the preset's, and its entries join the preset's table."""
+    if not is_device_preset(name):
+        raise InputError(f"base: unknown preset '{name[:80]}'. {suggest(name, _PRESETS)}", "device")
+    base = _preset(_preset_spelling(name))
+    device = Device.parse(dict(base) | {"ops": ()} | keys)
+    entries = {(entry.op, entry.shape, entry.dtype): entry for entry in (*base.ops, *device.ops)}
+    return device.model_copy(update={"ops": tuple(entries.values())})

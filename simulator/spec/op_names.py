@@ -1,0 +1,30 @@
+"""The names of the ops, which the cost model, device files, plans and the executor share."""
+
+from typing import get_args
+
+from pipeloom.simulator.spec.mesh import CollectiveKind
+
+_WITH_WEIGHTS = ("qkv_proj", "out_proj", "up_proj", "down_proj", "lm_head")
+_WITHOUT_WEIGHT_OP = (
+    "attention_norm",
+    "qk_norm",
+    "rotary",
+    "attention",
+    "attention_scores",
+    "softmax",
+    "attention_dropout",
+    "attention_values",
+    "attention_residual",
+    "mlp_norm",
+    "activation",
+    "mlp_residual",
+    "final_norm",
+    "loss",
+)
+_LOOKUPS = ("embedding", "positions")
+OP_NAMES = (
+    *(name + suffix for name in _WITH_WEIGHTS for suffix in ("", "_grad", "_weight_grad")),
+    *(name + suffix for name in _WITHOUT_WEIGHT_OP for suffix in ("", "_grad")),
+    *(name + suffix for name in _LOOKUPS for suffix in ("", "_weight_grad")),
+    *get_args(CollectiveKind),
+)

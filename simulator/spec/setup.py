@@ -1,0 +1,150 @@
+"""A setup is a scenario with every name looked up and every default filled in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.schedules.shape import Shape
+from pipeloom.simulator.spec.device import Device, device_to_dict
+from pipeloom.simulator.spec.mesh import Axis
+from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.scenario import (
+    DType,
+    GivenCosts,
+    Mode,
+    Recompute,
+    Scenario,
+    SplitRule,
+    TpOverlap,
+)
+
+Factors = tuple[tuple[int, float], ...]
+
+# Keys that mean nothing once `costs` stands in for the cost model.
+PRICING_KEYS = ("gpus_per_node", "inter_node_gbit_s")
+# Keys that describe the built-in model.
+MODEL_KEYS = ("layer_split", "flash_attention", "tp_overlap")
+# Keys that the executor applies to a user's own stages too.
+RUN_KEYS = (
+    "seq_len",
+    "recompute",
+    "dtype",
+    "zero",
+    "sequence_parallel",
+    "fp32_residual",
+    "dp_overlap",
+    "scatter_gather",
+    "compile",
+)
+_WRITTEN_IF_CHANGED = ("auto_budget_s", "mode", "compile")
+DEFAULT_SEQ_LEN = 2048  # Where no model states its context.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Fields mean what the scenario's keys of the same name mean.
+
+    A setup is hashable. `dataclasses.replace` makes a variant of it, unchecked until it is passed
+    to `check_setup`.
+    """
+
+    model: Model | None
+    model_name: str | None  # The preset, Hugging Face id or path. None for an inline model.
+    device: Device
+    device_name: str | None  # The preset or path. None for an inline device.
+    costs: GivenCosts | None  # None when the cost model applies. Never holds `backward_ms`.
+    memory_gib: float
+    gpus_per_node: int
+    inter_node_gbit_s: float
+    pp: int
+    tp: int
+    dp: int
+    schedule: str  # The registered name, "Auto", or a CSV's path.
+    own_jobs: tuple[tuple[Job, ...], ...] | None  # That CSV's jobs.
+    virtual_stages: int
+    any_placement: bool  # Whether Auto may change `virtual_stages`.
+    layer_split: SplitRule | tuple[int, ...]
+    seq_len: int
+    micro_batch_size: int
+    micro_batches: int
+    recompute: Recompute
+    dtype: DType
+    dtype_given: bool  # A user's own stages are cast only when the scenario asks for it.
+    zero: int
+    sequence_parallel: bool
+    fp32_residual: bool
+    flash_attention: bool
+    p2p_overlap: bool
+    dp_overlap: bool
+    scatter_gather: bool
+    tp_overlap: TpOverlap
+    slow_ranks: Factors
+    slow_links: Factors
+    auto_budget_s: float
+    mode: Mode
+    prompt_len: int | None
+    new_tokens: int | None
+    compile: bool = False
+
+    @property
+    def stage_count(self) -> int:
+        return self.pp * self.virtual_stages
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.pp, self.virtual_stages, self.micro_batches)
+
+    @property
+    def gpus(self) -> int:
+        return self.pp * self.dp * self.tp
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.dp * self.micro_batches * self.micro_batch_size
+
+    @property
+    def mesh(self) -> tuple[tuple[Axis, int], ...]:
+        """The named axes, outermost first: neighbouring GPUs are tensor-parallel peers."""
+        return (("pp", self.pp), ("dp", self.dp), ("tp", self.tp))
+
+    @property
+    def pricing_notes(self) -> list[str]:
+        """Name the settings that a run applies, but that the cost model has no price for."""
+        if not self.compile or self.costs is not None:
+            return []
+        return ["compile has no price in the cost model: the prediction is for eager execution."]
+
+    def changed(self, keys: Sequence[str]) -> list[str]:
+        """Return those of `keys` that are not at their defaults."""
+        defaults = {key: field.default for key, field in Scenario.model_fields.items()} | {
+            "gpus_per_node": self.device.gpus_per_node,
+            "inter_node_gbit_s": self.device.inter_node_gbit_s,
+            "dtype": self.device.default_dtype,
+            "seq_len": DEFAULT_SEQ_LEN,
+        }
+        return [key for key in keys if getattr(self, key) != defaults[key]]
+
+    def to_scenario(self, layer_split: Sequence[int] | None = None) -> Scenario:
+        """Return the scenario that resolves to this setup, with every key that applies set."""
+        keys = {key: getattr(self, key, None) for key in Scenario.model_fields} | {
+            "model": self.model_name or self.model,
+            "device": self.device_name or device_to_dict(self.device),
+            "costs": self.costs and self.costs.model_dump(exclude_none=True),
+            "layer_split": layer_split or self.layer_split,
+            "global_batch_size": None,
+            "slow_ranks": dict(self.slow_ranks),
+            "slow_links": dict(self.slow_links),
+        }
+        unread = [*PRICING_KEYS] if self.costs else []
+        if self.model is None:
+            run_keys = self.changed(RUN_KEYS)
+            kept = [*run_keys, "dtype"] if self.dtype_given else run_keys
+            unread += [*MODEL_KEYS, *(key for key in RUN_KEYS if key not in kept)]
+            if run_keys:  # These are refused beside written costs, so the unit times stay implied.
+                unread.append("costs")
+        unread += {*_WRITTEN_IF_CHANGED} - {*self.changed(_WRITTEN_IF_CHANGED)}
+        return Scenario(**{key: value for key, value in keys.items() if key not in unread})
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh)
+        return f"Setup({self.schedule}, {axes}, micro_batches={self.micro_batches})"

@@ -1,0 +1,75 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.planning.layer_split import Loads, balance, split_evenly
+from pipeloom.simulator.spec.op_names import OP_NAMES
+
+
+def model_of(layers):
+    return {"layers": layers, "hidden": 1024, "heads": 8, "vocab": 32_000}
+
+
+@pytest.mark.parametrize("rule", ["balanced", "even"])
+@pytest.mark.parametrize(("layers", "pp"), [(30, 4), (61, 16), (7, 8), (6, 8), (1, 3)])
+def test_p4_every_layer_is_placed_once(layers, pp, rule):
+    stages = simulate(Scenario(model=model_of(layers), pp=pp, layer_split=rule)).plan.stages
+    assert [layer for stage in stages for layer in stage.layers] == list(range(layers))
+    assert all(stage.layers for stage in stages[1:-1])
+
+
+def test_p4_a_manual_split_with_the_wrong_sum_is_refused_with_both_numbers():
+    with pytest.raises(InputError, match=r"28.*30"):
+        simulate(Scenario(model=model_of(30), pp=4, layer_split=[7, 7, 7, 7]))
+
+
+@pytest.mark.parametrize(("rule", "slowest_ms"), [("balanced", 9), ("even", 10.41)])
+def test_p5_balanced_counts_the_head(rule, slowest_ms):
+    us = dict.fromkeys(OP_NAMES, 0) | {"up_proj": 1000, "lm_head": 2410}
+    device = {"base": "h100", "job_overhead_us": 0, "ops": [{"op": op, "us": us[op]} for op in us]}
+    result = simulate(Scenario(model=model_of(32), pp=4, device=device, layer_split=rule))
+    stages = result.draft.costs.stages
+    assert max(stage.jobs["F"].ms for stage in stages) == pytest.approx(slowest_ms)
+
+
+def test_even_gives_the_remainder_to_the_first_stages():
+    assert split_evenly(30, 4) == (8, 8, 7, 7)
+
+
+def test_a_slow_rank_gets_fewer_layers():
+    scenario = Scenario(model="llama2-7b", pp=4, slow_ranks={1: 2})
+    result = simulate(scenario)
+    assert result.layer_split[1] == 4
+    assert result.step_ms < 0.75 * simulate(scenario.replace(layer_split="even")).step_ms
+
+
+def test_layers_are_split_when_costs_are_given_too():
+    assert simulate(Scenario(model="tiny", pp=2, costs={"forward_ms": 2})).layer_split == [4, 4]
+
+
+@given(
+    placement=st.sampled_from([(0,), (0, 1), (0, 1, 2, 3), (0, 1, 0, 1), (0, 1, 1, 0), (0, 0, 0)]),
+    layers=st.integers(2, 9),
+    loads=st.builds(Loads, st.integers(1, 4), *[st.integers(0, 9)] * 3),
+    slowness=st.tuples(*[st.sampled_from([1, 1, 1.5, 3])] * 4),
+)
+def test_balanced_equals_brute_force(placement, layers, loads, slowness):
+    def slowest(split):
+        times = [loads.stage + count * loads.layer for count in split]
+        times[0] += loads.embedding
+        times[-1] += loads.head
+        times = [time * slowness[rank] for time, rank in zip(times, placement)]
+        ranks = [sum(t for t, at in zip(times, placement) if at == rank) for rank in placement]
+        return max(ranks), max(times)
+
+    splits = [
+        split
+        for split in itertools.product(range(layers + 1), repeat=len(placement))
+        if sum(split) == layers and all(split[1:-1])
+    ]
+    found = balance(layers, loads, placement, tuple(enumerate(slowness)))
+    assert found in splits
+    assert slowest(found) == min(map(slowest, splits))
