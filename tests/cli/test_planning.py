@@ -91,7 +91,7 @@ def test_plan_check_and_simulate_go_together(pipeloom, tmp_path):
     assert "1B1 is missing" in outcome.err
 
 
-def test_p3_check_names_the_cycle_in_a_lowered_csv(pipeloom, tmp_path):
+def test_check_names_the_cycle_in_a_lowered_csv(pipeloom, tmp_path):
     (tmp_path / "s.csv").write_text(
         "0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1\n"
         "1RECV_F0,1F0,1B0,1SEND_B0,1RECV_F1,1F1,1B1,1SEND_B1\n"

@@ -100,7 +100,7 @@ def test_a_window_of_a_large_timeline_has_every_job_in_it():
     assert drawn & {str(span.job) for span in spans} == inside
 
 
-def test_p6_memory_curves_peak_at_4_3_2_1_under_the_capacity_line():
+def test_memory_curves_peak_at_4_3_2_1_under_the_capacity_line():
     chart = timeline_chart(timeline_of(), capacity_gib=6)
     peaks = Counter()
     for trace in named(chart, "memory"):

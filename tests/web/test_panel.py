@@ -54,7 +54,7 @@ def test_edits_update_the_view_and_the_url_holds_them(dashboard, page):
     assert dashboard.field("slow_ranks").input_value() == "1: 1.5"
 
 
-def test_p10_an_error_shows_beside_its_field_and_keeps_the_last_good_view(dashboard, page):
+def test_an_error_shows_beside_its_field_and_keeps_the_last_good_view(dashboard, page):
     dashboard.open(model="gpt2", pp=2, dp=23)
     verdict, titles = dashboard.verdict(), dashboard.titles()
     dashboard.type("global_batch_size", "32")
@@ -74,7 +74,7 @@ def test_an_error_at_the_panels_foot_is_scrolled_into_view(dashboard, page):
     expect(page.locator("#problem-slow_links")).to_be_in_viewport()
 
 
-def test_p11_a_misspelt_key_in_a_link_is_named_and_can_be_removed(dashboard, page):
+def test_a_misspelt_key_in_a_link_is_named_and_can_be_removed(dashboard, page):
     dashboard.open(pp=2, micro_batchs=3)
     assert "Did you mean 'micro_batches'?" in page.locator("#problem").inner_text()
     page.get_by_title("Remove micro_batchs").click()

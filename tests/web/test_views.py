@@ -31,7 +31,7 @@ def test_the_example_has_a_clear_winner_and_schedules_that_do_not_fit():
         assert sum(part["ms"] for part in row["breakdown"]) == approx(row["step_ms"])
 
 
-def test_p7_the_table_has_the_known_step_times():
+def test_the_table_has_the_known_step_times():
     reply = view("compare", {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5}}, show=["ZBV"])
     steps = {row["schedule"]: row["figures"]["step"] for row in reply["rows"]}
     assert steps.items() >= {"FThenB": "36 ms", "1F1B": "41 ms", "Eager1F1B": "36 ms"}.items()

@@ -126,13 +126,13 @@ def _signalled_in_1f2(number):
     pipeline.step(*batch(8))
 
 
-def test_e15_a_killed_rank_is_named():
+def test_a_killed_rank_is_named():
     last_line = _errors_of(2, _signalled_in_1f2, signal.SIGKILL)[0].splitlines()[-1]
     assert "RunError: rank 0 was " in last_line
     assert last_line.endswith("but the connection to rank 1 was lost.")
 
 
-def test_e15_a_stopped_rank_is_named_with_the_job_that_waited():
+def test_a_stopped_rank_is_named_with_the_job_that_waited():
     assert _errors_of(2, _signalled_in_1f2, signal.SIGSTOP)[0].endswith(
         "RunError: rank 0 was waiting in 0B2 for stage 1's gradient of micro-batch 2, "
         "but rank 1 did not answer within the timeout.\n"

@@ -188,7 +188,7 @@ def test_pairs_run_the_plans_cuts(schedule, tp_overlap):
         ("Interleaved1F1B", "full", "paddle"),
     ],
 )
-def test_e8_pairs_under_sequence_parallelism_and_recomputation(schedule, recompute, tp_overlap):
+def test_pairs_under_sequence_parallelism_and_recomputation(schedule, recompute, tp_overlap):
     keys = {"schedule": schedule, "recompute": recompute, "tp_overlap": tp_overlap}
     plan = plan_with(LOADED, sequence_parallel=True, **keys)
     pairs = interleaved(plan)

@@ -56,7 +56,7 @@ def check_gradients(model, cases):
 
 
 @pytest.mark.parametrize(("model", "tp"), [(GPT, 4), (LOADED, 2)], ids=["gpt", "loaded"])
-def test_e11_gradients_with_dropout_equal_one_process(model, tp):
+def test_gradients_with_dropout_equal_one_process(model, tp):
     cases = [
         {"sequence_parallel": sharded, "recompute": recompute, "flash_attention": flash}
         | {"tp_overlap": overlap}
@@ -77,7 +77,7 @@ def partial_parameters(sequence_parallel):
     return {name.removeprefix("layers.0.") for name, p in named if has_partial_grad(p)}
 
 
-def test_e8_norms_are_marked_for_summing_the_final_one_too():
+def test_norms_are_marked_for_summing_the_final_one_too():
     head_norms = {"q_norm.weight", "k_norm.weight"}
     norms = {"attention_norm.weight", "mlp_norm.weight", "final_norm.weight"}
     assert run_on_ranks(2, partial_parameters, False)[0] == head_norms

@@ -31,7 +31,7 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 @MODELS
-def test_e11_initial_weights_depend_on_the_seed_and_not_on_the_layout(model):
+def test_initial_weights_depend_on_the_seed_and_not_on_the_layout(model):
     plan = plan_for(model, pp=4, layer_split=[0, 1, 1, 0])
     state = torch.get_rng_state()
     whole = dict(build_whole(plan, seed=3).named_parameters())
@@ -46,7 +46,7 @@ def test_e11_initial_weights_depend_on_the_seed_and_not_on_the_layout(model):
 
 @DEVICES
 @MODELS
-def test_e11_dropout_gradients_do_not_depend_on_recomputation_or_micro_batches(model, device):
+def test_dropout_gradients_do_not_depend_on_recomputation_or_micro_batches(model, device):
     model = model | {"dropout": 0.1}
     inputs, targets = (tensor.to(device) for tensor in batch(4))
     results = []

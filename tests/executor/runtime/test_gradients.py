@@ -60,7 +60,7 @@ def _tied_training(plan):
 @pytest.mark.parametrize(
     "keys", [{"pp": 3}, {"pp": 2, "schedule": "ZBV"}, {"pp": 2, "dp": 2, "schedule": "ZBH1"}]
 )
-def test_e6_tied_copies_stay_equal_and_count_once(keys):
+def test_tied_copies_stay_equal_and_count_once(keys):
     plan = plan_of(micro_batches=3, **keys)
     results = run_on_ranks(plan.setup.gpus, _tied_training, plan)
     first, *others = (copy for copies in results for copy in copies)
@@ -170,7 +170,7 @@ def _sequence_shards(plan):
         assert_same_grads(pipeline, whole)
 
 
-def test_e8_partial_gradients_are_summed_over_tp_once():
+def test_partial_gradients_are_summed_over_tp_once():
     plan = plan_of(pp=2, tp=2, micro_batches=2, sequence_parallel=True)
     run_on_ranks(4, _sequence_shards, plan)
 

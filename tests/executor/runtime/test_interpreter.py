@@ -106,13 +106,13 @@ def test_a_schedule_that_torch_wrote_matches(tmp_path):
     run_on_ranks(2, _all_match, [plan_of(schedule=tmp_path / "schedule.csv")])
 
 
-def test_e1_activations_and_gradients_of_one_shape_share_a_link():
+def test_activations_and_gradients_of_one_shape_share_a_link():
     plan = plan_of(pp=2, micro_batches=4, schedule="Interleaved1F1B")
     assert {a.message.direction for a in plan.programs[0] if isinstance(a, Send)} == {"F", "B"}
     run_on_ranks(2, _all_match, [plan])
 
 
-def test_e14_the_last_stage_runs_its_forwards_out_of_order():
+def test_the_last_stage_runs_its_forwards_out_of_order():
     rows = ("0F0 0F1 0F2 0F3 0B0 0B1 0B2 0B3", "1F1 1F0 1F2 1F3 1B0 1B1 1B2 1B3")
     jobs = [[Job.parse(text) for text in row.split()] for row in rows]
     plan = lower(draft_jobs(plan_of(pp=2, micro_batches=4).setup, (0, 1), jobs))

@@ -42,7 +42,7 @@ def _uneven(plan):
     return sizes[:-1]  # The last is the one-process batch.
 
 
-def test_e2_a_batch_of_8_in_3_micro_batches():
+def test_a_batch_of_8_splits_unevenly_into_3_micro_batches():
     assert run_on_ranks(2, _uneven, plan_of(pp=2, micro_batches=3)) == [[], [3, 3, 2]]
 
 
@@ -74,7 +74,7 @@ def _counted(plan, shares):
 
 
 @pytest.mark.parametrize("shares", [[[0, 1, 2]], [[0, 2], [1]], [[2, 2, 2], [0, 1]]])
-def test_e3_micro_batches_and_replicas_weigh_by_their_counted_tokens(shares):
+def test_micro_batches_and_replicas_weigh_by_their_counted_tokens(shares):
     plan = plan_of(pp=2, dp=len(shares), micro_batches=3)
     for result in run_on_ranks(plan.setup.gpus, _counted, plan, shares):
         assert result == pytest.approx((2.8, 100, 0))
@@ -89,7 +89,7 @@ def _two_steps(plan):
         assert_same_grads(pipeline, whole)
 
 
-def test_e4_a_second_step_adds_and_does_not_rescale_the_first():
+def test_a_second_step_adds_and_does_not_rescale_the_first():
     run_on_ranks(4, _two_steps, plan_of(pp=2, dp=2, micro_batches=2))
 
 
@@ -106,7 +106,7 @@ def _changing_lengths(plan, loss_fn):
 
 
 @pytest.mark.parametrize("loss_fn", [squared_error, summed_squared_error])
-def test_e5_sequence_lengths_change_between_steps_and_inside_one(loss_fn):
+def test_sequence_lengths_change_between_steps_and_inside_one(loss_fn):
     plan = plan_of(pp=3, micro_batches=3, schedule="Eager1F1B")
     for strict_steps in run_on_ranks(3, _changing_lengths, plan, loss_fn):
         assert strict_steps == [True, True, False, True, False, False]
@@ -157,7 +157,7 @@ def _masked(plan):
 
 
 @BOTH_BACKWARDS
-def test_e9_a_boundary_with_a_mask_and_a_float_without_gradient(schedule):
+def test_a_boundary_with_a_mask_and_a_float_without_gradient(schedule):
     run_on_ranks(3, _masked, plan_of(pp=3, micro_batches=3, schedule=schedule))
 
 
@@ -198,7 +198,7 @@ def _frozen(plan):
 
 
 @pytest.mark.parametrize("keys", [{"pp": 4}, {"pp": 2, "dp": 2, "schedule": "ZBV"}])
-def test_e10_frozen_stages_also_when_they_change_between_steps(keys):
+def test_frozen_stages_also_when_they_change_between_steps(keys):
     run_on_ranks(4, _frozen, plan_of(micro_batches=4, **keys))
 
 
@@ -303,7 +303,7 @@ def _most_alive(plan):
     return most[0]
 
 
-def test_e13_live_logits_and_buffers_do_not_grow_with_the_micro_batches():
+def test_live_logits_and_buffers_do_not_grow_with_the_micro_batches():
     few, many = (run_on_ranks(2, _most_alive, plan_of(pp=2, micro_batches=m)) for m in (4, 32))
     assert 0 < max(many) <= 4
     assert max(many) <= max(few) + 1

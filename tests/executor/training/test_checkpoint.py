@@ -46,7 +46,7 @@ def folder(three_steps, tmp_path):
     return shutil.copytree(three_steps, tmp_path / "run")
 
 
-def test_e12_three_steps_at_pp_4_and_three_at_pp_2_equal_six(uninterrupted, folder):
+def test_three_steps_at_pp_4_and_three_at_pp_2_equal_six(uninterrupted, folder):
     expected, weights = uninterrupted
     result = resume(folder, {"pp": 2}, steps=6, out=folder, verify=True)
     assert result["first_step"] == 4 and result["max_grad_error"] < 1e-5
@@ -56,7 +56,7 @@ def test_e12_three_steps_at_pp_4_and_three_at_pp_2_equal_six(uninterrupted, fold
     assert [row["loss"] for row in rows] == pytest.approx(expected["losses"], rel=1e-5)
 
 
-def test_e12_every_step_may_have_another_layout(uninterrupted, folder):
+def test_every_step_may_have_another_layout(uninterrupted, folder):
     layouts = [
         {"pp": 2, "tp": 2, "dp": 2, "zero": 1, "schedule": "ZBV", "sequence_parallel": True},
         {"pp": 1, "tp": 1, "dp": 4, "schedule": "1F1B", "sequence_parallel": False},

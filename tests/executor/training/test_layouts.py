@@ -70,7 +70,7 @@ def test_the_built_in_model_runs_a_users_schedule(tmp_path):
     assert execute(layout, steps=1, verify=True)["max_grad_error"] < 1e-5
 
 
-def test_e11_dropout_gives_the_same_run_with_any_recomputation():
+def test_dropout_gives_the_same_run_with_any_recomputation():
     model = GPT | {"dropout": 0.1}
     plain, *others = (
         execute(scenario(model, pp=2, recompute=recompute), steps=2, verify=True)
@@ -82,7 +82,7 @@ def test_e11_dropout_gives_the_same_run_with_any_recomputation():
         assert result["grad_norms"] == pytest.approx(plain["grad_norms"], rel=1e-6)
 
 
-def test_e11_initial_weights_do_not_depend_on_the_layout(tmp_path):
+def test_initial_weights_do_not_depend_on_the_layout(tmp_path):
     execute(scenario(), steps=1, lr=0, out=tmp_path / "whole")
     execute(scenario(pp=2, tp=2, schedule="ZBV"), steps=1, lr=0, out=tmp_path / "cut")
     whole, cut = saved_weights(tmp_path / "whole"), saved_weights(tmp_path / "cut")

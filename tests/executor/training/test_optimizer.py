@@ -78,7 +78,7 @@ def _train_and_show(run, name):
 
 
 @pytest.mark.parametrize("schedule", ["1F1B", "ZBV"])
-def test_e6_tied_embeddings_stay_equal_and_count_once(schedule):
+def test_tied_embeddings_stay_equal_and_count_once(schedule):
     run = prepare(scenario(_TIED, pp=2, schedule=schedule), Request(steps=10, lr=0.01))
     _, norms, weights = _plain_training(run)
     ranks = run_on_ranks(2, _train_and_show, run, "embedding.weight")
@@ -100,7 +100,7 @@ def _step_on_gradients(by_rank):
     return norm, 10 * state.exp_avg.item(), weight.item() - before, state.updates.item()
 
 
-def test_e7_every_rank_clips_by_the_global_norm():
+def test_every_rank_clips_by_the_global_norm():
     norms, used, _, _ = zip(*run_on_ranks(2, _step_on_gradients, [3.0, 4.0]))
     assert norms == pytest.approx([5, 5])
     assert used == pytest.approx([3 * 0.2, 4 * 0.2], rel=1e-5)

@@ -21,7 +21,7 @@ def test_the_ranks_hold_each_parameter_once(keys, sizes):
 
 
 @pytest.mark.parametrize(("tied", "matrices"), [(False, 2), (True, 1)])
-def test_p8_a_v_placement_charges_rank_0_the_embedding_and_the_head(tied, matrices):
+def test_a_v_placement_charges_rank_0_the_embedding_and_the_head(tied, matrices):
     model = {"layers": 8, "hidden": 1024, "heads": 8, "vocab": 256_000, "gated_mlp": True}
     scenario = Scenario(model=model | {"tied_embeddings": tied}, pp=4, schedule="ZBV")
     result = simulate(scenario.replace(layer_split="even"))
@@ -34,7 +34,7 @@ def test_p8_a_v_placement_charges_rank_0_the_embedding_and_the_head(tied, matric
     assert (balanced[0], balanced[-1]) == (0, 0)
 
 
-def test_p9_memory_is_per_rank():
+def test_memory_is_per_rank():
     model = {"layers": 8, "hidden": 8192, "heads": 64, "vocab": 8, "gated_mlp": True}
     scenario = Scenario(model=model, pp=4, layer_split=[1, 2, 2, 3], schedule="FThenB")
     result = simulate(scenario.replace(micro_batches=4))

@@ -19,7 +19,7 @@ def check(*rows):
     )
 
 
-def test_p3_two_ranks_that_each_send_first():
+def test_two_ranks_that_each_send_first_deadlock():
     check(FIRST, SECOND)
     with pytest.raises(InputError) as refusal:
         check(FIRST, SECOND.replace("1RECV_F1 1SEND_B0", "1SEND_B0 1RECV_F1"))

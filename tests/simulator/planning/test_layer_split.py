@@ -15,19 +15,19 @@ def model_of(layers):
 
 @pytest.mark.parametrize("rule", ["balanced", "even"])
 @pytest.mark.parametrize(("layers", "pp"), [(30, 4), (61, 16), (7, 8), (6, 8), (1, 3)])
-def test_p4_every_layer_is_placed_once(layers, pp, rule):
+def test_every_layer_is_placed_once(layers, pp, rule):
     stages = simulate(Scenario(model=model_of(layers), pp=pp, layer_split=rule)).plan.stages
     assert [layer for stage in stages for layer in stage.layers] == list(range(layers))
     assert all(stage.layers for stage in stages[1:-1])
 
 
-def test_p4_a_manual_split_with_the_wrong_sum_is_refused_with_both_numbers():
+def test_a_manual_split_with_the_wrong_sum_is_refused_with_both_numbers():
     with pytest.raises(InputError, match=r"28.*30"):
         simulate(Scenario(model=model_of(30), pp=4, layer_split=[7, 7, 7, 7]))
 
 
 @pytest.mark.parametrize(("rule", "slowest_ms"), [("balanced", 9), ("even", 10.41)])
-def test_p5_balanced_counts_the_head(rule, slowest_ms):
+def test_balanced_counts_the_head(rule, slowest_ms):
     us = dict.fromkeys(OP_NAMES, 0) | {"up_proj": 1000, "lm_head": 2410}
     device = {"base": "h100", "job_overhead_us": 0, "ops": [{"op": op, "us": us[op]} for op in us]}
     result = simulate(Scenario(model=model_of(32), pp=4, device=device, layer_split=rule))

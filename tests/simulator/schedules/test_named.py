@@ -60,12 +60,12 @@ def test_published_bubbles_come_out_to_four_decimals(pp, micro_batches, times, b
 
 
 @pytest.mark.parametrize(("micro_batches", "step_ms"), [(1, 24), (4, 33)])
-def test_p1_fewer_micro_batches_than_ranks(micro_batches, step_ms):
+def test_fewer_micro_batches_than_ranks(micro_batches, step_ms):
     assert run("1F1B", 8, micro_batches, {"forward_ms": 1, "backward_ms": 2}).step_ms == step_ms
 
 
 @pytest.mark.parametrize("micro_batches", [3, 9, 10])
-def test_p2_interleaving_takes_any_number_of_micro_batches(micro_batches):
+def test_interleaving_takes_any_number_of_micro_batches(micro_batches):
     result = run("Interleaved1F1B", 4, micro_batches)
     check_plan(result.plan)
     assert result.plan.placement == (0, 1, 2, 3, 0, 1, 2, 3)
@@ -77,7 +77,7 @@ def test_p2_interleaving_takes_any_number_of_micro_batches(micro_batches):
     ("schedule", "peaks"),
     [("1F1B", [4, 3, 2, 1]), ("Eager1F1B", [7, 5, 3, 1]), ("FThenB", [8, 8, 8, 8])],
 )
-def test_p6_peak_memory(schedule, peaks):
+def test_peak_memory_follows_the_micro_batches_in_flight(schedule, peaks):
     assert run(schedule, 4, 8, {"activation_gib": 1}).peak_memory_gib == peaks
 
 
@@ -94,7 +94,7 @@ def test_p6_peak_memory(schedule, peaks):
         ("Eager1F1B", 0.5, False, 40),
     ],
 )
-def test_p7_step_times(schedule, p2p_ms, p2p_overlap, step_ms):
+def test_step_times_with_transfers_are_the_known_ones(schedule, p2p_ms, p2p_overlap, step_ms):
     assert run(schedule, 4, 8, {"p2p_ms": p2p_ms}, p2p_overlap=p2p_overlap).step_ms == step_ms
 
 

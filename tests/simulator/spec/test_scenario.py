@@ -48,7 +48,7 @@ def test_compile_is_noted_as_unpriced_and_written_only_when_it_is_on(model):
     assert compiled.step_ms == eager.step_ms
 
 
-def test_p10_a_global_batch_that_does_not_divide():
+def test_a_global_batch_that_does_not_divide_is_refused():
     with pytest.raises(
         InputError, match=r"32 is not a multiple of dp 23 × .* 1 = 23. Use 23 or 46"
     ):
@@ -85,7 +85,7 @@ def test_p10_a_global_batch_that_does_not_divide():
         ({"pp": 512, "micro_batches": 32_768}, "micro_batches", "limit of 4,000,000"),
     ],
 )
-def test_p11_bad_input_is_refused_by_name(keys, key, message):
+def test_bad_input_is_refused_by_name(keys, key, message):
     with pytest.raises(InputError, match=message) as refusal:
         resolved(**keys)
     assert refusal.value.key == key

@@ -65,7 +65,7 @@ def check_decoder_layers():
     assert_same_grads(converted, plain)
 
 
-def test_e8_llama_decoder_layers_on_sequence_shards_with_the_final_norm():
+def test_llama_decoder_layers_on_sequence_shards_with_the_final_norm():
     run_on_ranks(2, check_decoder_layers)
 
 

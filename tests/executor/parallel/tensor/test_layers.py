@@ -90,7 +90,7 @@ def check_own_norm():
     assert_same_grads(column, plain[1])
 
 
-def test_e8_a_norm_beside_the_layers_can_have_its_gradient_summed():
+def test_a_norm_beside_the_layers_can_have_its_gradient_summed():
     run_on_ranks(2, check_own_norm)
 
 
