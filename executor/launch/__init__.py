@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from pipeloom.executor.launch.own_ranks import start_ranks
-from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S, Mesh, Task
+from pipeloom.executor.launch.task import STALL_TIMEOUT_S, Mesh, Task
 from pipeloom.executor.launch.torchrun import join_torchrun, torchrun_rank
 from pipeloom.executor.launch.world import World
 from pipeloom.simulator.base.errors import InputError, RunError
@@ -24,8 +24,9 @@ def launch(
     args: tuple[Any, ...] = (),
     *,
     mesh: Mesh,
-    timeout_s: float = DEFAULT_TIMEOUT_S,
+    timeout_s: float = STALL_TIMEOUT_S,
     cpu_only: bool = False,
+    event_type: Any = Any,
     on_event: Callable[[Any], None] = lambda event: None,
     on_fault: Callable[[InputError | RunError], None] = lambda error: None,
 ) -> T | None:
@@ -36,7 +37,7 @@ def launch(
     torchrun it ends this process with that error's message and exit status instead, since a rank
     that waits inside a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
     """
-    task = Task(function, args, mesh, timeout_s, cpu_only)
+    task = Task(function, args, mesh, timeout_s, cpu_only, event_type)
     if torchrun_rank() is None:
         return cast(T, start_ranks(task, on_event))
     return cast(T | None, join_torchrun(task, on_event, on_fault))

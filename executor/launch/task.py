@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from pipeloom.executor.comm import mesh as _mesh
+
 Mesh = Sequence[tuple[str, int]]  # Named axes, outermost first.
 
-DEFAULT_TIMEOUT_S = 300.0
+# The default of --timeout. It passes before a process group's, whose error blames no rank.
+STALL_TIMEOUT_S = _mesh.DEFAULT_TIMEOUT_S / 2
+DEFAULT_TIMEOUT_S = STALL_TIMEOUT_S
 _SHORTEST_START_S = 120.0  # Importing torch from a cold network disk takes long.
 _SHORTEST_GROUP_TIMEOUT_S = 1800.0
 _BEAT_S = 0.25
@@ -21,6 +25,7 @@ class Task:
     mesh: Mesh
     timeout_s: float
     cpu_only: bool
+    event_type: Any = Any
 
     @property
     def size(self) -> int:
