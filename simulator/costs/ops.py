@@ -14,11 +14,14 @@ from pipeloom.simulator.costs.transformer import Node, embedding_nodes, head_nod
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.setup import Setup
 
-__all__ = ["Block", "BlockName", "Op", "block_of", "over_stage", "stage_ops"]
+__all__ = ["Op", "stage_ops"]
 
-BlockName = Literal["embedding", "layer", "head"]
+BlockId = Literal["embedding", "head"] | int  # A layer goes by its number in the whole model.
+BlockSpec = Literal["embedding", "layer", "head"]
+BlockName = BlockSpec
 Item = TypeVar("Item")
 
 _NODES = {"embedding": embedding_nodes, "layer": layer_nodes, "head": head_nodes}
@@ -33,8 +36,26 @@ class Block(NamedTuple):
 
 def stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[Op, ...]:
     """Return a job's ops in the order of issue. Under `best`, that is their order in a pair."""
+    return tuple(op for _, ops in stage_ops_by_block(setup, stage, kind) for op in ops)
+
+
+def stage_ops_by_block(
+    setup: Setup, stage: Stage, kind: Kind
+) -> list[tuple[BlockId, tuple[Op, ...]]]:
+    """Return `stage_ops` in parts, each with the block that it belongs to."""
     work, hides = workload_of(setup), setup.tp_overlap == "weight_grad"
-    return over_stage(stage, kind, lambda name: block_of(work, name, hides).ops[kind])
+    blocks = stage_blocks(work.model, stage, kind)
+    return [(block, block_of(work, spec, hides).ops[kind]) for block, spec in blocks]
+
+
+def stage_blocks(model: Model, stage: Stage, kind: Kind) -> list[tuple[BlockId, BlockSpec]]:
+    """Return a stage's blocks, in the order in which a job passes through them."""
+    blocks: list[tuple[BlockId, BlockSpec]] = [(number, "layer") for number in stage.layers]
+    if stage.has_embedding:
+        blocks.insert(0, ("embedding", "embedding"))
+    if stage.has_head:
+        blocks.append(("head", "head"))
+    return blocks if kind == "F" else blocks[::-1]
 
 
 def over_stage(
