@@ -21,15 +21,15 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from pipeloom.executor.data.batches import read_batch
 from pipeloom.executor.launch import launch
 from pipeloom.executor.launch.local_device import plan_for_this_machine
 from pipeloom.executor.models.names import stored_parameters
 from pipeloom.executor.profiling.profiler import profile
-from pipeloom.executor.training.batches import read_batch
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator import InputError, RunError, Scenario, simulate
+from pipeloom.simulator.spec.run_options import RunOptions
 
 SMALL = {"layers": 2, "hidden": 64, "heads": 4, "kv_heads": 2, "ffn_hidden": 192, "vocab": 500}
 LR = 1e-4
@@ -270,7 +270,7 @@ def main():
         micro_batch_size=options.micro_batch_size,
         micro_batches=options.micro_batches,
     )
-    run = prepare(plan_for_this_machine(scenario), Request(lr=LR))
+    run = resolve_run(plan_for_this_machine(scenario), RunOptions(lr=LR))
     setup, predicted = run.plan.setup, simulate(run.plan).timeline
     found = launch(
         race,

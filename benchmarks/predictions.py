@@ -14,14 +14,14 @@ from statistics import fmean, median
 
 from pipeloom.executor.launch.local_device import plan_for_this_machine
 from pipeloom.executor.profiling.profiler import profile
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.running import execute
+from pipeloom.executor.training.launcher import launch_run
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.analysis import analyze
 from pipeloom.simulator.base.text import read_text
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.spec.device import device_to_dict
+from pipeloom.simulator.spec.run_options import RunOptions
 
 SLEEPS = {"forward_ms": 10, "backward_input_ms": 10, "backward_weight_ms": 10, "p2p_ms": 2}
 MODEL = {"layers": 8, "hidden": 256, "heads": 4, "vocab": 2048}
@@ -40,7 +40,7 @@ REAL_RUNS = [
 
 def run(scenario: Scenario, **flags: object) -> tuple[float, float]:
     """Return the predicted and the measured step."""
-    summary = execute(prepare(scenario, Request.parse(flags)), lambda _: None)
+    summary = launch_run(resolve_run(scenario, RunOptions.parse(flags)), lambda _: None)
     return summary.predicted.step_ms, summary.measured_step_ms
 
 

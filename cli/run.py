@@ -96,23 +96,23 @@ def command(
     from pipeloom.cli.run_report import print_summary, showing_progress
     from pipeloom.executor.profiling.quick import needs_profile, with_quick_profile
     from pipeloom.executor.training.folders import lock_folders
-    from pipeloom.executor.training.preparing import prepare, source_to_resume
-    from pipeloom.executor.training.request import Request
-    from pipeloom.executor.training.running import execute
+    from pipeloom.executor.training.launcher import launch_run
+    from pipeloom.executor.training.resolver import resolve_run, source_to_resume
+    from pipeloom.simulator.spec.run_options import RunOptions
 
-    request = Request.from_flags(flags)
-    with lock_folders(request) as notes:
-        if request.resume and source.file is None and "model" not in source.flags:
-            run = prepare(source_to_resume(request, source.flags), request)
+    options = RunOptions.from_flags(flags)
+    with lock_folders(options) as notes:
+        if options.resume and source.file is None and "model" not in source.flags:
+            run = resolve_run(source_to_resume(options, source.flags), options)
         else:
             is_plan = isinstance(source.content, Plan)
-            run = prepare(source.plan() if is_plan else source.scenario(), request)
+            run = resolve_run(source.plan() if is_plan else source.scenario(), options)
         run = replace(run, notes=(*run.notes, *notes))
         if needs_profile(run):
             log("Profiling this machine for the prediction (--no-profile skips this) ...")
             run = with_quick_profile(run)
         with showing_progress(run) as on_event:
-            summary = execute(run, on_event)
+            summary = launch_run(run, on_event)
     if summary is None:
         return
     if as_json:

@@ -13,15 +13,16 @@ from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.output import console, say, table
 from pipeloom.cli.results import heading, say_notes
 from pipeloom.executor.launch.local_device import is_cpu
-from pipeloom.executor.training.run import Metrics, Run, Started
-from pipeloom.executor.training.running import Summary
+from pipeloom.executor.training.outcome import Metrics, Started
+from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.summary import Summary
 from pipeloom.simulator.base.wording import duration, memory, percent
 
 _VERBS = {"training": "Training", "evaluation": "Evaluating", "rehearsal": "Rehearsing"}
 
 
 @contextmanager
-def showing_progress(run: Run) -> Iterator[Callable[[Started | Metrics], None]]:
+def showing_progress(run: RunConfig) -> Iterator[Callable[[Started | Metrics], None]]:
     """Yield a handler for the run's events. It draws a bar on a terminal, and else logs lines."""
     log = console("stderr")
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn())
@@ -62,11 +63,11 @@ def print_summary(summary: Summary) -> None:
     say_notes(document["notes"])
 
 
-def _opening(run: Run, backend: str) -> str:
+def _opening(run: RunConfig, backend: str) -> str:
     setup = run.plan.setup
     ranks = f"{run.ranks} rank{'s' if run.ranks > 1 else ''}"
-    opening = f"{_VERBS[run.request.kind]} with {setup.schedule} on {ranks} over {backend}"
-    if run.request.rehearse:
+    opening = f"{_VERBS[run.options.kind]} with {setup.schedule} on {ranks} over {backend}"
+    if run.options.rehearse:
         return f"{opening}. Nothing is trained."
     data = run.settings.data or ("seeded tokens" if run.tokens else "the stages' dataset")
     resumed = f", from step {run.checkpoint.progress.step}" if run.checkpoint else ""
@@ -102,19 +103,19 @@ def _side_by_side(document: dict[str, Any], on_cpu: bool) -> Table:
 
 
 def _findings(summary: Summary, document: dict[str, Any]) -> Iterator[str]:
-    verification, request = summary.outcome.verification, summary.run.request
+    verification, options = summary.outcome.verification, summary.run.options
     if verification and verification.passed:
         yield (
             f"Gradients match one process: max_grad_error is {verification.max_grad_error:.1e}, "
             f"within {verification.tolerance:g}."
         )
     losses = [loss for loss in document["losses"] if loss is not None]
-    if request.eval:
+    if options.eval:
         loss, perplexity = (document[key] or float("nan") for key in ("loss", "perplexity"))
         yield f"Loss {loss:.4f}, perplexity {perplexity:,.2f} ({document['count']:,.0f} targets)."
     elif len(losses) > 1:
         yield f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f} in {len(losses)} steps."
     if document["out"] and document["step_ms"]:
         yield f"The run is in {document['out']}."
-    if request.export and not summary.error:
-        yield f"The model is in {request.export}."
+    if options.export and not summary.error:
+        yield f"The model is in {options.export}."

@@ -40,9 +40,9 @@ multiprocessing.set_forkserver_preload(
         "pipeloom.cli.main",
         "pipeloom.cli.run_report",
         "pipeloom.executor.profiling.quick",
-        "pipeloom.executor.training.preparing",
-        "pipeloom.executor.training.shard_reader",
-        "pipeloom.executor.training.shard_writer",
+        "pipeloom.executor.training.resolver",
+        "pipeloom.executor.checkpoints.reader",
+        "pipeloom.executor.checkpoints.writer",
         "pytest",
     ]
 )

@@ -21,8 +21,8 @@ LAYERS = {
         "formats searching analysis inference",
     ),
     "executor": (
-        *("base", "autograd comm", "parallel", "runtime", "models launch", "training"),
-        *("inference profiling", "doctor"),
+        *("base", "autograd comm", "parallel", "runtime", "models launch data checkpoints"),
+        *("training inference", "profiling", "doctor"),
     ),
 }
 HEAVY = {"torch", "plotly", "fastapi", "ortools", "numpy", "huggingface_hub"}

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
+from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import World
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.run import Run
-from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.tokens import SeededTokens
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.scenario import Scenario
 
 _MOST_PP, _MOST_TP = 16, 8
@@ -69,7 +69,9 @@ def step_scenario(ranks: int, preset: str, on_gpus: bool, crowded: bool = False)
 def trainer_of(world: World, plan: Plan) -> Trainer:
     assert plan.setup.model is not None
     tokens = SeededTokens(0, plan.setup.model.vocab, plan.setup.seq_len)
-    return Trainer(world, Run(plan, Request(), Settings(lr=1e-6), Progress(), 1, tokens))
+    return Trainer(
+        world, RunConfig(plan, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, tokens)
+    )
 
 
 def describe(plan: Plan) -> str:

@@ -13,12 +13,12 @@ from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.plan.plan import Plan
 
 if TYPE_CHECKING:
-    from pipeloom.executor.training.checkpoint import Checkpoint
+    from pipeloom.executor.checkpoints.checkpoint import Checkpoint
 
 
 def find_run_checkpoint(run_folder: StrPath) -> "Checkpoint":
     # torch's checkpoint library takes long to import.
-    from pipeloom.executor.training.checkpoint import find_checkpoint
+    from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(run_folder)
     if checkpoint.settings.stages:
@@ -45,10 +45,10 @@ def build_stages(
         if part.rank == rank
     }
     if checkpoint is not None:
-        from pipeloom.executor.training.checkpoint import load_slots, verify_checkpoint
-        from pipeloom.executor.training.slots import whole_slot
+        from pipeloom.executor.checkpoints.checkpoint import load_weights, verify_checkpoint
+        from pipeloom.executor.checkpoints.shards import whole_shard
 
         verify_checkpoint(checkpoint)
         named = (pair for stage in stages.values() for pair in stage.named_parameters())
-        load_slots(checkpoint, [whole_slot(*pair) for pair in named])
+        load_weights(checkpoint, [whole_shard(*pair) for pair in named])
     return stages

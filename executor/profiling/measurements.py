@@ -9,19 +9,19 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
+from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import World
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.profiling.links import time_job_overhead_us, time_links
 from pipeloom.executor.profiling.op_times import time_ops
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.run import Run
-from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.tokens import SeededTokens
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.costs.link_fit import LinkSample
 from pipeloom.simulator.engine.timeline import OPTIMIZER, Timeline, work_ms
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.setup import Setup
 
 Key = TypeVar("Key")
@@ -44,7 +44,9 @@ def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Meas
     """Take at least one sample of everything, however long it takes."""
     assert miniature.setup.model is not None
     tokens = SeededTokens(0, miniature.setup.model.vocab, setup.seq_len)
-    trainer = Trainer(world, Run(miniature, Request(), Settings(lr=1e-6), Progress(), 1, tokens))
+    trainer = Trainer(
+        world, RunConfig(miniature, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, tokens)
+    )
     world.doing("warming up", open_ended=True)
     trainer.step(1)
     steps = []
@@ -96,7 +98,7 @@ def _op_pass(trainer: Trainer) -> dict[tuple[int, str], float]:
     tokens = inputs = torch.randint(setup.model.vocab, shape, device=pipeline.device)
 
     def loss(logits: torch.Tensor) -> torch.Tensor:
-        total, _ = cast(tuple[torch.Tensor, object], trainer.workload.loss_fn(logits, tokens))
+        total, _ = cast(tuple[torch.Tensor, object], trainer.provider.loss_fn(logits, tokens))
         return total
 
     times_us: dict[tuple[int, str], float] = {}

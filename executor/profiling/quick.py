@@ -5,17 +5,17 @@ from dataclasses import replace
 from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.profiling.measurements import QUICK_S
 from pipeloom.executor.profiling.profiler import profile
-from pipeloom.executor.training.run import Run
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.base.errors import InputError, RunError
 from pipeloom.simulator.spec.device import is_device_preset
 
 _LABEL = "(quick profile)"
 
 
-def needs_profile(run: Run) -> bool:
+def needs_profile(run: RunConfig) -> bool:
     """Only the built-in model is profiled, and not under torchrun, whose ranks share one plan."""
-    setup, request = run.plan.setup, run.request
-    if request.no_profile or request.rehearse or run.settings.stages or setup.costs is not None:
+    setup, options = run.plan.setup, run.options
+    if options.no_profile or options.rehearse or run.settings.stages or setup.costs is not None:
         return False
     if not run.steps or torchrun_rank() is not None:
         return False
@@ -23,7 +23,7 @@ def needs_profile(run: Run) -> bool:
     return is_device_preset(setup.device_name or "") or setup.device.name.endswith(_LABEL)
 
 
-def with_quick_profile(run: Run) -> Run:
+def with_quick_profile(run: RunConfig) -> RunConfig:
     """Return the run with the same programs, priced on fresh measurements."""
     setup = run.plan.setup
     try:

@@ -1,5 +1,5 @@
-"""`pipeloom run`: trains, evaluates or rehearses a plan on its ranks.
+"""`pipeloom run`: trains, evaluates or rehearses a plan.
 
-`preparing` checks a request and makes a `Run` of it, `session` is what each rank does with that,
-and `running` starts the ranks and sums up.
+`resolver` turns the options into a `RunConfig`, `launcher` starts the ranks, each rank runs the
+`loop` over a `Trainer`, and `summary` compares the ranks' `Outcome` with the prediction.
 """

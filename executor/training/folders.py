@@ -6,18 +6,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pipeloom.executor.launch import torchrun_rank
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.run import Run
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.locks import lock_folder, share_lock
+from pipeloom.simulator.spec.run_options import RunOptions
 
 
 @contextmanager
-def lock_folders(request: Request) -> Iterator[list[str]]:
+def lock_folders(options: RunOptions) -> Iterator[list[str]]:
     """Lock the folders before anything in them is read. Yield notes on those that cannot be."""
     notes = []
     with ExitStack() as stack:
-        for folder, key in _folders(request).items() if not torchrun_rank() else ():
+        for folder, key in _folders(options).items() if not torchrun_rank() else ():
             _check_writable(folder, key)
             if not stack.enter_context(lock_folder(folder, key)):
                 notes.append(
@@ -27,31 +27,31 @@ def lock_folders(request: Request) -> Iterator[list[str]]:
 
 
 @contextmanager
-def share_locks(request: Request) -> Iterator[None]:
+def share_locks(options: RunOptions) -> Iterator[None]:
     """Keep the folders locked while this rank lives, even if it outlives the rest of its run."""
     with ExitStack() as stack:
-        for folder in _folders(request):
+        for folder in _folders(options):
             stack.enter_context(share_lock(folder))
         yield
 
 
-def check_folders(run: Run) -> None:
-    request = run.request
-    if run.continues_in_place and request.eval:
+def check_folders(run: RunConfig) -> None:
+    options = run.options
+    if run.continues_in_place and options.eval:
         raise InputError("--eval would replace the run that it reads. Give another --out.", "out")
-    for folder, key in _folders(request).items():
+    for folder, key in _folders(options).items():
         _check_writable(folder, key)
-    may_replace = request.overwrite or run.continues_in_place
+    may_replace = options.overwrite or run.continues_in_place
     if run.folder and not may_replace and (found := run.folder.contents()):
-        go_on = f" --resume {request.out} to go on with it," if run.folder.checkpoints() else ""
+        go_on = f" --resume {options.out} to go on with it," if run.folder.checkpoints() else ""
         raise InputError(
             f"{found[0]} exists, and this run would replace it. Give another --out,{go_on} or "
             "--overwrite.",
             "out",
         )
-    if request.export:
-        export = request.export.expanduser()
-        if (export / "config.json").exists() and not request.overwrite:
+    if options.export:
+        export = options.export.expanduser()
+        if (export / "config.json").exists() and not options.overwrite:
             raise InputError(
                 f"{export} already holds a model. Give another --export, or --overwrite.", "export"
             )
@@ -65,11 +65,11 @@ def _check_writable(folder: Path, key: str) -> None:
         raise InputError(f"--{key} {folder}: {nearest} cannot be written.", key)
 
 
-def _folders(request: Request) -> dict[Path, str]:
+def _folders(options: RunOptions) -> dict[Path, str]:
     """Return each folder once, with its flag."""
-    folders = {request.folder: "out"} if request.folder else {}
-    if request.export:
-        export = request.export.expanduser()
+    folders = {options.folder: "out"} if options.folder else {}
+    if options.export:
+        export = options.export.expanduser()
         if os.path.realpath(export) not in map(os.path.realpath, folders):
             folders[export] = "export"
     return folders

@@ -1,4 +1,4 @@
-"""AdamW over a rank's slots, with fp32 master weights, global clipping and ZeRO-1.
+"""AdamW over a rank's shards, with fp32 master weights, global clipping and ZeRO-1.
 
 Nothing here waits for the device: the fused kernel itself clips, and skips a non-finite gradient.
 """
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from pipeloom.executor.checkpoints.shards import ParameterShard
+from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.executor.runtime.pipeline import Pipeline
-from pipeloom.executor.training.settings import Settings
-from pipeloom.executor.training.slots import Slot
 
 _BETAS = (0.9, 0.999)
 _EPS = 1e-8
@@ -20,9 +20,9 @@ _CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
 
 class AdamState(NamedTuple):
-    """Each tensor but `updates` has the slot's rows."""
+    """Each tensor but `updates` has the shard's rows."""
 
-    slot: Slot
+    shard: ParameterShard
     master: Tensor  # A view of the parameter, unless that has 16 bits.
     exp_avg: Tensor
     exp_avg_sq: Tensor
@@ -30,24 +30,24 @@ class AdamState(NamedTuple):
 
     @property
     def has_own_master(self) -> bool:
-        return self.master.dtype != self.slot.tensor.dtype
+        return self.master.dtype != self.shard.tensor.dtype
 
 
 class Optimizer:
     def __init__(
         self,
         pipeline: Pipeline,
-        slots: Sequence[Slot],
-        settings: Settings,
+        shards: Sequence[ParameterShard],
+        settings: TrainingSettings,
         unrounded: Mapping[Tensor, Tensor],
     ) -> None:
         """`unrounded` has the fp32 values that 16-bit parameters were made from."""
         self._pipeline, self._settings = pipeline, settings
-        self._slots = slots
+        self._shards = shards
         self.states = [
-            _new_state(slot, unrounded.get(slot.tensor, slot.tensor))
-            for slot in slots
-            if slot.tensor.requires_grad
+            _new_state(shard, unrounded.get(shard.tensor, shard.tensor))
+            for shard in shards
+            if shard.tensor.requires_grad
         ]
 
     @torch.no_grad()
@@ -72,25 +72,25 @@ class Optimizer:
 
     def drop_gradients(self) -> None:
         for state in self.states:
-            state.slot.tensor.grad = None
+            state.shard.tensor.grad = None
 
     def round_masters(self) -> None:
         for state in self.states:
             if state.has_own_master:
-                state.slot.own(state.slot.tensor).copy_(state.master)
+                state.shard.rows_of(state.shard.tensor).copy_(state.master)
 
-    def weights(self) -> list[tuple[Slot, Tensor]]:
-        """Return each slot with its rows at their full precision."""
+    def weights(self) -> list[tuple[ParameterShard, Tensor]]:
+        """Return each shard with its rows at their full precision."""
         self._pipeline.wait_for_parameters()
-        masters = {state.slot: state.master for state in self.states}
-        return [(slot, masters.get(slot, slot.own(slot.tensor))) for slot in self._slots]
+        masters = {state.shard: state.master for state in self.states}
+        return [(shard, masters.get(shard, shard.rows_of(shard.tensor))) for shard in self._shards]
 
     def _update(self, states: Sequence[AdamState], lr: float, decay: float, norm: Tensor) -> None:
         clip_norm = self._settings.clip_norm
         grads = [
-            (state, state.slot.own(grad.to_dense()))
+            (state, state.shard.rows_of(grad.to_dense()))
             for state in states
-            if (grad := state.slot.tensor.grad) is not None  # The step may not have used it.
+            if (grad := state.shard.tensor.grad) is not None  # The step may not have used it.
         ]
         states = [state for state, _ in grads]
         adamw(
@@ -113,11 +113,11 @@ class Optimizer:
         )
 
 
-def _new_state(slot: Slot, values: Tensor) -> AdamState:
+def _new_state(shard: ParameterShard, values: Tensor) -> AdamState:
     # The fused kernel pairs elements by their place in memory.
-    slot.tensor.data = slot.tensor.data.contiguous()
-    master = slot.own(slot.tensor)
+    shard.tensor.data = shard.tensor.data.contiguous()
+    master = shard.rows_of(shard.tensor)
     if master.element_size() < 4:
-        master = slot.own(values).to(torch.float32, copy=True).contiguous()
+        master = shard.rows_of(values).to(torch.float32, copy=True).contiguous()
     updates = torch.zeros((), dtype=torch.float32, device=master.device)
-    return AdamState(slot, master, torch.zeros_like(master), torch.zeros_like(master), updates)
+    return AdamState(shard, master, torch.zeros_like(master), torch.zeros_like(master), updates)

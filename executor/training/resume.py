@@ -5,7 +5,7 @@ from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
 
-from pipeloom.executor.training.settings import Settings
+from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.spec.scenario import Scenario
@@ -80,7 +80,7 @@ def check_stages_lie_outside(stages: str, run_folder: Path) -> None:
 
 
 def notes_on_changes(
-    earlier: Setup, setup: Setup, earlier_settings: Settings, settings: Settings
+    earlier: Setup, setup: Setup, earlier_settings: TrainingSettings, settings: TrainingSettings
 ) -> list[str]:
     """Name what makes this run's numbers differ from those of a run that never stopped."""
     keys = ("global_batch_size", "seq_len", "dtype")

@@ -6,60 +6,62 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeloom.executor.checkpoints.checkpoint import load_weights
+from pipeloom.executor.checkpoints.shards import shards_of_rank, whole_shapes
 from pipeloom.executor.comm.mesh import build_mesh
+from pipeloom.executor.data.batches import read_batch, replica_numbers
 from pipeloom.executor.launch import World
 from pipeloom.executor.runtime.passes.stages import in_eval_mode
 from pipeloom.executor.runtime.pipeline import Pipeline
-from pipeloom.executor.training.batches import read_batch, replica_numbers
-from pipeloom.executor.training.checkpoint import load_slots, load_training_state
-from pipeloom.executor.training.optimizer import Optimizer
-from pipeloom.executor.training.own_stages import (
-    check_own_stages_follow_plan,
+from pipeloom.executor.training.custom_stages import (
+    check_custom_stages_follow_plan,
     warn_of_untrained_weights,
 )
-from pipeloom.executor.training.run import Metrics, Run, Verification
-from pipeloom.executor.training.slots import slots_of_rank, whole_shapes
+from pipeloom.executor.training.model_provider import model_provider
+from pipeloom.executor.training.optimizer import Optimizer
+from pipeloom.executor.training.optimizer_state import load_training_state
+from pipeloom.executor.training.outcome import Metrics, Verification
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.verification import verify_gradients
-from pipeloom.executor.training.workload import make_workload
 
 
 class RankModel:
     """The rank's stages, in their pipeline."""
 
-    def __init__(self, world: World, run: Run) -> None:
+    def __init__(self, world: World, run: RunConfig) -> None:
         world.doing("loading the model", open_ended=True)
         setup = run.plan.setup
         self.world, self.run = world, run
         mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
         self.dp_rank = mesh.get_local_rank("dp")
-        self.workload = workload = make_workload(run, mesh, world.device)
-        shards_optimizer = bool(setup.zero) and setup.dp > 1 and run.request.kind == "training"
+        self.provider = provider = model_provider(run, mesh, world.device)
+        shards_optimizer = bool(setup.zero) and setup.dp > 1 and run.options.kind == "training"
         self.pipeline = pipeline = Pipeline(
             run.plan,
-            workload.build_stage,
-            workload.loss_fn,
-            count=workload.count,
+            provider.build_stage,
+            provider.loss_fn,
+            count=provider.count,
             mesh=mesh,
-            tied=workload.tied,
+            tied=provider.tied,
             device=world.device,
             timeout_s=world.group_timeout_s,
             shard_gradients=shards_optimizer,
         )
         world.activity = lambda: pipeline.activity
         if run.settings.stages:
-            check_own_stages_follow_plan(pipeline)
-        self.slots = slots_of_rank(pipeline, workload.tied)
+            check_custom_stages_follow_plan(pipeline)
+        self.shards = shards_of_rank(pipeline, provider.tied)
 
 
 class Evaluator(RankModel):
-    def __init__(self, world: World, run: Run) -> None:
+    def __init__(self, world: World, run: RunConfig) -> None:
         super().__init__(world, run)
         if run.checkpoint:
-            load_slots(run.checkpoint, self.slots)
+            load_weights(run.checkpoint, self.shards)
 
     def step(self, step: int) -> Metrics:
         """The data is read once at most, so the last batch may be short."""
-        setup, dataset = self.run.plan.setup, self.workload.dataset
+        setup, dataset = self.run.plan.setup, self.provider.dataset
         numbers = replica_numbers(setup, (step - 1) * setup.global_batch_size, self.dp_rank)
         unseen = range(numbers.start, min(numbers.stop, len(dataset)))
         loss = self.pipeline.evaluate(*read_batch(dataset, self.run.settings.seed, unseen))
@@ -67,11 +69,13 @@ class Evaluator(RankModel):
 
 
 class Trainer(RankModel):
-    def __init__(self, world: World, run: Run) -> None:
+    def __init__(self, world: World, run: RunConfig) -> None:
         super().__init__(world, run)
         self.progress = run.start
-        self.optimizer = Optimizer(self.pipeline, self.slots, run.settings, self.workload.unrounded)
-        self.workload.unrounded.clear()
+        self.optimizer = Optimizer(
+            self.pipeline, self.shards, run.settings, self.provider.unrounded
+        )
+        self.provider.unrounded.clear()
         self._scales_loss = run.plan.setup.dtype == "fp16"
         if run.checkpoint:
             world.doing("reading the checkpoint", open_ended=True)
@@ -103,19 +107,19 @@ class Trainer(RankModel):
                     break
                 self.optimizer.drop_gradients()
                 loss_scale /= 4
-        verification = verify_gradients(self.world, self.run, self.slots, loss_scale)
+        verification = verify_gradients(self.world, self.run, self.shards, loss_scale)
         self.optimizer.drop_gradients()
         return verification
 
     def gather_weights(self) -> dict[str, Tensor]:
         """Return the whole model in fp32, in host memory, on rank 0."""
         held, weights = self.optimizer.weights(), {}
-        for name, shape in whole_shapes(self.slots).items():
+        for name, shape in whole_shapes(self.shards).items():
             self.world.doing(f"gathering {name}")
             # The ranks that hold an element all have the same value, so the largest is that value.
             whole = torch.full(shape, -math.inf, device=self.world.device)
-            for slot, own in held:
-                for piece in slot.pieces(own) if slot.name == name else ():
+            for shard, own in held:
+                for piece in shard.pieces(own) if shard.name == name else ():
                     piece.part_of(whole).copy_(piece.values)
             dist.all_reduce(whole, dist.ReduceOp.MAX)
             if self.world.rank == 0:
@@ -128,8 +132,8 @@ class Trainer(RankModel):
 
     def _add_gradients(self, loss_scale: float) -> Tensor:
         numbers = replica_numbers(self.run.plan.setup, self.progress.sequences, self.dp_rank)
-        self.workload.seed_step(self.pipeline.stages.values(), numbers.start)
-        inputs, targets = read_batch(self.workload.dataset, self.run.settings.seed, numbers)
+        self.provider.seed_step(self.pipeline.stages.values(), numbers.start)
+        inputs, targets = read_batch(self.provider.dataset, self.run.settings.seed, numbers)
         return self.pipeline.step(inputs, targets, loss_scale=loss_scale)
 
 

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from pipeloom.executor.autograd.weight_grads import WeightGrads
 from pipeloom.executor.base.trees import to_device
+from pipeloom.executor.checkpoints.checkpoint import load_weights
+from pipeloom.executor.checkpoints.shards import ParameterShard, shards_of_stages, whole_shapes
 from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.data.batches import read_batch
 from pipeloom.executor.launch import World
 from pipeloom.executor.runtime.passes.batches import split_batch
 from pipeloom.executor.runtime.passes.stages import StageRunner
-from pipeloom.executor.training.batches import read_batch
-from pipeloom.executor.training.checkpoint import load_slots
-from pipeloom.executor.training.run import Run, Verification
-from pipeloom.executor.training.slots import Slot, slots_of_stages, whole_shapes
-from pipeloom.executor.training.workload import Workload, make_workload
+from pipeloom.executor.training.model_provider import ModelProvider, model_provider
+from pipeloom.executor.training.outcome import Verification
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.spec.scenario import DType
 
 # Both sides compute in the plan's dtype, but sum in different orders.
@@ -26,20 +27,22 @@ TOLERANCES: dict[DType, float] = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 
 
 def verify_gradients(
-    world: World, run: Run, slots: Sequence[Slot], loss_scale: float
+    world: World, run: RunConfig, shards: Sequence[ParameterShard], loss_scale: float
 ) -> Verification:
-    """Compare the slots' gradients, which the run's first batch has made. Every rank calls it."""
+    """Compare the shards' gradients, which the run's first batch has made. Every rank calls it."""
     expected = _one_process_gradients(world, run, loss_scale) if world.rank == 0 else {}
-    trainable = [slot for slot in slots if slot.tensor.requires_grad]
+    trainable = [shard for shard in shards if shard.tensor.requires_grad]
     worst, largest = (0.0, ""), 0.0
     for name, shape in whole_shapes(trainable).items():
         world.doing(f"comparing the gradient of {name}")
         whole = expected.pop(name) if name in expected else torch.zeros(shape, device=world.device)
         dist.broadcast(whole, 0)
         largest = max(largest, _largest(whole))
-        for slot in (slot for slot in trainable if slot.name == name):
-            grad = torch.zeros_like(slot.tensor) if slot.tensor.grad is None else slot.tensor.grad
-            for piece in slot.pieces(slot.own(grad)):
+        for shard in (shard for shard in trainable if shard.name == name):
+            grad = (
+                torch.zeros_like(shard.tensor) if shard.tensor.grad is None else shard.tensor.grad
+            )
+            for piece in shard.pieces(shard.rows_of(grad)):
                 worst = max(worst, (_largest(piece.values - piece.part_of(whole)), name))
     difference, name = max(gather_objects(worst))
     error = difference / largest if 0 < largest < math.inf else math.inf if difference else 0.0
@@ -51,21 +54,21 @@ def _largest(values: Tensor) -> float:
     return math.inf if math.isnan(largest) else largest
 
 
-def _one_process_gradients(world: World, run: Run, loss_scale: float) -> dict[str, Tensor]:
+def _one_process_gradients(world: World, run: RunConfig, loss_scale: float) -> dict[str, Tensor]:
     world.doing("building the model in one process", open_ended=True)
-    workload = make_workload(run, None, world.device)
-    stages = {index: workload.build_stage(index) for index in range(workload.stage_count)}
-    slots = slots_of_stages(stages, workload.tied)
-    for (stage, name), *copies in workload.tied:
+    provider = model_provider(run, None, world.device)
+    stages = {index: provider.build_stage(index) for index in range(provider.stage_count)}
+    shards = shards_of_stages(stages, provider.tied)
+    for (stage, name), *copies in provider.tied:
         for copy_stage, copy_name in copies:
             original = stages[stage].get_parameter(name)
             stages[copy_stage].get_parameter(copy_name).data = original.data
     if run.checkpoint:
-        load_slots(run.checkpoint, slots)
+        load_weights(run.checkpoint, shards)
     world.doing("computing the gradients in one process", open_ended=True)
-    scale = _accumulate(run, workload, stages, world.device, loss_scale)
+    scale = _accumulate(run, provider, stages, world.device, loss_scale)
     gradients: dict[str, Tensor] = {}
-    for tensor, name in {slot.tensor: slot.name for slot in slots}.items():
+    for tensor, name in {shard.tensor: shard.name for shard in shards}.items():
         if tensor.grad is not None:  # Tied copies add up.
             grad = torch.atleast_1d(tensor.grad).float().contiguous().div_(scale)
             gradients[name] = grad + gradients[name] if name in gradients else grad
@@ -73,8 +76,8 @@ def _one_process_gradients(world: World, run: Run, loss_scale: float) -> dict[st
 
 
 def _accumulate(
-    run: Run,
-    workload: Workload,
+    run: RunConfig,
+    provider: ModelProvider,
     stages: Mapping[int, nn.Module],
     device: torch.device,
     loss_scale: float,
@@ -86,19 +89,19 @@ def _accumulate(
     runners = [StageRunner(plain, *stage, device, WeightGrads()) for stage in stages.items()]
     for stage in stages.values():
         stage.train(run.settings.stages is None)
-    workload.seed_step(stages.values(), first)
+    provider.seed_step(stages.values(), first)
     numbers = range(first, first + setup.global_batch_size)
-    batch = read_batch(workload.dataset, run.settings.seed, numbers)
+    batch = read_batch(provider.dataset, run.settings.seed, numbers)
     inputs, targets = to_device(batch, device)
     micro_batches = split_batch(inputs, targets, setup.dp * setup.micro_batches)
     # The scale at which the pipeline starts its backwards, which a stage may notice.
-    declared = workload.count
+    declared = provider.count
     counts = (declared(own.targets) if declared else own.weight for own in micro_batches.values())
     scale = loss_scale / (sum(map(float, counts)) or 1.0)
     total_count = 0.0
     for index, (values, target, weight) in micro_batches.items():
         for runner in runners:
-            loss_fn = workload.loss_fn if runner is runners[-1] else None
+            loss_fn = provider.loss_fn if runner is runners[-1] else None
             values = runner.forward(values, index, loss_fn, target)
         loss, count = values if isinstance(values, tuple | list) else (values * weight, weight)
         if loss.requires_grad:

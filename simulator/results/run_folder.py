@@ -14,7 +14,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pipeloom.simulator.base.documents import parse_json, read_document
 from pipeloom.simulator.base.errors import InputError
@@ -33,10 +33,10 @@ from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.engine.timeline_file import timeline_from_dict, timeline_to_dict
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import load_plan, plan_to_dict
+from pipeloom.simulator.spec.run_options import RunKind
 
 FORMAT_VERSION = 1
 
-RunKind = Literal["training", "evaluation", "rehearsal"]
 
 _RECORD, _PLAN, _METRICS, _RESULT = "run.json", "plan.json", "metrics.jsonl", "result.json"
 _TIMELINES, _CHECKPOINTS = "timelines", "checkpoints"

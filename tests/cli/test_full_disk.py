@@ -10,13 +10,13 @@ import pytest
 
 from pipeloom.cli.streams import copy_of_stdout
 from pipeloom.executor.models import build_whole, export_model
-from pipeloom.executor.training.preparing import prepare, source_to_resume
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.session import run_on_rank
+from pipeloom.executor.training.loop import run_on_rank
+from pipeloom.executor.training.resolver import resolve_run, source_to_resume
 from pipeloom.simulator import InputError, make_plan
 from pipeloom.simulator.base.errors import DiskFullError
 from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import resume, scenario, world_of_pool
 from tests.full_disk import files_limited_to
 from tests.paths import TESTS
@@ -126,8 +126,8 @@ def _run_with_little_room(run, sizes):
 @pytest.mark.parametrize(("sizes", "rank"), [((20_000, 10**6), 0), ((10**6, 5_000), 1)])
 def test_a_checkpoint_that_does_not_fit_is_named_and_the_last_one_stays(folder, sizes, rank):
     before = _contents(folder.path / "checkpoints")
-    request = Request(resume=folder.path, out=folder.path, steps=3, keep_checkpoints=1)
-    run = prepare(source_to_resume(request, {}), request)
+    request = RunOptions(resume=folder.path, out=folder.path, steps=3, keep_checkpoints=1)
+    run = resolve_run(source_to_resume(request, {}), request)
     [message] = set(run_on_ranks(2, _run_with_little_room, run, sizes))
     assert f"__{rank}_0.distcp: cannot be written" in message
     assert _contents(folder.path / "checkpoints") == before

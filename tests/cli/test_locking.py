@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from pipeloom.executor.training.folders import lock_folders, share_locks
-from pipeloom.executor.training.request import Request
 from pipeloom.simulator import InputError
 from pipeloom.simulator.spec.models.lookup import model_origin
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.launch.commands import command, is_alive, wait_until
 from tests.executor.launch.test_torchrun import _two_ranks
 
@@ -22,7 +22,7 @@ _ENDLESS = ("--model", "tiny", "--seq-len", 8, "--pp", 2, "--steps", 10**6, "--n
 
 def _is_locked(folder):
     try:
-        with lock_folders(Request(out=folder)):
+        with lock_folders(RunOptions(out=folder)):
             return False
     except InputError:
         return True
@@ -70,7 +70,7 @@ def test_a_rank_on_another_node_keeps_the_lock_until_it_is_gone(tmp_path):
 
 
 def test_a_rank_keeps_the_lock_after_its_parent_has_ended_in_order(tmp_path):
-    request = Request(out=tmp_path)
+    request = RunOptions(out=tmp_path)
     rank = share_locks(request)
     with lock_folders(request):
         rank.__enter__()
@@ -85,14 +85,14 @@ def test_a_refused_run_leaves_no_folder(pipeloom, tmp_path):
 
 
 def test_out_and_export_may_be_one_folder(tmp_path):
-    with lock_folders(Request(out=tmp_path, export=tmp_path / ".." / tmp_path.name)):
+    with lock_folders(RunOptions(out=tmp_path, export=tmp_path / ".." / tmp_path.name)):
         assert _is_locked(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_folder_made_for_its_lock_does_not_hide_a_hub_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with lock_folders(Request(export="owner/name")):
+    with lock_folders(RunOptions(export="owner/name")):
         assert model_origin("owner/name") == "hub"
 
 
@@ -101,5 +101,5 @@ def test_a_file_system_without_locks_is_noted(tmp_path, monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with lock_folders(Request(out=tmp_path)) as [note], share_locks(Request(out=tmp_path)):
+    with lock_folders(RunOptions(out=tmp_path)) as [note], share_locks(RunOptions(out=tmp_path)):
         assert f"{tmp_path} has no locks" in note

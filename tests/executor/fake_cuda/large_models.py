@@ -3,15 +3,15 @@
 from unittest import mock
 
 from pipeloom.executor.models import builder as building
-from pipeloom.executor.training import preparing
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training import resolver
 from pipeloom.executor.training.trainer import Trainer
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.fake_cuda import fake_world
 
 
 def large_run(scenario):
-    with mock.patch.object(preparing, "check_memory"):
-        return preparing.prepare(scenario, Request(no_profile=True))
+    with mock.patch.object(resolver, "check_memory"):
+        return resolver.resolve_run(scenario, RunOptions(no_profile=True))
 
 
 def large_trainer(run):

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from pipeloom.executor import InferencePipeline
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.session import run_on_rank
+from pipeloom.executor.training.loop import run_on_rank
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.fake_cuda.large_models import large_run, large_trainer
 from tests.executor.training.runs import EXAMPLE, scenario
 from tests.fake_cuda import fake_world, gpu, run_on_fake_cuda
@@ -25,7 +25,7 @@ DEEP_LLAMA = LLAMA | {"layers": 4}
 
 def _run(model, flags=None, **keys):
     keys = {"device": "h100", "dtype": "bf16", "global_batch_size": 2 * keys.get("dp", 1)} | keys
-    return prepare(scenario(model, **keys), Request(no_profile=True, **flags or {}))
+    return resolve_run(scenario(model, **keys), RunOptions(no_profile=True, **flags or {}))
 
 
 def _two_steps(run):

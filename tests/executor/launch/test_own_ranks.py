@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
 from pipeloom.executor.launch import launch
 from pipeloom.executor.launch.line import LOOPBACK, Line, Listener
-from pipeloom.executor.training.checkpoint import find_checkpoint
 from pipeloom.simulator import InputError, Scenario
 from tests.executor.launch.commands import command, is_alive, wait_until
 from tests.executor.training.runs import STAGES, execute, resume

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from pipeloom.executor import Pipeline
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator import InputError, Scenario
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import STAGES, execute, world_of_pool
 from tests.ranks import run_on_ranks
 from tests.toy_stages import (
@@ -285,5 +285,5 @@ def _first_step_warns(run):
 
 
 def test_a_run_says_that_it_does_not_train_a_weight_outside_its_stages():
-    request = Request(stages=f"{STAGES}:with_a_weight_in_the_loss")
-    run_on_ranks(1, _first_step_warns, prepare(Scenario(), request))
+    request = RunOptions(stages=f"{STAGES}:with_a_weight_in_the_loss")
+    run_on_ranks(1, _first_step_warns, resolve_run(Scenario(), request))

@@ -4,17 +4,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint, load_weights
+from pipeloom.executor.checkpoints.shards import whole_shard
 from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.launch import World
 from pipeloom.executor.models import build_whole
-from pipeloom.executor.training.checkpoint import find_checkpoint, load_slots
-from pipeloom.executor.training.preparing import prepare, source_to_resume
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.running import sum_up
-from pipeloom.executor.training.session import run_on_rank
-from pipeloom.executor.training.slots import whole_slot
+from pipeloom.executor.training.loop import run_on_rank
+from pipeloom.executor.training.resolver import resolve_run, source_to_resume
+from pipeloom.executor.training.summary import summarize
 from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.paths import ROOT
 from tests.ranks import run_on_ranks
 
@@ -39,8 +39,8 @@ def _on_rank(run):
 
 def execute(source, limit_s=120, **flags):
     """Return the JSON of a run."""
-    run = prepare(source, Request(**flags))
-    return sum_up(run, run_on_ranks(run.ranks, _on_rank, run, timeout_s=limit_s)[0]).to_dict()
+    run = resolve_run(source, RunOptions(**flags))
+    return summarize(run, run_on_ranks(run.ranks, _on_rank, run, timeout_s=limit_s)[0]).to_dict()
 
 
 def _refusal_on_rank(run):
@@ -51,23 +51,23 @@ def _refusal_on_rank(run):
 
 def refusal(source, **flags):
     """Return the message with which every rank refuses a run."""
-    run = prepare(source, Request(**flags))
+    run = resolve_run(source, RunOptions(**flags))
     [message] = set(run_on_ranks(run.ranks, _refusal_on_rank, run))
     return message
 
 
 def resume(folder, keys=None, **flags):
     """Go on with `pipeloom run --resume folder`, under other scenario keys."""
-    source = source_to_resume(Request(resume=folder), keys or {})
+    source = source_to_resume(RunOptions(resume=folder), keys or {})
     return execute(source, resume=folder, **flags)
 
 
-def load_weights(folder, stages):
-    slots = [whole_slot(*named) for stage in stages for named in stage.named_parameters()]
-    load_slots(find_checkpoint(folder), slots)
+def load_run_weights(folder, stages):
+    shards = [whole_shard(*named) for stage in stages for named in stage.named_parameters()]
+    load_weights(find_checkpoint(folder), shards)
 
 
 def saved_weights(folder):
     whole = build_whole(RunFolder(folder).plan(), dtype=torch.float32, initialize=False)
-    load_weights(folder, [whole])
+    load_run_weights(folder, [whole])
     return {name: parameter.detach() for name, parameter in whole.named_parameters()}

@@ -7,15 +7,15 @@ import torch.distributed as dist
 from torch import nn
 
 from pipeloom.executor import Pipeline
+from pipeloom.executor.checkpoints.shards import shards_of_rank
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
+from pipeloom.executor.data.batches import read_batch
 from pipeloom.executor.models import build_whole
-from pipeloom.executor.training.batches import read_batch
 from pipeloom.executor.training.optimizer import Optimizer
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
-from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.slots import slots_of_rank
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator import Scenario, make_plan
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import (
     GPT,
     LLAMA,
@@ -63,7 +63,7 @@ def _plain_training(run):
 )
 def test_updates_equal_torchs_adamw_in_one_process(keys, flags, tmp_path):
     flags |= {"steps": 4, "lr": 0.01}
-    losses, norms, weights = _plain_training(prepare(scenario(**keys), Request(**flags)))
+    losses, norms, weights = _plain_training(resolve_run(scenario(**keys), RunOptions(**flags)))
     result = execute(scenario(**keys), out=tmp_path, **flags)
     assert result["losses"] == pytest.approx(losses, rel=1e-5)
     assert result["grad_norms"] == pytest.approx(norms, rel=1e-4)
@@ -73,13 +73,13 @@ def test_updates_equal_torchs_adamw_in_one_process(keys, flags, tmp_path):
 def _train_and_show(run, name):
     trainer = Trainer(world_of_pool(), run)
     rows = [trainer.step(step) for step in run.steps]
-    copies = [(slot.tensor.detach(), own) for slot, own in trainer.optimizer.weights()]
-    return rows, [copy for slot, copy in zip(trainer.slots, copies) if slot.name == name]
+    copies = [(shard.tensor.detach(), own) for shard, own in trainer.optimizer.weights()]
+    return rows, [copy for shard, copy in zip(trainer.shards, copies) if shard.name == name]
 
 
 @pytest.mark.parametrize("schedule", ["1F1B", "ZBV"])
 def test_tied_embeddings_stay_equal_and_count_once(schedule):
-    run = prepare(scenario(_TIED, pp=2, schedule=schedule), Request(steps=10, lr=0.01))
+    run = resolve_run(scenario(_TIED, pp=2, schedule=schedule), RunOptions(steps=10, lr=0.01))
     _, norms, weights = _plain_training(run)
     ranks = run_on_ranks(2, _train_and_show, run, "embedding.weight")
     first, second = (weight for _, copies in ranks for weight, _ in copies)
@@ -91,7 +91,7 @@ def test_tied_embeddings_stay_equal_and_count_once(schedule):
 def _step_on_gradients(by_rank):
     plan = make_plan(Scenario(pp=2, micro_batches=1, device="cpu"))
     pipeline = Pipeline(plan, lambda index: nn.Linear(1, 1, bias=False), nn.functional.mse_loss)
-    optimizer = Optimizer(pipeline, slots_of_rank(pipeline, ()), Settings(clip_norm=1), {})
+    optimizer = Optimizer(pipeline, shards_of_rank(pipeline, ()), TrainingSettings(clip_norm=1), {})
     [state], [weight] = optimizer.states, pipeline.parameters()
     before = weight.item()
     weight.grad = torch.full((1, 1), by_rank[dist.get_rank()])
@@ -130,7 +130,7 @@ def test_a_run_that_diverges_fails():
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_updates_too_small_for_16_bits_add_up_in_the_master(dtype):
-    run = prepare(scenario(dtype=dtype), Request(steps=3, lr=1e-5))
+    run = resolve_run(scenario(dtype=dtype), RunOptions(steps=3, lr=1e-5))
     [(_, [(gain, master)])] = run_on_ranks(1, _train_and_show, run, "final_norm.weight")
     assert gain.element_size() == 2 and (gain == 1).all()
     assert master.dtype == torch.float32
@@ -138,7 +138,7 @@ def test_updates_too_small_for_16_bits_add_up_in_the_master(dtype):
 
 
 def test_fp16_halves_its_scale_until_the_gradients_fit():
-    run = prepare(scenario(pp=2, dtype="fp16"), Request(steps=10))
+    run = resolve_run(scenario(pp=2, dtype="fp16"), RunOptions(steps=10))
     run = replace(run, start=Progress(loss_scale=2.0**22))
     (rows, _), _ = run_on_ranks(2, _train_and_show, run, None)
     skipped = [row["grad_norm"] is None for row in rows]
@@ -163,5 +163,5 @@ def test_the_loss_scale_doubles_after_200_finite_steps():
     ],
 )
 def test_the_learning_rate_rises_and_falls(shape, expected):
-    settings = Settings(lr=1, lr_schedule=shape, warmup_steps=2, decay_steps=6)
+    settings = TrainingSettings(lr=1, lr_schedule=shape, warmup_steps=2, decay_steps=6)
     assert [settings.lr_at(step) for step in range(1, 8)] == pytest.approx(expected, abs=1e-4)

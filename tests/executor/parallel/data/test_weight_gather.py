@@ -9,9 +9,9 @@ import torch
 from pipeloom.executor import Pipeline
 from pipeloom.executor.parallel.data import buckets
 from pipeloom.executor.parallel.data import weight_gather as gathering
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import LLAMA, scenario, world_of_pool
 from tests.ranks import run_on_ranks
 from tests.toy_stages import OneProcess, batch, mlp, plan_of, squared_error
@@ -92,7 +92,7 @@ def _built_in(run):
 
 def test_the_built_in_model_waits_for_one_layer_at_a_time_unless_dp_overlap_is_off():
     keys = {"dp": 2, "zero": 1, "micro_batches": 1, "global_batch_size": 2, "flash_attention": True}
-    run = prepare(scenario(LLAMA, **keys), Request(steps=3))
+    run = resolve_run(scenario(LLAMA, **keys), RunOptions(steps=3))
     ((update, forward, saving), count), _ = run_on_ranks(2, _built_in, run)
     starts, waits = ([(event, number) for number in range(count)] for event in ("start", "wait"))
     assert [entry for entry in update if entry[0] != "attention"] == starts
@@ -101,6 +101,6 @@ def test_the_built_in_model_waits_for_one_layer_at_a_time_unless_dp_overlap_is_o
     assert len(between_layers) == LLAMA["layers"] + 1 and all(between_layers)
     assert saving == starts + waits
 
-    run = prepare(scenario(LLAMA, dp_overlap=False, **keys), Request(steps=3))
+    run = resolve_run(scenario(LLAMA, dp_overlap=False, **keys), RunOptions(steps=3))
     ((update, forward, _), _), _ = run_on_ranks(2, _built_in, run)
     assert update[-1] == waits[-1] and not set(forward) & set(waits)

@@ -24,12 +24,12 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from pipeloom.executor.training.slots import Piece, Sharded
+from pipeloom.executor.checkpoints.shards import Piece, ShardedTensor
 from pipeloom.simulator.base.errors import InputError, RunError
 from pipeloom.simulator.base.storage import writing
 
 
-def write_sharded(folder: Path, tensors: Mapping[str, Sharded]) -> list[Path]:
+def write_sharded(folder: Path, tensors: Mapping[str, ShardedTensor]) -> list[Path]:
     """Return this rank's files. A piece that several ranks hold is written once.
 
     Every rank calls this together, and a failure on one is raised on all.
@@ -71,7 +71,7 @@ class _Files(FileSystem):
 
 
 class _Saver(DefaultSavePlanner):
-    def __init__(self, tensors: Mapping[str, Sharded]) -> None:
+    def __init__(self, tensors: Mapping[str, ShardedTensor]) -> None:
         super().__init__(flatten_state_dict=False)
         self._shapes = {key: torch.Size(tensor.whole_shape) for key, tensor in tensors.items()}
         self._pieces = {

@@ -4,18 +4,18 @@ import shutil
 import pytest
 import torch
 
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
 from pipeloom.executor.models import build_stage
-from pipeloom.executor.training.checkpoint import find_checkpoint
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError, Scenario, make_plan
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import (
     EXAMPLE,
     GPT,
     STAGES,
     execute,
-    load_weights,
+    load_run_weights,
     resume,
     saved_weights,
     scenario,
@@ -107,7 +107,7 @@ def test_own_stages_that_do_not_match_the_checkpoint_are_refused(tmp_path):
 
 
 def test_a_new_scenario_keeps_the_batch_and_settings_unless_told_otherwise(folder):
-    run = prepare(Scenario(model=_MODEL, pp=2), Request(resume=folder, steps=4, lr=0.5))
+    run = resolve_run(Scenario(model=_MODEL, pp=2), RunOptions(resume=folder, steps=4, lr=0.5))
     assert (run.plan.setup.global_batch_size, run.plan.setup.seq_len) == (4, 8)
     assert (run.settings.seed, run.settings.clip_norm, run.settings.lr) == (7, 0.5, 0.5)
     assert run.notes == ("lr is now 0.5; the earlier run had 0.01.",)
@@ -130,7 +130,7 @@ def test_resuming_without_out_leaves_the_folder_alone(folder):
 )
 def test_what_cannot_match_is_refused(folder, source, flags, message):
     with pytest.raises(InputError, match=message):
-        prepare(source, Request(resume=folder, **{"steps": 6} | flags))
+        resolve_run(source, RunOptions(resume=folder, **{"steps": 6} | flags))
 
 
 def test_data_that_has_changed_is_refused_unless_it_is_named(tmp_path):
@@ -139,8 +139,11 @@ def test_data_that_has_changed_is_refused_unless_it_is_named(tmp_path):
     execute(layout, steps=1, data=text, out=tmp_path)
     text.write_text("All play and no work. " * 9)
     with pytest.raises(InputError, match="no longer gives the tokens"):
-        prepare(layout, Request(resume=tmp_path, steps=2))
-    assert "has changed" in prepare(layout, Request(resume=tmp_path, steps=2, data=text)).notes[0]
+        resolve_run(layout, RunOptions(resume=tmp_path, steps=2))
+    assert (
+        "has changed"
+        in resolve_run(layout, RunOptions(resume=tmp_path, steps=2, data=text)).notes[0]
+    )
 
 
 def test_a_cut_file_is_refused_before_any_rank_starts(folder):
@@ -167,7 +170,7 @@ def test_no_save_leaves_nothing_to_resume(tmp_path):
 def test_weights_alone_load_on_another_layout_and_dtype(three_steps):
     plan, weights = make_plan(scenario(_MODEL, pp=3, dtype="bf16")), saved_weights(three_steps)
     stages = [build_stage(plan, index, initialize=False) for index in range(3)]
-    load_weights(three_steps, stages)
+    load_run_weights(three_steps, stages)
     for stage in stages:
         for name, parameter in stage.named_parameters():
             assert torch.equal(parameter, weights[name].bfloat16())

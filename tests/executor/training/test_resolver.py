@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from pipeloom.executor.launch.local_device import local_device, plan_for_this_machine
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError, Scenario, make_plan, simulate
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import GPT, STAGES, scenario
 
 
@@ -51,7 +51,7 @@ def _no_gpu(monkeypatch):
 )
 def test_bad_flags_are_refused_by_name(flags, message):
     with pytest.raises(InputError, match=message):
-        prepare(scenario(), Request.from_flags(flags))
+        resolve_run(scenario(), RunOptions.from_flags(flags))
 
 
 @pytest.mark.parametrize(
@@ -64,17 +64,17 @@ def test_bad_flags_are_refused_by_name(flags, message):
 )
 def test_a_scenario_that_cannot_run_here_is_refused(source, message):
     with pytest.raises(InputError, match=message):
-        prepare(source, Request())
+        resolve_run(source, RunOptions())
 
 
 @pytest.mark.parametrize(("flag", "file"), [("out", "metrics.jsonl"), ("export", "config.json")])
 def test_a_folder_is_replaced_only_when_asked(flag, file, tmp_path):
     (tmp_path / "notes.txt").touch()
-    prepare(scenario(), Request(**{flag: tmp_path}))
+    resolve_run(scenario(), RunOptions(**{flag: tmp_path}))
     (tmp_path / file).touch()
     with pytest.raises(InputError, match="--overwrite"):
-        prepare(scenario(), Request(**{flag: tmp_path}))
-    prepare(scenario(), Request(overwrite=True, **{flag: tmp_path}))
+        resolve_run(scenario(), RunOptions(**{flag: tmp_path}))
+    resolve_run(scenario(), RunOptions(overwrite=True, **{flag: tmp_path}))
 
 
 def test_a_scenario_without_a_device_resolves_for_this_machine():

@@ -2,9 +2,9 @@
 
 import math
 
-from pipeloom.executor.training.request import LrSchedule, Seed, Steps, StepsOrNone
 from pipeloom.simulator.base.schema import Amount, Schema
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.run_options import LrSchedule, Seed, Steps, StepsOrZero
 
 _FINE_TUNING_LR = 1e-4
 _HIGHEST_LR = 1e-3
@@ -16,7 +16,7 @@ _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_SCALE = 200
 
 
-class Settings(Schema):
+class TrainingSettings(Schema):
     seed: Seed = 0
     data: str | None = None
     data_digest: str | None = None
@@ -27,7 +27,7 @@ class Settings(Schema):
     """0 clips nothing."""
     weight_decay: Amount = 0.01
     lr_schedule: LrSchedule = "constant"
-    warmup_steps: StepsOrNone = 0
+    warmup_steps: StepsOrZero = 0
     decay_steps: Steps | None = None
     """The step at which a decaying rate has reached its floor."""
 

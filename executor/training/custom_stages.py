@@ -1,7 +1,7 @@
 """`--stages module:function`: a user's function describes a model of their own.
 
-It is called as `function(plan, mesh)`, and returns a dict with the keys of `OwnStages`. The mesh is
-None when the model is wanted unsharded: to check it before the ranks start, and for `--verify`.
+It is called as `function(plan, mesh)`, and returns a dict with the keys of `CustomStages`. The mesh
+is None for the unsharded model: to check it before the ranks start, and for `--verify`.
 """
 
 import importlib
@@ -16,19 +16,19 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.checkpoints.shards import Tied
 from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.data.batches import Dataset
 from pipeloom.executor.parallel.tensor import sharding_of
 from pipeloom.executor.parallel.tensor.linear import ShardedLayer
 from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
 from pipeloom.executor.runtime.pipeline import Pipeline
-from pipeloom.executor.training.batches import Dataset
-from pipeloom.executor.training.slots import Tied
 from pipeloom.simulator.base.errors import InputError, suggest
 from pipeloom.simulator.plan.plan import Plan
 
 
 @dataclass(frozen=True)
-class OwnStages:
+class CustomStages:
     build_stage: Callable[[int], nn.Module]
     loss_fn: LossFunction
     dataset: Dataset | None = None  # Without one, the stages get tokens like the built-in model.
@@ -36,7 +36,7 @@ class OwnStages:
     count: CountFunction | None = None
 
 
-def load_own_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> OwnStages:
+def load_custom_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> CustomStages:
     function = _find_function(name)
     try:
         inspect.signature(function).bind(plan, mesh)
@@ -51,7 +51,7 @@ def load_own_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> OwnStages
     return _checked(name, described)
 
 
-def check_own_stages_follow_plan(pipeline: Pipeline) -> None:
+def check_custom_stages_follow_plan(pipeline: Pipeline) -> None:
     """Only the user's function can apply these settings. Every rank calls this together."""
     setup, parameters = pipeline.plan.setup, pipeline.parameters()
     modules = [module for stage in pipeline.stages.values() for module in stage.modules()]
@@ -94,18 +94,18 @@ def warn_of_untrained_weights(pipeline: Pipeline) -> None:
         )
 
 
-def _checked(name: str, described: object) -> OwnStages:
+def _checked(name: str, described: object) -> CustomStages:
     if not isinstance(described, Mapping):
         found = type(described).__name__
         raise _refusal(name, f"should return a dict with build_stage and loss_fn, not a {found}")
-    known = [field.name for field in fields(OwnStages)]
+    known = [field.name for field in fields(CustomStages)]
     for key in described.keys() - known:
         hint = suggest(str(key), known)
         raise InputError(f"--stages {name}: returned the unknown key '{key}'. {hint}", "stages")
     for key in ("build_stage", "loss_fn"):
         if not callable(described.get(key)):
             raise _refusal(name, f"should return a function under '{key}'")
-    own = OwnStages(**described)
+    own = CustomStages(**described)
     if own.count is not None and not callable(own.count):
         raise _refusal(name, "should return a function of the target under 'count'")
     if own.dataset is not None and not (isinstance(own.dataset, Dataset) and len(own.dataset)):

@@ -1,29 +1,28 @@
 """A checkpoint holds all that a run needs to go on, in a form that knows no layout.
 
 It is written under a hidden name and renamed once every rank's part is on disk, so a folder named
-`step-...` is always whole. `shard_writer` is imported on use, since torch's part of it would add a
+`step-...` is always whole. `writer` is imported on use, since torch's part of it would add a
 second to the start of every run.
 """
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeloom.executor.comm.collectives import gather_objects
-from pipeloom.executor.training.manifest import (
+from pipeloom.executor.checkpoints.manifest import (
     Manifest,
     file_sha256,
     read_manifest,
     write_manifest,
 )
-from pipeloom.executor.training.optimizer import Optimizer
-from pipeloom.executor.training.settings import Progress, Settings
-from pipeloom.executor.training.shard_reader import DamagedFileError, read_sharded
-from pipeloom.executor.training.slots import Sharded, Slot, whole_slot
+from pipeloom.executor.checkpoints.reader import DamagedFileError, read_sharded
+from pipeloom.executor.checkpoints.shards import ParameterShard, ShardedTensor
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
+from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.simulator.base.errors import InputError, RunError
 from pipeloom.simulator.base.storage import writing
 from pipeloom.simulator.base.text import StrPath
@@ -42,7 +41,7 @@ class Checkpoint(NamedTuple):
         return self.manifest.progress
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> TrainingSettings:
         return self.manifest.settings
 
     def damaged(self, cause: object) -> InputError:
@@ -82,16 +81,20 @@ def verify_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def save_checkpoint(
-    folder: RunFolder, optimizer: Optimizer, progress: Progress, settings: Settings, keep: int
+    folder: RunFolder,
+    tensors: Mapping[str, ShardedTensor],
+    progress: Progress,
+    settings: TrainingSettings,
+    keep: int,
 ) -> None:
     """Save, then remove all but the latest `keep` checkpoints. Every rank must call it."""
-    from pipeloom.executor.training.shard_writer import write_sharded
+    from pipeloom.executor.checkpoints.writer import write_sharded
 
     path = folder.checkpoint_path(progress.step)
     draft = path.with_name(_UNFINISHED)
     _remove_draft(draft)  # Left by a run that was killed.
     try:
-        files = write_sharded(draft, _training_state(optimizer))
+        files = write_sharded(draft, tensors)
     except (InputError, RunError):
         _remove_draft(draft)  # It may be what fills the disk.
         raise
@@ -122,43 +125,27 @@ def _remove_draft(draft: Path) -> None:
     dist.barrier()
 
 
-def load_training_state(checkpoint: Checkpoint, optimizer: Optimizer) -> None:
-    """Read this rank's weights and Adam state. Under ZeRO, that is only its own rows."""
-    _read(checkpoint, _training_state(optimizer))
-    optimizer.round_masters()
-
-
-def load_slots(checkpoint: Checkpoint, slots: Iterable[Slot]) -> None:
+def load_weights(checkpoint: Checkpoint, shards: Iterable[ParameterShard]) -> None:
     """Read the weights alone, into a model of any layout and dtype."""
-    _read(checkpoint, _weights((slot, slot.own(slot.tensor)) for slot in slots))
+    values = ((shard, shard.rows_of(shard.tensor)) for shard in shards)
+    load_tensors(checkpoint, keyed_tensors("weights", values))
 
 
-def _read(checkpoint: Checkpoint, tensors: dict[str, Sharded]) -> None:
+def load_tensors(checkpoint: Checkpoint, tensors: dict[str, ShardedTensor]) -> None:
     try:
         read_sharded(checkpoint.path, checkpoint.manifest.file_bytes, tensors)
     except DamagedFileError as error:
         raise checkpoint.damaged(error) from None
 
 
-def _weights(values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sharded]:
-    return _by_key("weights", values)
-
-
-def _training_state(optimizer: Optimizer) -> dict[str, Sharded]:
-    states = optimizer.states
-    updates = ((whole_slot(state.slot.name, state.updates), state.updates) for state in states)
-    return (
-        _weights(optimizer.weights())
-        | _by_key("exp_avg", ((state.slot, state.exp_avg) for state in states))
-        | _by_key("exp_avg_sq", ((state.slot, state.exp_avg_sq) for state in states))
-        | _by_key("updates", ((slot, slot.own(count)) for slot, count in updates))
-    )
-
-
-def _by_key(prefix: str, values: Iterable[tuple[Slot, Tensor]]) -> dict[str, Sharded]:
-    tensors: dict[str, Sharded] = {}
-    for slot, own in values:
-        if slot.tensor.numel():
-            sharded = tensors.setdefault(f"{prefix}/{slot.name}", Sharded(slot.whole_shape, []))
-            sharded.pieces.extend(slot.pieces(own))  # Tied copies may share a rank.
+def keyed_tensors(
+    prefix: str, values: Iterable[tuple[ParameterShard, Tensor]]
+) -> dict[str, ShardedTensor]:
+    tensors: dict[str, ShardedTensor] = {}
+    for shard, own in values:
+        if shard.tensor.numel():
+            sharded = tensors.setdefault(
+                f"{prefix}/{shard.name}", ShardedTensor(shard.whole_shape, [])
+            )
+            sharded.pieces.extend(shard.pieces(own))  # Tied copies may share a rank.
     return tensors

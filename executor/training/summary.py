@@ -1,17 +1,13 @@
-"""Starts a run's ranks, and sums up what they measured beside what was predicted."""
+"""A finished run's measurements, beside what was predicted."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 from typing import Any
 
-from pipeloom.executor.launch import launch
-from pipeloom.executor.launch.local_device import is_cpu
-from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
-from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
-from pipeloom.executor.training.session import run_on_rank
+from pipeloom.executor.training.outcome import Metrics, Outcome, diverged
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.analysis.differences import differences
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.plan.plan import Plan
@@ -25,13 +21,13 @@ _LARGEST_EXPONENT = 700  # Of a float.
 
 @dataclass(frozen=True)
 class Summary:
-    run: Run
+    run: RunConfig
     outcome: Outcome
 
     @cached_property
     def predicted(self) -> Timeline:
         plan = self.run.plan
-        return _forwards_only(plan) if self.run.request.eval else simulate(plan).timeline
+        return _forwards_only(plan) if self.run.options.eval else simulate(plan).timeline
 
     @cached_property
     def measured(self) -> Timeline | None:
@@ -68,38 +64,38 @@ class Summary:
 
     @property
     def notes(self) -> list[str]:
-        run, request = self.run, self.run.request
+        run, options = self.run, self.run.options
         notes = list(run.notes)
-        if request.rehearse:
+        if options.rehearse:
             notes.append("Nothing was trained: each job slept for its predicted time.")
         elif run.settings.stages and run.plan.setup.model is None:
             notes.append("The prediction comes from the scenario's costs, 1 ms a job unless given.")
-        if (run.plan.setup.slow_ranks or run.plan.setup.slow_links) and not request.rehearse:
+        if (run.plan.setup.slow_ranks or run.plan.setup.slow_links) and not options.rehearse:
             notes.append("slow_ranks and slow_links slow only the prediction, and a rehearsal.")
-        if not request.rehearse:
+        if not options.rehearse:
             notes += run.plan.setup.pricing_notes
         if skipped := self.skipped_steps:
             notes.append(
                 f"{len(skipped)} of {len(run.steps)} updates were skipped for a non-finite "
                 f"gradient, the first at step {skipped[0]}."
             )
-        if request.eval and (request.steps or 0) > run.last_step:
-            notes.append(f"The data ended after {run.last_step} of {request.steps} steps.")
-        if request.resume and request.kind == "training" and not (run.folder or request.export):
-            notes.append(f"These steps were not saved. Add --out {request.resume} to keep them.")
+        if options.eval and (options.steps or 0) > run.last_step:
+            notes.append(f"The data ended after {run.last_step} of {options.steps} steps.")
+        if options.resume and options.kind == "training" and not (run.folder or options.export):
+            notes.append(f"These steps were not saved. Add --out {options.resume} to keep them.")
         return notes
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `pipeloom run --json` prints."""
         run, measured, predicted = self.run, self.measured, self.predicted
-        trains = run.request.kind == "training"
+        trains = run.options.kind == "training"
 
         def column(key: str) -> list[float | None]:
             return [row[key] for row in self.outcome.metrics if key in row]
 
         document = {
             "ok": self.error is None,
-            "kind": run.request.kind,
+            "kind": run.options.kind,
             "trained": len(column("grad_norm")) > len(self.skipped_steps),
             "schedule": run.plan.setup.schedule,
             "backend": self.outcome.backend,
@@ -125,25 +121,12 @@ class Summary:
             error = verification.max_grad_error
             document["max_grad_error"] = error if math.isfinite(error) else None
             document["grad_tolerance"] = verification.tolerance
-        if run.request.eval:
+        if run.options.eval:
             document |= _mean_loss(self.outcome.metrics)
         return document | ({"error": self.error} if self.error else {})
 
 
-def execute(run: Run, on_event: Callable[[Started | Metrics], None]) -> Summary | None:
-    """Return None on the ranks of torchrun that do not answer."""
-    outcome = launch(
-        run_on_rank,
-        (run,),
-        mesh=run.mesh,
-        timeout_s=run.request.timeout or DEFAULT_TIMEOUT_S,
-        cpu_only=run.request.rehearse or is_cpu(run.plan.setup.device),
-        on_event=on_event,
-    )
-    return outcome and sum_up(run, outcome)
-
-
-def sum_up(run: Run, outcome: Outcome) -> Summary:
+def summarize(run: RunConfig, outcome: Outcome) -> Summary:
     """Return the summary, which also completes the run's folder."""
     summary = Summary(run, outcome)
     if run.folder and outcome.metrics:

@@ -1,4 +1,4 @@
-"""A request is `pipeloom run`'s own flags, as they were given. An unset flag is None or False."""
+"""A options is `pipeloom run`'s own flags, as they were given. An unset flag is None or False."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,11 +8,11 @@ from pydantic import Field, model_validator
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
-from pipeloom.simulator.results.run_folder import RunKind
 
+RunKind = Literal["training", "evaluation", "rehearsal"]
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]
 Steps = Annotated[int, Field(ge=1, le=10**12), AS_NUMBER]
-StepsOrNone = Annotated[int, Field(ge=0, le=10**12), AS_NUMBER]
+StepsOrZero = Annotated[int, Field(ge=0, le=10**12), AS_NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 _OPTIMIZER_FLAGS = ("lr", "clip_norm", "weight_decay", "lr_schedule", "warmup_steps", "decay_steps")
@@ -21,7 +21,7 @@ _TRAINING_FLAGS = (*_OPTIMIZER_FLAGS, *_SAVING_FLAGS, "verify", "export")
 _MODEL_FLAGS = ("data", "seed", "stages", "resume", "eval", "no_profile")
 
 
-class Request(Schema):
+class RunOptions(Schema):
     steps: Steps | None = None
     data: Path | None = None
     stages: str | None = None
@@ -30,7 +30,7 @@ class Request(Schema):
     clip_norm: Amount | None = None
     weight_decay: Amount | None = None
     lr_schedule: LrSchedule | None = None
-    warmup_steps: StepsOrNone | None = None
+    warmup_steps: StepsOrZero | None = None
     decay_steps: Steps | None = None
     verify: bool = False
     rehearse: bool = False

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from pipeloom.executor.training.tokens import SeededTokens
+from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.simulator import Scenario, make_plan, simulate
 from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.training.runs import (

@@ -12,12 +12,12 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pipeloom.executor import InferencePipeline
-from pipeloom.executor.training import checkpoint as checkpoints
-from pipeloom.executor.training.checkpoint import find_checkpoint, verify_checkpoint
-from pipeloom.executor.training.preparing import source_to_resume
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.checkpoints import checkpoint as checkpoints
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint, verify_checkpoint
+from pipeloom.executor.training.resolver import source_to_resume
 from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import refusal, resume, saved_weights
 from tests.paths import TESTS
 from tests.ranks import run_on_ranks
@@ -92,7 +92,7 @@ def test_one_changed_bit_is_refused_by_every_use_and_changes_nothing(name, tmp_p
     folder, checkpoint = _copy(2, tmp_path)
     _flip(checkpoint / name, 5000)
     before, message = _contents(folder), f"is damaged: {name} does not match its checksum."
-    source = source_to_resume(Request(resume=folder), {})
+    source = source_to_resume(RunOptions(resume=folder), {})
     for flags in ({"steps": 3, "out": folder}, {"eval": True}, {"export": tmp_path / "model"}):
         assert message in refusal(source, resume=folder, **flags)
     with pytest.raises(InputError, match=message):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipeloom.executor.training.slots import Piece, Sharded
+from pipeloom.executor.checkpoints.shards import Piece, ShardedTensor
 from pipeloom.simulator.base.errors import InputError
 
 METADATA = ".metadata"
@@ -50,7 +50,7 @@ class _StoredTensor(NamedTuple):
 
 
 def read_sharded(
-    folder: Path, file_bytes: Mapping[str, int], tensors: Mapping[str, Sharded]
+    folder: Path, file_bytes: Mapping[str, int], tensors: Mapping[str, ShardedTensor]
 ) -> None:
     """Fill the pieces in. A rank reads by itself, and only the chunks that it needs."""
     with _reading(METADATA):

@@ -1,4 +1,4 @@
-"""A workload is a run's model, loss and data on one rank, whether built in or the user's own."""
+"""A provider is a run's model, loss and data on one rank, whether built in or the user's own."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.checkpoints.shards import Tied
+from pipeloom.executor.data.batches import Dataset
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.builder import DTYPES
 from pipeloom.executor.models.seeds import seed_at
 from pipeloom.executor.parallel.tensor.vocab import IGNORED
 from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
-from pipeloom.executor.training.batches import Dataset
-from pipeloom.executor.training.own_stages import load_own_stages
-from pipeloom.executor.training.run import Run
-from pipeloom.executor.training.slots import Tied
+from pipeloom.executor.training.custom_stages import load_custom_stages
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.base.errors import InputError
 
 
-class Workload(Protocol):
+class ModelProvider(Protocol):
     stage_count: int
     loss_fn: LossFunction
     count: CountFunction | None
@@ -34,7 +34,7 @@ class Workload(Protocol):
         """Make the next step's random numbers follow from the replica's first sample number."""
 
 
-def make_workload(run: Run, mesh: DeviceMesh | None, device: torch.device) -> Workload:
+def model_provider(run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> ModelProvider:
     """Without a mesh, return the whole model as one process holds it."""
     if run.settings.stages is None:
         return _BuiltIn(run, mesh, device)
@@ -42,7 +42,7 @@ def make_workload(run: Run, mesh: DeviceMesh | None, device: torch.device) -> Wo
 
 
 class _BuiltIn:
-    def __init__(self, run: Run, mesh: DeviceMesh | None, device: torch.device) -> None:
+    def __init__(self, run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> None:
         assert run.tokens is not None
         self._run, self._device, self._is_whole = run, device, mesh is None
         setup = run.plan.setup
@@ -61,7 +61,7 @@ class _BuiltIn:
         plan, seed, fresh = run.plan, run.settings.seed, run.checkpoint is None
         if self._is_whole:
             return build_whole(plan, seed=seed, device=device, initialize=fresh)
-        seeds_masters = fresh and run.request.kind == "training"
+        seeds_masters = fresh and run.options.kind == "training"
         stage = build_stage(
             plan,
             index,
@@ -97,11 +97,13 @@ def _counted_targets(targets: Tensor) -> Tensor:
 
 
 class _Own:
-    def __init__(self, name: str, run: Run, mesh: DeviceMesh | None, device: torch.device) -> None:
+    def __init__(
+        self, name: str, run: RunConfig, mesh: DeviceMesh | None, device: torch.device
+    ) -> None:
         self._seed, self._device = run.settings.seed, device
         self._pp_rank = mesh.get_local_rank("pp") if mesh else 0
         self._seed_torch("description")
-        self._own = own = load_own_stages(name, run.plan, mesh)
+        self._own = own = load_custom_stages(name, run.plan, mesh)
         dataset = run.tokens if own.dataset is None else own.dataset
         assert dataset is not None
         self.stage_count = len(run.plan.stages)

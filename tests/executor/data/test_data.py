@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from pipeloom.executor.training import tokens
-from pipeloom.executor.training.batches import read_batch, sample_index
-from pipeloom.executor.training.preparing import prepare
-from pipeloom.executor.training.request import Request
+from pipeloom.executor.data import tokens
+from pipeloom.executor.data.batches import read_batch, sample_index
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import GPT, scenario
 
 _TEXT = "Größe zählt.\nAnd so does a second line.\n"
 
 
 def _windows(path, vocab=256, **flags):
-    return prepare(scenario(GPT | {"vocab": vocab}), Request(data=path, **flags)).tokens
+    return resolve_run(scenario(GPT | {"vocab": vocab}), RunOptions(data=path, **flags)).tokens
 
 
 @pytest.mark.parametrize("size", [1, 2, 6, 30, 97, 1000])

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pipeloom.executor.checkpoints.checkpoint import save_checkpoint, verify_checkpoint
 from pipeloom.executor.comm.agreement import check_same_plan
 from pipeloom.executor.launch import World
 from pipeloom.executor.models import export_model
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.executor.runtime.rehearsal import Rehearsal
-from pipeloom.executor.training.checkpoint import save_checkpoint, verify_checkpoint
 from pipeloom.executor.training.folders import share_locks
-from pipeloom.executor.training.run import Metrics, Outcome, Run, Started, diverged
+from pipeloom.executor.training.optimizer_state import training_state
+from pipeloom.executor.training.outcome import Metrics, Outcome, Started, diverged
+from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Evaluator, Trainer
 from pipeloom.simulator.base.errors import RunError
 from pipeloom.simulator.engine.timeline import Timeline
@@ -28,21 +30,21 @@ _CHECKPOINTS_KEPT = 2
 _MOST_SKIPS_IN_A_ROW = 30  # More than a loss scale needs to find its level.
 
 
-def run_on_rank(world: World, run: Run) -> Outcome:
+def run_on_rank(world: World, run: RunConfig) -> Outcome:
     """Only rank 0's outcome is complete."""
     _check_ranks_agree(run)
     sessions = {"training": _train, "evaluation": _evaluate, "rehearsal": _rehearse}
     # Only after a collective, which shows that the run's own lock is still held.
-    with share_locks(run.request):
+    with share_locks(run.options):
         if run.checkpoint:
             world.doing("verifying the checkpoint", open_ended=True)
             verify_checkpoint(run.checkpoint)
-        return sessions[run.request.kind](world, run)
+        return sessions[run.options.kind](world, run)
 
 
-def _train(world: World, run: Run) -> Outcome:
+def _train(world: World, run: RunConfig) -> Outcome:
     trainer = Trainer(world, run)
-    verification = trainer.verify() if run.request.verify else None
+    verification = trainer.verify() if run.options.verify else None
     if verification and not verification.passed:
         return Outcome(str(world.backend), [], {}, verification)
     metrics: list[Metrics] = []
@@ -56,20 +58,20 @@ def _train(world: World, run: Run) -> Outcome:
     world.doing("collecting the timelines", open_ended=True)
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
-    if run.request.export:
+    if run.options.export:
         weights = trainer.gather_weights()
         if world.rank == 0:
             world.doing("exporting the model", open_ended=True)
-            export_model(run.plan.setup, weights.__getitem__, run.request.export)
+            export_model(run.plan.setup, weights.__getitem__, run.options.export)
     return Outcome(str(world.backend), metrics, by_replica, verification)
 
 
-def _evaluate(world: World, run: Run) -> Outcome:
+def _evaluate(world: World, run: RunConfig) -> Outcome:
     steps = _steps(world, run, "evaluating", Evaluator(world, run).step)
     return Outcome(str(world.backend), [row for _, row in steps], {})
 
 
-def _rehearse(world: World, run: Run) -> Outcome:
+def _rehearse(world: World, run: RunConfig) -> Outcome:
     rehearsal = Rehearsal(run.plan, timeout_s=world.group_timeout_s)
     world.activity = lambda: rehearsal.activity
     timelines: deque[tuple[int, list[Timeline]]] = deque(maxlen=_timelines_kept(run))
@@ -85,14 +87,14 @@ def _rehearse(world: World, run: Run) -> Outcome:
 
 
 def _steps(
-    world: World, run: Run, verb: str, take_step: Callable[[int], Metrics]
+    world: World, run: RunConfig, verb: str, take_step: Callable[[int], Metrics]
 ) -> Iterator[tuple[int, Metrics]]:
     """Take the run's steps, and publish each one's metrics."""
     dist.barrier()  # An earlier run's folder is touched only once no rank can refuse this run.
     folder = run.folder if world.rank == 0 and run.steps else None
     if folder:
-        settings = run.settings.model_dump(mode="json") if not run.request.rehearse else {}
-        record = RunRecord(kind=run.request.kind, steps=run.last_step, settings=settings)
+        settings = run.settings.model_dump(mode="json") if not run.options.rehearse else {}
+        record = RunRecord(kind=run.options.kind, steps=run.last_step, settings=settings)
         folder.begin(record, run.plan, run.start.step if run.continues_in_place else None)
     dist.barrier()  # So that the first step's time does not include that.
     if world.rank == 0:
@@ -109,13 +111,14 @@ def _steps(
         yield step, row
 
 
-def _save_if_due(world: World, run: Run, trainer: Trainer, step: int) -> None:
-    request = run.request
-    is_due = step == run.last_step or step % (request.checkpoint_every or run.last_step) == 0
-    if run.folder and is_due and not request.no_save:
+def _save_if_due(world: World, run: RunConfig, trainer: Trainer, step: int) -> None:
+    options = run.options
+    is_due = step == run.last_step or step % (options.checkpoint_every or run.last_step) == 0
+    if run.folder and is_due and not options.no_save:
         world.doing(f"saving the checkpoint of step {step}", open_ended=True)
-        keep = request.keep_checkpoints or _CHECKPOINTS_KEPT
-        save_checkpoint(run.folder, trainer.optimizer, trainer.progress, run.settings, keep)
+        keep = options.keep_checkpoints or _CHECKPOINTS_KEPT
+        state = training_state(trainer.optimizer)
+        save_checkpoint(run.folder, state, trainer.progress, run.settings, keep)
         dist.barrier()  # So that the next step's time does not include rank 0's share.
 
 
@@ -125,13 +128,13 @@ def _check_not_diverged(metrics: list[Metrics]) -> None:
         raise RunError(diverged(latest[0]["step"]))
 
 
-def _timelines_kept(run: Run) -> int:
+def _timelines_kept(run: RunConfig) -> int:
     jobs = run.plan.setup.dp * sum(map(len, run.plan.jobs))
     return max(1, min(_MOST_TIMELINES, _MOST_RECORDED_JOBS // jobs))
 
 
 def _gather_replicas(
-    world: World, run: Run, timelines: dict[int, Timeline]
+    world: World, run: RunConfig, timelines: dict[int, Timeline]
 ) -> dict[int, list[Timeline]]:
     setup = run.plan.setup
     speakers = range(0, setup.dp * setup.tp, setup.tp)  # The first rank of each replica.
@@ -143,16 +146,16 @@ def _gather_replicas(
     return {step: [gathered[rank][step] for rank in speakers] for step in timelines}
 
 
-def _check_ranks_agree(run: Run) -> None:
+def _check_ranks_agree(run: RunConfig) -> None:
     """Under torchrun, each rank has read its own node's files and flags."""
-    plan, request = run.plan, run.request
-    if request.rehearse:
+    plan, options = run.plan, run.options
+    if options.rehearse:
         plan = replace(plan, setup=replace(plan.setup, dp=1, tp=1))
     flags = run.settings.model_dump(exclude={"data", "stages"}) | {
         "steps": run.last_step,
         "checkpoint": run.start,
         "the checkpoint's checksum": run.checkpoint and run.checkpoint.manifest.sha256,
-        "out": bool(request.folder),
-        "export": bool(request.export),
+        "out": bool(options.folder),
+        "export": bool(options.export),
     }
-    check_same_plan(plan, request.model_dump(include=_SHARED_FLAGS) | flags)
+    check_same_plan(plan, options.model_dump(include=_SHARED_FLAGS) | flags)

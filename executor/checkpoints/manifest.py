@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from pipeloom.executor.training.settings import Progress, Settings
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.simulator.base.documents import read_document
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Schema, input_errors
@@ -23,7 +23,7 @@ _FileName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 class Manifest(Schema):
     format_version: int = FORMAT_VERSION
     progress: Progress
-    settings: Settings
+    settings: TrainingSettings
     file_bytes: dict[_FileName, int]
     file_sha256: dict[_FileName, str] = Field(default_factory=dict)
     """Format 1 has neither this nor `sha256`."""

@@ -1,7 +1,7 @@
-"""A slot is the part of one of the model's tensors that a rank answers for.
+"""A shard is the part of one of the model's tensors that a rank answers for.
 
 It knows the tensor's name and shape in the unsharded model, and where the rank's part lies in it.
-Checkpoints, the optimizer, verification and export go by slots, so none knows the layout.
+Checkpoints, the optimizer, verification and export go by shards, so none knows the layout.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,13 +29,13 @@ class Piece(NamedTuple):
         return whole[tuple(slice(offset, offset + size) for offset, size in boxes)]
 
 
-class Sharded(NamedTuple):
+class ShardedTensor(NamedTuple):
     whole_shape: tuple[int, ...]
     pieces: list[Piece]
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class ParameterShard:
     name: str  # Tied copies share one.
     tensor: Tensor  # A parameter or a buffer. A scalar counts as one row.
     rows: range  # Of `tensor`: all of them, or this replica's under ZeRO.
@@ -45,13 +45,13 @@ class Slot:
         sharding = sharding_of(self.tensor)
         return sharding.whole_shape if sharding else tuple(self.tensor.shape) or (1,)
 
-    def own(self, like_tensor: Tensor) -> Tensor:
-        """Return a view of this slot's rows in the tensor, or in another of its shape."""
+    def rows_of(self, like_tensor: Tensor) -> Tensor:
+        """Return a view of this shard's rows in the tensor, or in another of its shape."""
         rows: Tensor = torch.atleast_1d(like_tensor.detach())
         return rows[self.rows.start : self.rows.stop]
 
     def pieces(self, own: Tensor) -> list[Piece]:
-        """Place the slot's rows in the whole tensor. A vocabulary's padding is in no piece."""
+        """Place the shard's rows in the whole tensor. A vocabulary's padding is in no piece."""
         sharding = sharding_of(self.tensor)
         dim = sharding.dim if sharding else 0
         held = self.rows if dim == 0 else range(own.size(dim))
@@ -66,34 +66,34 @@ class Slot:
         return pieces
 
 
-def slots_of_rank(pipeline: Pipeline, tied: Tied) -> list[Slot]:
-    """Return this rank's slots. Every rank must call it."""
+def shards_of_rank(pipeline: Pipeline, tied: Tied) -> list[ParameterShard]:
+    """Return this rank's shards. Every rank must call it."""
     tensors = _tensors(pipeline.stages)
     keys = {key for listed in gather_objects(list(tensors)) for key in listed}
     names = _names(sorted(keys), tied)
-    slots: dict[Tensor, Slot] = {}
+    shards: dict[Tensor, ParameterShard] = {}
     for key, tensor in tensors.items():
         rows = _all_rows(tensor)
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             rows = rows[pipeline.owned_rows(tensor)]
-        slots.setdefault(tensor, Slot(names[key], tensor, rows))
-    return list(slots.values())
+        shards.setdefault(tensor, ParameterShard(names[key], tensor, rows))
+    return list(shards.values())
 
 
-def slots_of_stages(stages: Mapping[int, nn.Module], tied: Tied) -> list[Slot]:
-    """Return a slot with all the rows of each tensor. `stages` is the whole model."""
+def shards_of_stages(stages: Mapping[int, nn.Module], tied: Tied) -> list[ParameterShard]:
+    """Return a shard with all the rows of each tensor. `stages` is the whole model."""
     tensors = _tensors(stages)
     names = _names(list(tensors), tied)
-    return [whole_slot(names[key], tensor) for key, tensor in tensors.items()]
+    return [whole_shard(names[key], tensor) for key, tensor in tensors.items()]
 
 
-def whole_slot(name: str, tensor: Tensor) -> Slot:
-    return Slot(name, tensor, _all_rows(tensor))
+def whole_shard(name: str, tensor: Tensor) -> ParameterShard:
+    return ParameterShard(name, tensor, _all_rows(tensor))
 
 
-def whole_shapes(slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of every rank's slots, in one order on all of them."""
-    gathered = gather_objects({slot.name: slot.whole_shape for slot in slots})
+def whole_shapes(shards: Sequence[ParameterShard]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of every rank's shards, in one order on all of them."""
+    gathered = gather_objects({shard.name: shard.whole_shape for shard in shards})
     return {name: shape for shapes in gathered for name, shape in shapes.items()}
 
 

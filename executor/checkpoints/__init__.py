@@ -1,0 +1,1 @@
+"""Distributed checkpoints, which can be loaded under any parallel layout."""

@@ -1,0 +1,1 @@
+"""Training data: token datasets, and the samples that make up each batch."""

@@ -1,0 +1,53 @@
+"""A run's checked options with every default filled in: all that a rank needs to know."""
+
+from dataclasses import dataclass
+from math import prod
+
+from pipeloom.executor.checkpoints.checkpoint import Checkpoint
+from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
+from pipeloom.executor.data.batches import Dataset
+from pipeloom.executor.launch.task import Mesh
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    plan: Plan
+    options: RunOptions
+    settings: TrainingSettings
+    start: Progress
+    last_step: int
+    tokens: Dataset | None = None  # None where a user's stages bring their own data.
+    checkpoint: Checkpoint | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def mesh(self) -> Mesh:
+        """A rehearsal needs one pipeline, since its peers would only sleep alike."""
+        setup = self.plan.setup
+        return (("pp", setup.pp),) if self.options.rehearse else setup.mesh
+
+    @property
+    def ranks(self) -> int:
+        return prod(size for _, size in self.mesh)
+
+    @property
+    def steps(self) -> range:
+        return range(self.start.step + 1, self.last_step + 1)
+
+    @property
+    def timed_steps(self) -> range:
+        """The first step finds the shapes and warms the links, and the second still allocates."""
+        count = len(self.steps)
+        return self.steps[2 if count > 5 else 1 if count > 1 else 0 :]
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return RunFolder(self.options.folder) if self.options.folder else None
+
+    @property
+    def continues_in_place(self) -> bool:
+        folder, resume = self.options.folder, self.options.resume
+        return bool(folder and resume and folder.resolve() == resume.expanduser().resolve())
