@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean, median
-from typing import NamedTuple, TypeVar, cast
+from typing import Annotated, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from pydantic import BeforeValidator, PlainSerializer
 
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.tokens import SeededTokens
@@ -25,6 +26,12 @@ from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.setup import Setup
 
 Key = TypeVar("Key")
+# Microseconds by the miniature's stage and a key. JSON has no tuple keys, so it holds pairs.
+StageTimes = Annotated[
+    dict[tuple[int, Key], float],
+    PlainSerializer(lambda times: list(times.items())),
+    BeforeValidator(lambda pairs: {tuple(key): us for key, us in pairs}),
+]
 
 QUICK_S = 1.0  # A profile with no more time than this also tries fewer sizes on the links.
 _OPS_SHARE = 0.25  # Of the time, for the ops one by one. Whole jobs get the rest.
@@ -33,8 +40,8 @@ _OPS_SHARE = 0.25  # Of the time, for the ops one by one. Whole jobs get the res
 class Measurements(NamedTuple):
     """Means over the ranks, of medians over the repeats."""
 
-    job_us: dict[tuple[int, Kind], float]  # By the miniature's stage.
-    op_us: dict[tuple[int, str], float]  # Likewise.
+    job_us: StageTimes[Kind]
+    op_us: StageTimes[str]
     optimizer_ns_per_parameter: float
     job_overhead_us: float
     links: list[LinkSample]
