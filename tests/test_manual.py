@@ -16,6 +16,9 @@ from tests.paths import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNERS = {"bash": ["bash", "-euo", "pipefail"], "python": [sys.executable]}
 BLOCK = re.compile(r"(<!-- fragment -->\n)?^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+SOURCE_PATH = re.compile(
+    r"[` ]((?:simulator|executor|api|web|cli|tests|benchmarks|examples|\.ci)/[\w./-]*[\w/])"
+)
 
 
 def blocks(page):
@@ -71,6 +74,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    paths = SOURCE_PATH.findall(BLOCK.sub("", page.read_text()))
+    assert not [path for path in paths if not any(ROOT.glob(path.replace("NAME", "*")))]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert not [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme]
 
 
 def test_the_reference_names_every_key():

@@ -1,5 +1,5 @@
-# NVIDIA H100 SXM, 80 GB. Nothing was fitted to runs on it: its constants come from the A100 and the
-# B200, and docs/cost-model.md compares the outcome with published throughputs.
+# NVIDIA H100 SXM, 80 GB. No constant is fitted to runs on it. "Midway" is between the A100's and
+# the B200's. docs/cost-model.md compares the predictions with published throughputs.
 name: h100
 
 # The datasheet's figures, in a DGX H100.
@@ -12,7 +12,7 @@ memory_gb_s: 3350
 intra_node_gb_s: 450          # NVLink, each way.
 inter_node_gbit_s: 400        # One NDR InfiniBand port per GPU.
 
-matmul_efficiency: 0.62       # Midway is 0.66; lowered toward those throughputs.
+matmul_efficiency: 0.62       # Assumed, with those throughputs in view.
 matmul_half_outputs: 1.8e+6   # Midway.
 attention_efficiency: 0.47    # Midway.
 memory_efficiency: 0.56       # Midway.
