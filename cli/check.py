@@ -11,7 +11,7 @@ from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Plan, Scenario, make_plan
 from pipeloom.simulator.base.schema import input_errors
 from pipeloom.simulator.plan.actions import parse_action
-from pipeloom.simulator.plan.checker import check_plan, check_transfers
+from pipeloom.simulator.plan.checker import check_communication, check_plan
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.torch_csv import is_csv_name, jobs_in, read_csv_actions
@@ -40,5 +40,5 @@ def _plan_of_csv(file: Path) -> Plan:
         # The file places its own transfers, so that order is the one to check.
         placement, _ = check_jobs(jobs_in(rows))
         programs = [[parse_action(str(cell), placement) for cell in row] for row in rows]
-        check_transfers(programs, placement, {})
+        check_communication(programs, placement, {})
     return make_plan(Scenario(schedule=file))

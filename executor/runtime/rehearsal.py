@@ -24,10 +24,10 @@ from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.base.errors import RunError
 from pipeloom.simulator.engine.scorer import job_durations
 from pipeloom.simulator.engine.timeline import OPTIMIZER, Timeline
-from pipeloom.simulator.plan.actions import Message, Optimizer
+from pipeloom.simulator.plan.actions import Message
+from pipeloom.simulator.plan.collectives import Optimizer, closing_steps
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.plan.step_end import closing_steps
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.schedules.jobs import Job
 
@@ -82,7 +82,7 @@ class Rehearsal:
                 name, ms = OPTIMIZER, cost.optimizer_ms
             else:
                 name, ms = action.purpose, cost.collective_ms.get(action.purpose, 0.0)
-                if action.axis == "pp":
+                if action.joins_pipeline:
                     peers = tuple(peer for peer in ranks if peer != rank)
                     with recording.during("meeting", f"waiting in the {name} phase", peers):
                         dist.barrier(group)

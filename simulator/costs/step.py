@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeloom.simulator.schedules.jobs import Job, Kind
-from pipeloom.simulator.spec.mesh import Purpose
 
 
 class JobCost(NamedTuple):
@@ -23,7 +22,7 @@ class StageCost(NamedTuple):
 
 class RankCost(NamedTuple):
     optimizer_ms: float
-    collective_ms: Mapping[Purpose, float]  # What overlap leaves exposed.
+    collective_ms: Mapping[str, float]  # By purpose: what overlap leaves exposed.
     resident_gib: Mapping[str, float]  # Held all step: weights, gradients, optimizer state, ...
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-from pipeloom.simulator.costs.step import StepCosts
+from pipeloom.simulator.costs.step import RankCost, StepCosts
 from pipeloom.simulator.engine.timeline import OPTIMIZER, ClosingSpan
-from pipeloom.simulator.plan.actions import Optimizer
-from pipeloom.simulator.plan.step_end import ClosingStep
+from pipeloom.simulator.plan.collectives import ClosingStep
+
+
+def closing_ms(purpose: str, cost: RankCost) -> float:
+    return cost.optimizer_ms if purpose == OPTIMIZER else cost.collective_ms.get(purpose, 0.0)
 
 
 def time_closing(
@@ -15,14 +18,10 @@ def time_closing(
     clocks = list(finished_ms)
     spans: list[list[ClosingSpan]] = [[] for _ in clocks]
     for action, ranks in steps:
-        joint = isinstance(action, Optimizer) or action.axis == "pp"
-        all_ready_ms = max(clocks[rank] for rank in ranks) if joint else 0.0
+        name = action.purpose
+        all_ready_ms = max(clocks[rank] for rank in ranks) if action.joins_pipeline else 0.0
         for rank in ranks:
-            cost = costs.ranks[rank]
-            if isinstance(action, Optimizer):
-                name, ms = OPTIMIZER, cost.optimizer_ms
-            else:
-                name, ms = action.purpose, cost.collective_ms.get(action.purpose, 0.0)
+            ms = closing_ms(name, costs.ranks[rank])
             start_ms = max(clocks[rank], all_ready_ms)
             clocks[rank] = start_ms + ms
             if ms or name == OPTIMIZER:

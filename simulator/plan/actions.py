@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast, get_args
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.plan.collectives import Collective, Optimizer, Purpose
 from pipeloom.simulator.schedules.jobs import Job
-from pipeloom.simulator.spec.mesh import Axis, CollectiveKind, Purpose
+from pipeloom.simulator.spec.mesh import Axis, CollectiveKind
 
 Direction = Literal["F", "B"]
 
 _TRANSFER = re.compile(r"([0-9]{1,9})(SEND|RECV)_([FB])([0-9]{1,9})")
-_COLLECTIVE = re.compile(
-    "({}):({})@({})".format(*("|".join(get_args(part)) for part in (Purpose, CollectiveKind, Axis)))
-)
+_PURPOSE, _KIND, _AXIS = ("|".join(get_args(part)) for part in (Purpose, CollectiveKind, Axis))
+_COLLECTIVE = re.compile(f"({_PURPOSE}):({_KIND})@((?:{_AXIS})(?:,(?:{_AXIS}))*)")
 
 
 class Message(NamedTuple):
@@ -88,26 +88,6 @@ class Fused:
         return "+".join(map(str, self.parts))
 
 
-@dataclass(frozen=True, slots=True)
-class Collective:
-    """A once-a-step collective. Along `pp`, it joins the ranks whose programs list it."""
-
-    purpose: Purpose
-    kind: CollectiveKind
-    axis: Axis
-
-    def __str__(self) -> str:
-        return f"{self.purpose}:{self.kind}@{self.axis}"
-
-
-@dataclass(frozen=True, slots=True)
-class Optimizer:
-    """The weight update. It starts when every rank has reached it."""
-
-    def __str__(self) -> str:
-        return "optimizer"
-
-
 Action = Job | Send | Receive | Fused | Collective | Optimizer
 Program = tuple[Action, ...]
 
@@ -123,8 +103,8 @@ def parse_action(text: str, placement: Sequence[int]) -> Action:
     if text == str(Optimizer()):
         return Optimizer()
     if match := _COLLECTIVE.fullmatch(text):
-        purpose, kind, axis = match.groups()
-        return Collective(cast(Purpose, purpose), cast(CollectiveKind, kind), cast(Axis, axis))
+        axes = tuple(cast(Axis, axis) for axis in match[3].split(","))
+        return Collective(cast(Purpose, match[1]), cast(CollectiveKind, match[2]), axes)
     if "+" in text:
         return Fused(tuple(_parse_transfer(part, placement) for part in text.split("+")))
     if "_" in text:

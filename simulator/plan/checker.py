@@ -1,7 +1,8 @@
 """Checks that programs complete under the strictest transport.
 
 That transport has no tags and no buffers: a send blocks until its receive is posted, messages match
-by their order, and all of a rank's transfers share one stream.
+by their order, and all of a rank's transfers share one stream. A collective blocks until all the
+ranks of its group have reached it.
 """
 
 from collections import deque
@@ -11,20 +12,25 @@ from itertools import pairwise
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.plan.actions import (
     Action,
-    Collective,
     Message,
-    Optimizer,
     Receive,
     Send,
     input_of,
     output_of,
     transfers_in,
 )
+from pipeloom.simulator.plan.collectives import (
+    GroupAction,
+    closing_actions,
+    closing_order,
+    closing_steps,
+)
 from pipeloom.simulator.plan.deadlock import Wait, deadlock_error
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.plan.step_end import closing_actions, closing_steps
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import Job, Pair
+
+_Blocking = Send | Receive | GroupAction
 
 
 def check_plan(plan: Plan) -> None:
@@ -40,17 +46,17 @@ def check_plan(plan: Plan) -> None:
             f"micro_batches is {setup.micro_batches}, but the jobs cover {micro_batches}."
         )
     _check_pairs(plan)
+    check_communication(plan.programs, placement, plan.pairs)
     _check_closing(plan)
-    check_transfers(plan.programs, placement, plan.pairs)
 
 
-def check_transfers(
+def check_communication(
     programs: Sequence[Sequence[Action]], placement: Sequence[int], pairs: Mapping[Job, Pair]
 ) -> None:
-    """Check the transfers of programs whose jobs passed `check_jobs`."""
+    """Check the transfers and collectives of programs whose jobs passed `check_jobs`."""
     for rank, program in enumerate(programs):
         _check_data_flow(rank, program, placement, pairs)
-    _replay(programs)
+    _Replay(programs).run()
 
 
 def _check_pairs(plan: Plan) -> None:
@@ -66,11 +72,13 @@ def _check_pairs(plan: Plan) -> None:
 
 
 def _check_closing(plan: Plan) -> None:
-    """Collectives cannot deadlock when every rank takes them last, and in the same order."""
-    steps = closing_steps(plan.setup, plan.stages)
+    """The actions that end a step depend on the last job and on each other."""
+    steps, purposes = closing_steps(plan.setup, plan.stages), closing_order(plan.setup, plan.stages)
     for rank, program in enumerate(plan.programs):
         expected = closing_actions(steps, rank)
-        listed = [action for action in program if isinstance(action, Collective | Optimizer)]
+        listed = [
+            own for own in program if isinstance(own, GroupAction) and own.purpose in purposes
+        ]
         if listed != expected or list(program[-len(expected) :]) != expected:
             raise PlanError(f"rank {rank} must end with {' '.join(map(str, expected))}.")
 
@@ -78,67 +86,102 @@ def _check_closing(plan: Plan) -> None:
 def _check_data_flow(
     rank: int, program: Sequence[Action], placement: Sequence[int], pairs: Mapping[Job, Pair]
 ) -> None:
-    """Check that each message is at hand when it is used or sent, and that none is left over."""
-    at_hand: dict[Message, Action] = {}
+    """Check that each message is available when it is used or sent, and that none is left over."""
+    available: dict[Message, Action] = {}
     for action in program:
         if isinstance(action, Job):
-            _check_job_flow(rank, action, at_hand, len(placement), pairs.get(action))
+            _check_job_flow(rank, action, available, len(placement), pairs.get(action))
         for transfer in transfers_in(action):
             message, sends = transfer.message, isinstance(transfer, Send)
             owner = placement[message.stage if sends else message.target_stage]
             if owner != rank or transfer.peer == rank:
                 raise PlanError(f"{transfer} does not belong on rank {rank}.")
-            if sends and at_hand.pop(message, None) is None:
+            if sends and available.pop(message, None) is None:
                 raise PlanError(f"rank {rank} runs {transfer} before it has {message}, or twice.")
-            if not sends and at_hand.setdefault(message, transfer) is not transfer:
+            if not sends and available.setdefault(message, transfer) is not transfer:
                 raise PlanError(f"rank {rank} runs {transfer} twice.")
-    for message, origin in at_hand.items():
+    for message, origin in available.items():
         unused = "never sends" if isinstance(origin, Job) else "receives, but never uses,"
         raise PlanError(f"rank {rank} {unused} {message}.")
 
 
 def _check_job_flow(
-    rank: int, job: Job, at_hand: dict[Message, Action], stages: int, pair: Pair | None
+    rank: int, job: Job, available: dict[Message, Action], stages: int, pair: Pair | None
 ) -> None:
     for user in (job, pair.forward) if pair else (job,):
         needed = input_of(user, stages)
-        if needed is not None and needed not in at_hand:
+        if needed is not None and needed not in available:
             raise PlanError(f"rank {rank} runs {job} before it has asked for or made {needed}.")
     if used := input_of(job, stages):
-        del at_hand[used]
+        del available[used]
     if made := output_of(job, stages):
-        at_hand[made] = job
+        available[made] = job
 
 
-def _replay(programs: Sequence[Sequence[Action]]) -> None:
-    # Once the data flow is right, a job never blocks, so only the transfers are replayed.
-    queues = [
-        deque(list(parts) for action in program if (parts := transfers_in(action)))
-        for program in programs
-    ]
-    to_visit = list(range(len(programs)))
-    while to_visit:
-        rank = to_visit.pop()
-        for transfer in tuple(queues[rank][0]) if queues[rank] else ():
-            peer = transfer.peer
-            other = _counterpart(rank, transfer, queues[peer][0] if queues[peer] else [])
-            if other is None:
-                continue
-            for end, done in ((rank, transfer), (peer, other)):
-                queues[end][0].remove(done)
-                if not queues[end][0]:
-                    queues[end].popleft()
-                    to_visit.append(end)
-    if waits := {rank: _wait(queue[0][0]) for rank, queue in enumerate(queues) if queue}:
-        raise deadlock_error(waits)
+class _Replay:
+    """Replays what can block on another pipeline rank. Once the data flow is right, no job can.
+
+    Nor can a collective along other axes: all of its members run the same program.
+    """
+
+    def __init__(self, programs: Sequence[Sequence[Action]]) -> None:
+        self._queues = [deque(filter(None, map(_blocking_parts, own))) for own in programs]
+        self._members: dict[GroupAction, set[int]] = {}
+        for rank, queue in enumerate(self._queues):
+            for parts in queue:
+                if isinstance(parts[0], GroupAction):
+                    self._members.setdefault(parts[0], set()).add(rank)
+        self._absent = {action: set(ranks) for action, ranks in self._members.items()}
+
+    def run(self) -> None:
+        queues, to_visit = self._queues, list(range(len(self._queues)))
+        while to_visit:
+            rank = to_visit.pop()
+            for part in tuple(queues[rank][0]) if queues[rank] else ():
+                for end, done in self._completed(rank, part):
+                    queues[end][0].remove(done)
+                    if not queues[end][0]:
+                        queues[end].popleft()
+                        to_visit.append(end)
+        if waits := {rank: self._wait(queue[0][0]) for rank, queue in enumerate(queues) if queue}:
+            raise deadlock_error(waits)
+
+    def _completed(self, rank: int, part: _Blocking) -> list[tuple[int, _Blocking]]:
+        """Return what completes, and on which ranks, when this one reaches `part`."""
+        if isinstance(part, GroupAction):
+            self._absent[part].discard(rank)
+            if self._absent[part]:
+                return []
+            self._absent[part] = set(self._members[part])
+            return [(member, part) for member in self._members[part]]
+        queue = self._queues[part.peer]
+        other = _counterpart(rank, part, queue[0] if queue else [])
+        return [(rank, part), (part.peer, other)] if other else []
+
+    def _wait(self, part: _Blocking) -> Wait:
+        if isinstance(part, GroupAction):
+            peer, needs = min(self._absent[part]), "join"
+        else:
+            peer, needs = part.peer, "receive" if isinstance(part, Send) else "send"
+        return Wait(f"at {part} for rank {peer} to {needs}", peer)
+
+
+def _blocking_parts(action: Action) -> list[_Blocking]:
+    if isinstance(action, GroupAction):
+        return [action] if action.joins_pipeline else []
+    return list(transfers_in(action))
 
 
 def _counterpart(
-    rank: int, transfer: Send | Receive, posted: list[Send | Receive]
+    rank: int, transfer: Send | Receive, posted: list[_Blocking]
 ) -> Send | Receive | None:
     """Return what the peer has posted for this transfer: its first one of the opposite kind."""
     for other in posted:
-        if other.peer == rank and type(other) is not type(transfer):
+        if (
+            not isinstance(other, GroupAction)
+            and other.peer == rank
+            and type(other) is not type(transfer)
+        ):
             if other.message != transfer.message:
                 raise PlanError(
                     f"mismatched pair: rank {rank}'s {transfer} meets rank {transfer.peer}'s "
@@ -146,8 +189,3 @@ def _counterpart(
                 )
             return other
     return None
-
-
-def _wait(transfer: Send | Receive) -> Wait:
-    needs = "receive" if isinstance(transfer, Send) else "send"
-    return Wait(f"at {transfer} for rank {transfer.peer} to {needs}", transfer.peer)

@@ -10,9 +10,9 @@ early enough to lose no time.
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.engine.scorer import job_ends
 from pipeloom.simulator.plan.actions import Action, Receive, Send, output_of
+from pipeloom.simulator.plan.collectives import closing_actions, closing_steps
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.plan.step_end import closing_actions, closing_steps
 
 
 @gc_paused()

@@ -5,7 +5,7 @@ import pytest
 
 from pipeloom.simulator import InputError, Scenario, make_plan
 from pipeloom.simulator.plan.actions import Job, Send, parse_action, transfers_in
-from pipeloom.simulator.plan.checker import check_plan, check_transfers
+from pipeloom.simulator.plan.checker import check_communication, check_plan
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from tests.random_plans import random_plan
 
@@ -14,7 +14,7 @@ SECOND = "1RECV_F0 1F0 1B0 1RECV_F1 1SEND_B0 1F1 1B1 1SEND_B1"
 
 
 def check(*rows):
-    check_transfers(
+    check_communication(
         [[parse_action(text, (0, 1)) for text in row.split()] for row in rows], (0, 1), {}
     )
 
@@ -89,6 +89,37 @@ def test_the_optimizer_ends_every_program_and_a_missing_collective_is_refused():
         check_plan(replace(plan, programs=(plan.programs[0], without)))
 
 
+NORM, TIED = "grad_norm:all_reduce@pp", "tied_embedding:all_reduce@pp"
+GATHER = "parameters:all_gather@dp,tp"
+
+
+def test_collectives_may_stand_anywhere_if_their_members_take_them_in_one_order():
+    first = FIRST.replace("0F0", f"{GATHER} 0F0").replace("0F1", f"{NORM} {TIED} 0F1")
+    second = SECOND.replace("1B0", f"{NORM} 1B0 {TIED} {GATHER}")
+    assert check(f"{first} {NORM}", f"{second} {NORM}") is None
+    assert str(parse_action(GATHER, (0, 1))) == GATHER
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (f"{NORM} {TIED} {FIRST}", f"{TIED} {NORM} {SECOND}", f"{NORM} for rank 1 .*{TIED} for"),
+        (f"{NORM} {FIRST}", f"{SECOND} {NORM}", f"{NORM} for rank 1 to join.*1RECV_F0 for rank 0"),
+        (f"{FIRST} {NORM} {NORM}", f"{SECOND} {NORM}", "to join, but rank 1 has finished"),
+    ],
+)
+def test_collectives_that_deadlock_are_named(first, second, message):
+    with pytest.raises(InputError, match=message):
+        check(first, second)
+
+
+def test_a_collective_of_the_steps_end_is_refused_before_the_last_job():
+    plan = make_plan(Scenario(dp=2))
+    *jobs, gradients, norm, optimizer = plan.programs[0]
+    with pytest.raises(InputError, match="rank 0 must end with gradients"):
+        check_plan(replace(plan, programs=((gradients, *jobs, norm, optimizer),)))
+
+
 def completes(programs):
     """Step through every blocking rendezvous, one at a time."""
     queues = [[part for action in program for part in transfers_in(action)] for program in programs]
@@ -116,7 +147,7 @@ def test_the_checker_agrees_with_a_naive_replay_on_reordered_transfers():
         index = rng.choice([i for i, action in enumerate(program) if "RECV" in str(action)])
         program.insert(max(0, index - rng.randint(1, 3)), program.pop(index))
         try:
-            check_transfers(programs, plan.placement, {})
+            check_communication(programs, plan.placement, {})
             verdicts.append(True)
         except InputError:
             verdicts.append(False)
