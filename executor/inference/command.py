@@ -18,7 +18,7 @@ from pipeloom.executor.launch.local_device import (
     local_device,
     plan_for_this_machine,
 )
-from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
+from pipeloom.executor.launch.task import STALL_TIMEOUT_S
 from pipeloom.executor.models import Tokenizer, check_weights, find_tokenizer
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.models.tokenizer import BYTES
@@ -51,7 +51,7 @@ class Request(Schema):
     ignore_end: bool = False
     checkpoint: Path | None = None
     stream: bool = False
-    timeout: Annotated[float, Field(ge=1, le=1e6), AS_NUMBER] = DEFAULT_TIMEOUT_S
+    timeout: Annotated[float, Field(ge=1, le=1e6), AS_NUMBER] = STALL_TIMEOUT_S
 
 
 class Work(NamedTuple):

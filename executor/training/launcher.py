@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pipeloom.executor.launch import launch
 from pipeloom.executor.launch.local_device import is_cpu
-from pipeloom.executor.launch.task import DEFAULT_TIMEOUT_S
+from pipeloom.executor.launch.task import STALL_TIMEOUT_S
 from pipeloom.executor.training.loop import run_on_rank
 from pipeloom.executor.training.outcome import Metrics, Started
 from pipeloom.executor.training.run_config import RunConfig
@@ -17,8 +17,9 @@ def launch_run(run: RunConfig, on_event: Callable[[Started | Metrics], None]) ->
         run_on_rank,
         (run,),
         mesh=run.mesh,
-        timeout_s=run.options.timeout or DEFAULT_TIMEOUT_S,
+        timeout_s=run.options.timeout or STALL_TIMEOUT_S,
         cpu_only=run.options.rehearse or is_cpu(run.plan.setup.device),
         on_event=on_event,
+        event_type=Started | Metrics,
     )
     return outcome and summarize(run, outcome)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from pipeloom.simulator.engine.timeline import Timeline
 
-Metrics = dict[str, float | None]  # A line of the run folder's metrics. None is not finite.
+# A line of the run folder's metrics. None stands for a value that is not finite.
+Metrics = dict[str, int | float | None]
 
 
 def diverged(since_step: float | None) -> str:
