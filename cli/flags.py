@@ -1,17 +1,18 @@
-"""Gives a command the scenario file as an argument, and every scenario key as a flag."""
+"""Makes flags from the fields of `Scenario` and `RunOptions`."""
 
 import functools
 import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator.base.documents import parse_yaml
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.run_options import RunOptions, flag_of, group_of
 from pipeloom.simulator.spec.scenario import Scenario
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document to stdout.")]
@@ -37,18 +38,26 @@ def takes_scenario(
 
         _, *own = inspect.signature(command).parameters.values()
         file = _parameter("file", Annotated[Path | None, typer.Argument(help=file_help)])
-        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
-        parameters = [file, *own, *map(_flag, keys)]
-        with_source.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_source.__annotations__ = {each.name: each.annotation for each in parameters}
-        return with_source
+        return _with_parameters(with_source, [file, *own, *map(_scenario_flag, keys)])
 
     return decorate
 
 
+def takes_run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Decorate a command whose second parameter is a `RunOptions`. Its fields become flags."""
+
+    @functools.wraps(command)
+    def with_options(source: ScenarioInput, **others: Any) -> None:
+        flags = {key: others.pop(key) for key in RunOptions.model_fields}
+        command(source, RunOptions.from_flags(flags), **others)
+
+    source, _, *own = inspect.signature(command).parameters.values()
+    return _with_parameters(with_options, [source, *map(_run_flag, RunOptions.model_fields), *own])
+
+
 def fold_boolean_values(arguments: list[str]) -> list[str]:
     """Rewrite `--p2p-overlap false` and `--p2p-overlap=false` as `--no-p2p-overlap`."""
-    switches = {_dashed(key) for key in _SWITCHES}
+    switches = {flag_of(key) for key in _SWITCHES}
     folded: list[str] = []
     for argument in arguments:
         name, equals, value = argument.partition("=")
@@ -62,8 +71,14 @@ def fold_boolean_values(arguments: list[str]) -> list[str]:
     return folded
 
 
-def _dashed(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def _with_parameters(
+    command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Set the signature that typer reads."""
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
 
 
 def _parameter(name: str, annotation: Any) -> inspect.Parameter:
@@ -71,8 +86,25 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(name, kind, default=None, annotation=annotation)
 
 
-def _flag(key: str) -> inspect.Parameter:
-    field, name = Scenario.model_fields[key], _dashed(key)
+def _run_flag(key: str) -> inspect.Parameter:
+    field = RunOptions.model_fields[key]
+    panel, _, metavar = group_of(field)
+    option = typer.Option(
+        flag_of(key),
+        help=field.description,
+        metavar=metavar,
+        rich_help_panel=panel,
+        show_default=False,
+    )
+    value: Any = field.annotation
+    while get_args(value):  # Down through `| None`, `Annotated` and `Literal`.
+        value = get_args(value)[0]
+    kind: Any = value if isinstance(value, type) else type(value)
+    return _parameter(key, Annotated[kind | None, option])
+
+
+def _scenario_flag(key: str) -> inspect.Parameter:
+    field, name = Scenario.model_fields[key], flag_of(key)
     default = field.default if isinstance(field.default, str | int | float) else None
     help_text = f"{field.description}" + ("" if default is None else f" Default: {default}.")
     shared: dict[str, Any] = {"help": help_text, "rich_help_panel": "Scenario"}
@@ -88,10 +120,10 @@ def _parse(key: str, text: str | bool) -> object:
         return text
     text = text.strip()
     if not text:
-        raise InputError(f"{_dashed(key)} needs a value.", key)
+        raise InputError(f"{flag_of(key)} needs a value.", key)
     if key in _TABLES or text.startswith("{"):
         table = re.sub(r"[=:]\s*", ": ", text) if key in _TABLES else text
-        return parse_yaml(table if table.startswith("{") else f"{{{table}}}", _dashed(key))
+        return parse_yaml(table if table.startswith("{") else f"{{{table}}}", flag_of(key))
     if key == "layer_split" and re.match(r"[\[0-9]", text):
         return re.split(r"[\s,/]+", text.strip("[] "))
     return text

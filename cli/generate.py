@@ -13,7 +13,7 @@ from pipeloom.cli.output import log, print_json
 from pipeloom.cli.prompts import Transcript, read_prompts
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.cli.streams import copy_of_stdout
-from pipeloom.simulator import InputError, Plan
+from pipeloom.simulator import InputError
 from pipeloom.simulator.base.wording import duration
 
 if TYPE_CHECKING:
@@ -85,8 +85,7 @@ def command(
         {"prompts": prompts, "max_new_tokens": max_new_tokens, "sampling": Sampling.parse(sampling)}
         | {"ignore_end": ignore_end, "stream": stream, "checkpoint": checkpoint, "timeout": timeout}
     )
-    is_plan = isinstance(source.content, Plan)
-    _generate(prepare(source.plan() if is_plan else source.scenario(), request), as_json)
+    _generate(prepare(source.plan_or_scenario(), request), as_json)
 
 
 def _generate(prepared: "Prepared", as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""What a command was asked to work on: a file, flags, or both."""
+"""A command's input: a scenario or plan file, scenario flags, or both."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.scenario_file import load_scenario_or_plan
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.spec.run_options import flag_of
 from pipeloom.simulator.spec.scenario import Scenario
 
 
@@ -32,6 +33,10 @@ class ScenarioInput:
     def is_inference(self) -> bool:
         return not isinstance(self.content, Plan) and self.scenario().mode == "inference"
 
+    def plan_or_scenario(self) -> Plan | Scenario:
+        """Return the saved plan, or else the scenario with the flags applied."""
+        return self.plan() if isinstance(self.content, Plan) else self.scenario()
+
     def plan(self) -> Plan:
         """Return the saved plan, or make the scenario's."""
         if not isinstance(self.content, Plan):
@@ -39,7 +44,7 @@ class ScenarioInput:
         for key in self.flags:
             raise InputError(
                 f"{self.file} is a finished plan, so {key} cannot change. To make another from "
-                f"its scenario: pipeloom plan {self.file} --{key.replace('_', '-')} ... -o FILE",
+                f"its scenario: pipeloom plan {self.file} {flag_of(key)} ... -o FILE",
                 key,
             )
         return self.content

@@ -14,7 +14,7 @@ from pipeloom.cli.inference_report import print_inference
 from pipeloom.cli.output import console, print_json, say
 from pipeloom.cli.results import breakdown_table, heading, results_table, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
-from pipeloom.simulator import Plan, Result, simulate, simulate_inference
+from pipeloom.simulator import InferenceResult, Result, simulate, simulate_inference
 from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.engine.timeline_file import timeline_to_dict
@@ -30,7 +30,11 @@ def command(
     source: ScenarioInput, timeline: TimelineOption = None, as_json: JsonFlag = False
 ) -> None:
     """Predict a training step, or a generation: its time, its bubble and its memory."""
-    result = simulate_inference(source.scenario()) if source.is_inference else _simulate(source)
+    result: Result | InferenceResult
+    if source.is_inference:
+        result = simulate_inference(source.scenario())
+    else:
+        result = simulate(source.plan_or_scenario())
     if timeline is not None:
         write_atomically(timeline, json.dumps(timeline_to_dict(result.timeline)))
     if as_json:
@@ -39,10 +43,6 @@ def command(
         _print_step(result)
     else:
         print_inference(result)
-
-
-def _simulate(source: ScenarioInput) -> Result:
-    return simulate(source.plan() if isinstance(source.content, Plan) else source.scenario())
 
 
 def _print_step(result: Result) -> None:

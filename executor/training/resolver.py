@@ -32,8 +32,6 @@ _BYTE_VOCAB = 256
 
 
 def resolve_run(source: Scenario | Plan, options: RunOptions) -> RunConfig:
-    if (source.setup if isinstance(source, Plan) else source).mode != "training":
-        raise InputError("`run` takes a training plan. For inference, use `generate`.", "mode")
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
         run = RunConfig(

@@ -1,10 +1,14 @@
-"""A options is `pipeloom run`'s own flags, as they were given. An unset flag is None or False."""
+"""The options of a run. The flags of `pipeloom run` and the REST body are both made from these.
 
-from collections.abc import Mapping
+An option that was not given is None or False.
+"""
+
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
+from pydantic.fields import FieldInfo
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
@@ -13,37 +17,88 @@ RunKind = Literal["training", "evaluation", "rehearsal"]
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]
 Steps = Annotated[int, Field(ge=1, le=10**12), AS_NUMBER]
 StepsOrZero = Annotated[int, Field(ge=0, le=10**12), AS_NUMBER]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-
-_OPTIMIZER_FLAGS = ("lr", "clip_norm", "weight_decay", "lr_schedule", "warmup_steps", "decay_steps")
-_SAVING_FLAGS = ("checkpoint_every", "keep_checkpoints", "no_save")
-_TRAINING_FLAGS = (*_OPTIMIZER_FLAGS, *_SAVING_FLAGS, "verify", "export")
-_MODEL_FLAGS = ("data", "seed", "stages", "resume", "eval", "no_profile")
+Seed = Annotated[int, Field(ge=0, lt=2**63), AS_NUMBER]
+Timeout = Annotated[float, Field(ge=1, le=1e6), AS_NUMBER]
 
 
-class RunOptions(Schema):
-    steps: Steps | None = None
-    data: Path | None = None
-    stages: str | None = None
-    seed: Seed | None = None
-    lr: Amount | None = None
-    clip_norm: Amount | None = None
-    weight_decay: Amount | None = None
-    lr_schedule: LrSchedule | None = None
-    warmup_steps: StepsOrZero | None = None
-    decay_steps: Steps | None = None
-    verify: bool = False
-    rehearse: bool = False
-    eval: bool = False
-    no_profile: bool = False
-    out: Path | None = None
-    overwrite: bool = False
-    checkpoint_every: Steps | None = None
-    keep_checkpoints: Steps | None = None
-    no_save: bool = False
-    resume: Path | None = None
-    export: Path | None = None
-    timeout: Annotated[float, Field(ge=1, le=1e6), AS_NUMBER] | None = None
+class Group(NamedTuple):
+    """Where `--help` lists an option, and the kinds of run that use it. The others refuse it."""
+
+    panel: str
+    kinds: tuple[RunKind, ...]
+    metavar: str | None = None
+
+    def option(self, help_text: str, default: bool | None = None) -> Any:
+        field: Any = Field(default, description=help_text)
+        field.metadata.append(self)
+        return field
+
+    def switch(self, help_text: str) -> Any:
+        return self.option(help_text, False)
+
+
+ANY_RUN = Group("Run", ("training", "evaluation", "rehearsal"))
+MODEL = Group("Run", ("training", "evaluation"))
+_TRAINING = Group("Run", ("training",))
+_OPTIMIZER = Group("Optimizer", ("training",))
+_SAVING = Group("Saving", ("training",))
+_OUT, _RESUME = ANY_RUN._replace(panel="Saving"), MODEL._replace(panel="Saving")
+_CODE = MODEL._replace(metavar="MODULE:FUNCTION")
+
+_NEED_OUT = ("checkpoint_every", "keep_checkpoints", "no_save")
+
+
+class CommonOptions(Schema):
+    """The options that REST clients may set too. None of them may name a path or code."""
+
+    steps: Steps | None = ANY_RUN.option("The step to reach. Default: 10.")
+    seed: Seed | None = MODEL.option("For weights, data and dropout. Default: 0.")
+    verify: bool = _TRAINING.switch("Check the first gradients against one process.")
+    rehearse: bool = ANY_RUN.switch("Train nothing: each job sleeps for its predicted time.")
+    eval: bool = MODEL.switch("Report loss and perplexity, forward only.")
+    no_profile: bool = MODEL.switch("Predict from the device preset, without timing.")
+    timeout: Timeout | None = ANY_RUN.option(
+        "Seconds without progress that end the run. Default: 300."
+    )
+    lr: Amount | None = _OPTIMIZER.option("The peak learning rate. Default: by the model's width.")
+    lr_schedule: LrSchedule | None = _OPTIMIZER.option("constant (the default), linear or cosine.")
+    warmup_steps: StepsOrZero | None = _OPTIMIZER.option("Steps of linear warmup. Default: 0.")
+    decay_steps: Steps | None = _OPTIMIZER.option(
+        "The step by which the rate has fallen to a tenth. Default: the last."
+    )
+    clip_norm: Amount | None = _OPTIMIZER.option(
+        "The largest gradient norm; 0 for no limit. Default: 1."
+    )
+    weight_decay: Amount | None = _OPTIMIZER.option("For matrices. Default: 0.01.")
+    checkpoint_every: Steps | None = _SAVING.option("Save this often, besides after the last step.")
+    keep_checkpoints: Steps | None = _SAVING.option("How many of the latest to keep. Default: 2.")
+    no_save: bool = _SAVING.switch("Write no checkpoint.")
+
+    @property
+    def kind(self) -> RunKind:
+        return "rehearsal" if self.rehearse else "evaluation" if self.eval else "training"
+
+    def unused(self) -> list[str]:
+        """Return the options that were given, but that this kind of run does not use."""
+        fields = type(self).model_fields
+        return [key for key in self._given(fields) if self.kind not in group_of(fields[key]).kinds]
+
+    def _given(self, keys: Iterable[str]) -> list[str]:
+        values = {key: getattr(self, key) for key in keys}
+        return [key for key, value in values.items() if value is not None and value is not False]
+
+
+class RunOptions(CommonOptions):
+    """All flags of `pipeloom run`. Those added here name paths or code, so REST lacks them."""
+
+    data: Path | None = MODEL.option(
+        "A text file, or tokens in a .npy or .bin file. Default: seeded tokens."
+    )
+    stages: str | None = _CODE.option("Train your own model.")
+    out: Path | None = _OUT.option("A folder for the plan, metrics, timelines and checkpoints.")
+    resume: Path | None = _RESUME.option("Resume from the checkpoint in an earlier --out.")
+    export: Path | None = _SAVING.option("Write the trained model as a Hugging Face folder.")
+    overwrite: bool = _OUT.switch("Replace what --out or --export holds.")
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, object]) -> Self:
@@ -52,41 +107,38 @@ class RunOptions(Schema):
             return cls.parse(flags)
         except InputError as error:
             key = error.key or ""
-            raise InputError(str(error).replace(f"{key}: ", f"{_flag(key)}: ", 1), key) from None
-
-    @property
-    def kind(self) -> RunKind:
-        return "rehearsal" if self.rehearse else "evaluation" if self.eval else "training"
+            raise InputError(str(error).replace(f"{key}: ", f"{flag_of(key)}: ", 1), key) from None
 
     @property
     def folder(self) -> Path | None:
-        """Where the run is kept. Checkpoints that are asked for go on in the resumed folder."""
+        """Where the run is saved. Without `out`, periodic checkpoints go to the resumed folder."""
         folder = self.out or (self.resume if self.checkpoint_every else None)
         return folder and folder.expanduser()
 
     @model_validator(mode="after")
     def _check_flags_go_together(self) -> Self:
         if self.rehearse:
-            self._refuse(_MODEL_FLAGS + _TRAINING_FLAGS, "--rehearse, which runs no model")
+            self._refuse(self.unused(), "--rehearse, which runs no model")
         if self.eval:
-            self._refuse(_TRAINING_FLAGS, "--eval, which changes no weights")
+            self._refuse(self.unused(), "--eval, which changes no weights")
         if self.stages:
-            self._refuse(("export",), "--stages: only the built-in model has a Hugging Face form")
+            self._refuse(["export"], "--stages: only the built-in model has a Hugging Face form")
         if self.no_save:
-            self._refuse(("checkpoint_every", "keep_checkpoints"), "--no-save")
+            self._refuse(["checkpoint_every", "keep_checkpoints"], "--no-save")
         if self.folder is None:
-            for key in self._given(_SAVING_FLAGS if self.export else (*_SAVING_FLAGS, "overwrite")):
-                raise InputError(f"{_flag(key)} needs --out DIR, the run's folder.", key)
+            for key in self._given(_NEED_OUT if self.export else [*_NEED_OUT, "overwrite"]):
+                raise InputError(f"{flag_of(key)} needs --out DIR, the run's folder.", key)
         return self
 
-    def _refuse(self, keys: tuple[str, ...], other: str) -> None:
+    def _refuse(self, keys: Iterable[str], other: str) -> None:
         for key in self._given(keys):
-            raise InputError(f"{_flag(key)} does not go with {other}. Remove one of the two.", key)
-
-    def _given(self, keys: tuple[str, ...]) -> list[str]:
-        values = {key: getattr(self, key) for key in keys}
-        return [key for key, value in values.items() if value is not None and value is not False]
+            problem = f"{flag_of(key)} does not go with {other}. Remove one of the two."
+            raise InputError(problem, key)
 
 
-def _flag(key: str) -> str:
+def group_of(field: FieldInfo) -> Group:
+    return next(each for each in field.metadata if isinstance(each, Group))
+
+
+def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")

@@ -1,15 +1,17 @@
 """Which runs a machine takes, and on which devices. The machines here are made up."""
 
-import inspect
+from pathlib import Path
 
 import pytest
+import typer
 
 from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.runs.admission import Need, admit, free_devices
 from pipeloom.api.runs.request import RunRequest
-from pipeloom.cli import run
+from pipeloom.cli.flags import takes_run_options, takes_scenario
 from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.spec.run_options import CommonOptions, RunOptions
 
 LAPTOP = Machine(cores=2, memory_gib=8)
 NODE = Machine(cores=32, memory_gib=512, gpus=("4", "5", "6", "7"), gpu_memory_gib=80)
@@ -61,6 +63,30 @@ def test_a_run_that_cannot_use_its_settings_is_refused():
 
 
 def test_a_request_takes_every_flag_of_run_but_those_that_name_code_or_a_folder():
-    flags = set(inspect.signature(inspect.unwrap(run.command)).parameters) - {"source", "as_json"}
+    flags = set(RunOptions.model_fields)
     assert flags - set(RunRequest.model_fields) == {"stages", "out", "export", "overwrite"}
     assert set(RunRequest.model_fields) - flags == {"plan_id"}
+
+
+def test_no_common_option_is_a_path_or_free_text():
+    for key, schema in CommonOptions.model_json_schema()["properties"].items():
+        for member in schema.get("anyOf", [schema]):
+            assert member["type"] != "string" or "enum" in member, key
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"steps": 7, "seed": 2**63 - 1, "verify": True, "no_profile": True, "timeout": 1.5},
+        {"lr": 1e-7, "lr_schedule": "cosine", "warmup_steps": 0, "decay_steps": 9, "seed": 0},
+        {"clip_norm": 0, "weight_decay": 0.1, "checkpoint_every": 2, "keep_checkpoints": 1},
+        {"eval": True},
+        {"rehearse": True},
+        {"no_save": True},
+    ],
+)
+def test_the_command_line_of_a_request_gives_the_same_options(keys):
+    parsed, app = [], typer.Typer()
+    app.command()(takes_scenario()(takes_run_options(lambda _, options: parsed.append(options))))
+    app(RunRequest(plan_id="p", **keys).flags(out="a folder"), standalone_mode=False)
+    assert parsed == [RunOptions(out=Path("a folder"), **keys)]

@@ -59,7 +59,10 @@ def test_bad_flags_are_refused_by_name(flags, message):
     [
         (Scenario(pp=2), "no model to run.*--rehearse"),
         (Scenario(model="gpt3-175b", pp=8, dp=8), "needs about .* GiB of memory"),
-        (Scenario(model=GPT, mode="inference", prompt_len=4, new_tokens=4), "use `generate`"),
+        (
+            Scenario(model=GPT, mode="inference", prompt_len=4, new_tokens=4),
+            "or `generate`",
+        ),
     ],
 )
 def test_a_scenario_that_cannot_run_here_is_refused(source, message):
