@@ -13,6 +13,7 @@ from pipeloom.api.problems import ProblemError
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import PlanSummary
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.mesh import Mesh, ranks_per_node
 
 CPU = "cpu"
 _USUAL_GPUS_PER_NODE = 8
@@ -26,11 +27,12 @@ class Need(NamedTuple):
 def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
     """Return what the run needs, or raise if this machine can never give it."""
     scenario = plan["scenario"]
+    mesh = Mesh.of(scenario)
     if request.rehearse:
-        need = Need(scenario["pp"], on_gpus=False)
+        need = Need(mesh.size("pp"), on_gpus=False)
     elif "model" in scenario:
         on_gpus = bool(machine.gpus) and scenario["device"] != CPU
-        need = Need(scenario["pp"] * scenario["tp"] * scenario["dp"], on_gpus)
+        need = Need(mesh.size(), on_gpus)
     else:
         raise InputError(
             "this plan has no model to train. Store one with a model, or set rehearse.", "rehearse"
@@ -41,7 +43,7 @@ def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
     else:
         most_ranks = machine.max_cpu_ranks
         offer = f"runs at most {most_ranks} on its {machine.cores} CPU cores"
-        needed_gib = sum(plan["peak_memory_gib"]) * scenario["tp"] * scenario["dp"]
+        needed_gib = sum(plan["peak_memory_gib"]) * (mesh.size() // mesh.size("pp"))
         memory_gib = machine.memory_gib
     if need.ranks > most_ranks:
         _refuse(f"needs {need.ranks} ranks, and this machine {offer}", plan, request, need)
@@ -61,7 +63,7 @@ def free_devices(machine: Machine, need: Need, taken: Collection[str]) -> list[s
 
 def _refuse(lack: str, plan: PlanSummary, request: RunRequest, need: Need) -> NoReturn:
     node_size = plan["scenario"].get("gpus_per_node", _USUAL_GPUS_PER_NODE)
-    per_node = max(n for n in range(1, min(node_size, need.ranks) + 1) if need.ranks % n == 0)
+    per_node = ranks_per_node(need.ranks, node_size)
     nodes = need.ranks // per_node
     meeting = f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
     flags = shlex.join(request.flags(**{"resume": "EARLIER_OUT"} if request.resume else {}))

@@ -9,10 +9,10 @@ from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.mesh import check_world_size
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.spec.setup import RUN_KEYS
+from pipeloom.simulator.spec.scenario import Use, keys_for
 
 # What only prices a plan, such as its device, may differ from node to node.
-_KEYS = ("pp", "dp", "tp", "micro_batches", "micro_batch_size", "p2p_overlap", "tp_overlap")
+_KEYS = keys_for(Use.ALL_RANKS, Use.RUN)
 _LONGEST_SHOWN = 40
 
 
@@ -21,7 +21,7 @@ def check_same_plan(plan: Plan, options: Mapping[str, object]) -> None:
     if not dist.is_initialized():
         raise InputError("call torch.distributed.init_process_group on every rank first.")
     setup = plan.setup
-    facts = {key: getattr(setup, key) for key in (*_KEYS, *RUN_KEYS, "flash_attention")} | {
+    facts = {key: getattr(setup, key) for key in _KEYS} | {
         "model": setup.model,
         "stages": plan.stages,
         "job order": (plan.programs, sorted(plan.pairs.values())),

@@ -1,4 +1,4 @@
-"""A rank's peers along each axis of the mesh, and the process groups that join them."""
+"""A rank's peers along any axes of the mesh, and the process groups that join them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from pipeloom.executor.comm.mesh import Backend, new_group_along, world_has_nccl
+from pipeloom.executor.comm.mesh import Backend, new_group, world_has_nccl
+from pipeloom.simulator.spec.mesh import AXES, Axes, Mesh
 
 
 class AxisGroup(NamedTuple):
-    """The ranks that differ from this one in one coordinate only."""
+    """The ranks that differ from this one along some axes only."""
 
-    ranks: tuple[int, ...]  # In the world, by that coordinate.
+    ranks: tuple[int, ...]  # In the world, in the order of their coordinates.
     position: int
     group: ProcessGroup
     # Always gloo. What the hosts tell each other goes here, so that it never waits for a device.
@@ -29,36 +30,66 @@ class AxisGroup(NamedTuple):
 
 
 class Groups:
-    """Every rank of the world makes this together, from the same (pp, dp, tp) grid of ranks."""
+    """Every rank of the world makes this together.
 
-    def __init__(self, grid: torch.Tensor, device: torch.device, timeout_s: float) -> None:
+    `grid` gives the world's rank at each place of the mesh, if they are not in the mesh's order.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh | torch.Tensor,
+        device: torch.device,
+        timeout_s: float,
+        grid: torch.Tensor | None = None,
+    ) -> None:
+        if isinstance(mesh, torch.Tensor):
+            mesh, grid = Mesh.of(dict(zip(AXES, mesh.shape))), mesh
         on_nccl = device.type == "cuda" and world_has_nccl()
         self.backend = Backend("nccl" if on_nccl else "gloo", device)
+        self.mesh = mesh
         self.device = device
         self.timeout_s = timeout_s
-        self._grid = grid
         self._gloo = "gloo" if world_has_nccl() else None  # None is the world's own backend.
         self._for_tensors = None if on_nccl else self._gloo
-        self._place: list[int] = (grid == dist.get_rank()).nonzero()[0].tolist()
-        self.pp, self.dp, self.tp = (self._line(*axis) for axis in enumerate(("pp", "dp", "tp")))
+        self._world_ranks = range(mesh.size()) if grid is None else grid.flatten().tolist()
+        self._rank = self._world_ranks.index(dist.get_rank())  # In the mesh.
+        self._made: dict[str, AxisGroup] = {}
+        for axis in mesh.names:
+            self.along(axis)
+        self.pp, self.dp, self.tp = self.along("pp"), self.along("dp"), self.along("tp")
+
+    def along(self, axes: Axes) -> AxisGroup:
+        """Return this rank's group of one axis or several.
+
+        The first call for several axes makes the group, so every rank of the world must make it.
+        """
+        names = (axes,) if isinstance(axes, str) else axes
+        # Axes of size 1 add no ranks, and so no second process group of the same ranks.
+        use = "+".join(sorted(axis for axis in names if self.mesh.size(axis) > 1) or names[:1])
+        if use not in self._made:
+            groups = [self._in_world(group) for group in self.mesh.groups(axes)]
+            own = self.mesh.group(axes, self._rank)
+            self._made[use] = AxisGroup(
+                tuple(self._in_world(own)),
+                own.index(self._rank),
+                new_group(groups, self.timeout_s, self._for_tensors, use),
+                new_group(groups, self.timeout_s, self._gloo, use),
+            )
+        return self._made[use]
 
     def among(
         self, pipeline_ranks: Sequence[int], use: str, max_ctas: int | None = None
     ) -> ProcessGroup:
         """Return a group of some ranks of this pipeline. Those outside it must call this too."""
-        chosen = self._grid[list(pipeline_ranks)]
-        return new_group_along(chosen, 0, self.timeout_s, self._for_tensors, use, max_ctas)
+        groups = [
+            self._in_world([pipeline[rank] for rank in pipeline_ranks])
+            for pipeline in self.mesh.groups("pp")
+        ]
+        return new_group(groups, self.timeout_s, self._for_tensors, use, max_ctas)
 
     def __str__(self) -> str:
         """Name this rank in a message."""
-        if self._grid.numel() == self.pp.size:
-            return f"rank {dist.get_rank()}"
-        return "rank {} (pp {}, dp {}, tp {})".format(dist.get_rank(), *self._place)
+        return self.mesh.rank_name(self._rank, dist.get_rank())
 
-    def _line(self, dim: int, axis: str) -> AxisGroup:
-        along = tuple(slice(None) if d == dim else at for d, at in enumerate(self._place))
-        group, host_group = (
-            new_group_along(self._grid, dim, self.timeout_s, backend, axis)
-            for backend in (self._for_tensors, self._gloo)
-        )
-        return AxisGroup(tuple(self._grid[along].tolist()), self._place[dim], group, host_group)
+    def _in_world(self, ranks: Sequence[int]) -> list[int]:
+        return [self._world_ranks[rank] for rank in ranks]

@@ -1,4 +1,4 @@
-"""Where a rank runs: its device, its backend, and its place in the plan's (pp, dp, tp) mesh."""
+"""Where a rank runs: its device, its backend, and its place in the plan's mesh."""
 
 import os
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def world_has_nccl() -> bool:
 def check_world_size(setup: Setup) -> None:
     if dist.get_world_size() != setup.gpus:
         raise InputError(
-            f"the plan needs {setup.gpus} ranks (pp {setup.pp} × dp {setup.dp} × tp {setup.tp}), "
+            f"the plan needs {setup.gpus} ranks ({setup.mesh}), "
             f"but the world size is {dist.get_world_size()}."
         )
 
@@ -50,14 +50,13 @@ def build_mesh(
 ) -> DeviceMesh:
     """Return the plan's mesh. Unlike `init_device_mesh`, this gives every group the timeout."""
     check_world_size(setup)
-    names, sizes = zip(*setup.mesh)
-    ranks = torch.arange(setup.gpus, dtype=torch.int).view(sizes)
-    groups = [new_group_along(ranks, dim, timeout_s, use=name) for dim, name in enumerate(names)]
-    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
+    names = tuple(axis for axis, _ in setup.mesh)
+    groups = [new_group(setup.mesh.groups(axis), timeout_s, use=axis) for axis in names]
+    return DeviceMesh.from_group(groups, device_type, rank_grid(setup).int(), mesh_dim_names=names)
 
 
-def rank_grid(setup: Setup, mesh: DeviceMesh | None) -> torch.Tensor:
-    """Return the world's ranks as a (pp, dp, tp) grid. A mesh may leave out axes of size 1."""
+def rank_grid(setup: Setup, mesh: DeviceMesh | None = None) -> torch.Tensor:
+    """Return the world's ranks in the plan's shape. `mesh` may leave out axes of size 1."""
     axes, sizes = zip(*setup.mesh)
     if mesh is None:
         return torch.arange(setup.gpus).view(sizes)
@@ -73,29 +72,27 @@ def rank_grid(setup: Setup, mesh: DeviceMesh | None) -> torch.Tensor:
     return mesh.mesh.reshape(tuple(given.values())).permute(order).reshape(sizes).long()
 
 
-def new_group_along(
-    grid: torch.Tensor,
-    dim: int,
+def new_group(
+    groups: list[list[int]],
     timeout_s: float,
     backend: str | None = None,
     use: str = "",
     max_ctas: int | None = None,
 ) -> ProcessGroup:
-    """Group the ranks that differ in one coordinate only, and return this rank's group.
+    """Make a process group of each list of world ranks, and return this rank's.
 
     Every rank of the world must call it. Groups cost threads and sockets and last as long as the
     world, so the same arguments give the same group again. `max_ctas` limits the thread blocks,
     and so the SMs, of an NCCL group's kernels.
     """
-    lines = grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
     made = _groups_by_world.setdefault(dist.group.WORLD, {})
-    key = (str(lines), timeout_s, backend, use, max_ctas)
+    key = (str(groups), timeout_s, backend, use, max_ctas)
     if key not in made:
         timeout = timedelta(seconds=timeout_s)
         on_nccl = backend is None and world_has_nccl() and dist.is_nccl_available()
         options = _nccl_options(timeout, max_ctas) if on_nccl else None
         with _on_reachable_interface() if backend == "gloo" else nullcontext():
-            made[key], _ = dist.new_subgroups_by_enumeration(lines, timeout, backend, options)
+            made[key], _ = dist.new_subgroups_by_enumeration(groups, timeout, backend, options)
     return made[key]
 
 

@@ -2,17 +2,17 @@
 
 from typing import Literal, NamedTuple
 
-from pipeloom.simulator.spec.mesh import Axis, CollectiveKind
+from pipeloom.simulator.spec.mesh import Axes, CollectiveKind
 
 Shape = tuple[int, ...]
 Stream = Literal["compute", "communication"]
 
 
 class Exchange(NamedTuple):
-    """A collective over one axis of the mesh. `bytes` is the whole, unsharded tensor's size."""
+    """A collective over axes of the mesh. `bytes` is the whole, unsharded tensor's size."""
 
     kind: CollectiveKind
-    axis: Axis
+    axes: Axes
     bytes: int
 
 

@@ -1,17 +1,19 @@
 """An op's time: from the device's entry for its shape, its entry for any shape, or a formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.costs.op import Op, Shape
+from pipeloom.simulator.costs.op import Exchange, Op, Shape
 from pipeloom.simulator.costs.ops import BlockName, block_of, over_stage
-from pipeloom.simulator.costs.topology import Group, tp_group
+from pipeloom.simulator.costs.topology import Group, axis_group
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.mesh import LAYER_GROUPS
 from pipeloom.simulator.spec.scenario import DType
 from pipeloom.simulator.spec.setup import Setup
 
@@ -24,16 +26,36 @@ class TimedOp(NamedTuple):
     source: CostSource
 
 
-class Hardware(NamedTuple):
-    """All that an op's time depends on, but for the op."""
+@dataclass(frozen=True)
+class Hardware:
+    """All that an op's time depends on, but for the op.
+
+    It is equal for layouts that give a layer the same groups, so a search prices that layer once.
+    """
 
     device: Device
     dtype: DType
-    tp_group: Group
+    layer_groups: tuple[Group, ...]
+    setup: Setup = field(compare=False)
+
+    @property
+    def tp_group(self) -> Group:
+        return axis_group(self.setup, "tp")
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.device, self.dtype, self.tp_group))
+
+    def collectives_us(self, *collectives: Exchange) -> float:
+        """Return their time one after another, each in the group of its own axes."""
+        return sum(
+            axis_group(self.setup, axes).collective_us(kind, size)
+            for kind, axes, size in collectives
+        )
 
 
 def hardware_of(setup: Setup) -> Hardware:
-    return Hardware(setup.device, setup.dtype, tp_group(setup))
+    groups = tuple(axis_group(setup, axes) for axes in LAYER_GROUPS)
+    return Hardware(setup.device, setup.dtype, groups, setup)
 
 
 def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ...]:
@@ -112,10 +134,10 @@ def _table(device: Device, dtype: DType) -> dict[tuple[str, Shape | None], float
 
 
 def _formula_us(op: Op, hardware: Hardware) -> float:
-    device, dtype, group = hardware
+    device, dtype = hardware.device, hardware.dtype
     if op.collective:
-        return group.collective_us(op.collective.kind, op.collective.bytes)
-    inner_us = sum(group.collective_us(kind, size) for kind, _, size in op.inner)
+        return hardware.collectives_us(op.collective)
+    inner_us = hardware.collectives_us(*op.inner)
     if op.name.removesuffix("_grad") in ("softmax", "attention_dropout"):
         return _at_peak_bandwidth_us(op.bytes, device, op.name) / device.softmax_efficiency
     if not op.flops:

@@ -1,14 +1,13 @@
-"""Where ranks land on nodes, and what moving bytes between them costs.
+"""The links that the mesh's groups cross, and what moving bytes over them costs.
 
-This is the one module that takes tensor- and data-parallel peers to be symmetric: one pipeline
-stands for all of them, and is given the slowest link that any of its peers has. GPUs fill the
-nodes in the mesh's order, so tensor-parallel peers are neighbours and pipeline ranks farthest.
+This is the one module that takes a pipeline rank's GPUs to be symmetric: one pipeline stands for
+all of them, and is given the slowest link that any of them has.
 """
 
-from math import gcd, sqrt
+from math import sqrt
 from typing import NamedTuple
 
-from pipeloom.simulator.spec.mesh import CollectiveKind
+from pipeloom.simulator.spec.mesh import AXES, REPLICA_AXES, Axes, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
 _BYTES_PER_US_IN_GB_S = 1e3
@@ -37,43 +36,37 @@ class Group(NamedTuple):
         return (sqrt(self.latency_us) + sqrt(traffic_us)) ** 2
 
 
+def axis_group(setup: Setup, axes: Axes, pp_rank: int | None = None) -> Group:
+    """Return the worst-placed group of these axes, on one pipeline rank or on any."""
+    mesh = setup.mesh
+    size, members = mesh.size(axes), mesh.members_per_node(axes, setup.gpus_per_node, pp_rank)
+    return _inside_node(setup, size) if members == size else _between_nodes(setup, size, members)
+
+
 def tp_group(setup: Setup) -> Group:
-    node = setup.gpus_per_node
-    if setup.gpus <= node or node % setup.tp == 0:
-        return _inside_node(setup, setup.tp)
-    return _between_nodes(setup, setup.tp, gcd(setup.tp, node))
+    return axis_group(setup, "tp")
 
 
 def dp_group(setup: Setup, rank: int) -> Group:
-    node, width = setup.gpus_per_node, setup.dp * setup.tp
-    if _share_node(setup, rank, rank):
-        return _inside_node(setup, setup.dp)
-    on_first_node = node - rank * width % node
-    on_last_node = (rank + 1) * width % node or node
-    return _between_nodes(setup, setup.dp, max(1, min(on_first_node, on_last_node) // setup.tp))
+    """Return the group in which a pipeline rank sums its gradients."""
+    return axis_group(setup, REPLICA_AXES, rank)
 
 
 def pp_group(setup: Setup, rank: int, other: int) -> Group:
     """Return the group of two pipeline ranks."""
-    if _share_node(setup, min(rank, other), max(rank, other)):
+    if setup.mesh.share_node(rank, other, setup.gpus_per_node):
         return _inside_node(setup, 2)
     return _between_nodes(setup, 2, 1)
 
 
 def norm_group(setup: Setup) -> Group:
     """Return the GPUs that each hold a different part of the gradient."""
-    size = setup.gpus if setup.zero else setup.pp * setup.tp
-    if size == setup.tp:
-        return tp_group(setup)
-    if _share_node(setup, 0, setup.pp - 1):
-        return _inside_node(setup, size)
-    return _between_nodes(setup, size, min(setup.tp, setup.gpus_per_node))
-
-
-def _share_node(setup: Setup, first_rank: int, last_rank: int) -> bool:
-    """Say whether one node holds every peer of these ranks and of those between them."""
-    node, width = setup.gpus_per_node, setup.dp * setup.tp
-    return first_rank * width // node == ((last_rank + 1) * width - 1) // node
+    axes = tuple(axis for axis in AXES if setup.zero or axis not in REPLICA_AXES)
+    group = axis_group(setup, axes)
+    if group.size == setup.tp or setup.gpus <= setup.gpus_per_node:
+        return group
+    # Only latency counts for one number. It is taken as a tree over the tensor-parallel groups.
+    return _between_nodes(setup, group.size, min(setup.tp, setup.gpus_per_node))
 
 
 def _inside_node(setup: Setup, size: int) -> Group:

@@ -1,7 +1,160 @@
-"""The axes along which GPUs are arranged, and the collectives over them."""
+"""The mesh: the axes along which ranks are arranged, and the groups that they form."""
 
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from math import gcd, prod
+from typing import Any, Literal, NamedTuple, Self
 
-Axis = Literal["pp", "dp", "tp"]
+from pipeloom.simulator.base.errors import InputError
+
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
 Purpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
+Axes = str | tuple[str, ...]  # One axis or several, as a `DeviceMesh` is indexed.
+
+# An axis is declared here. Its size is the scenario's key of the same name.
+Axis = Literal["pp", "dp", "tp"]
+# Those that multiply to the number of GPUs, outermost first.
+AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
+# {adjacent axes: other axes over the same ranks}. The first of those takes the size that is left.
+REGROUPINGS: dict[tuple[Axis, ...], tuple[Axis, ...]] = {}
+# Ranks that differ only along these hold the same weights, and sum their gradients.
+REPLICA_AXES: tuple[Axis, ...] = ("dp",)
+# The groups in which a layer's own ops communicate.
+LAYER_GROUPS: tuple[Axes, ...] = ("tp",)
+
+
+class _Dim(NamedTuple):
+    stride: int  # The distance in ranks between neighbours along it.
+    size: int
+
+    @property
+    def span(self) -> int:
+        return self.stride * self.size
+
+
+class Mesh(tuple[tuple[str, int], ...]):
+    """(axis, size) pairs, outermost first. Ranks fill the nodes along the last axis first.
+
+    A group of some axes is the ranks that differ along those axes only. Regrouped axes form groups
+    like the others, but add no ranks and are not among the pairs.
+    """
+
+    def __init__(self, axes: Iterable[tuple[str, int]]) -> None:
+        self._dims = _dims_of(self, stride=1)
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any]) -> Self:
+        """Return the mesh of a scenario's keys. An axis that they lack has size 1."""
+        mesh = cls([(axis, keys.get(axis) or 1) for axis in AXES])
+        for old, (rest, *new) in REGROUPINGS.items():
+            mesh = mesh.regroup(old, rest, [(axis, keys.get(axis) or 1) for axis in new])
+        return mesh
+
+    def regroup(self, old: tuple[str, ...], rest: str, new: list[tuple[str, int]]) -> Self:
+        """Add another arrangement of the adjacent axes `old`: `new`, and outside them `rest`."""
+        given = Mesh([(axis, self.size(axis)) for axis in old])
+        left, remainder = divmod(given.size(), Mesh(new).size())
+        if remainder:
+            raise InputError(f"{Mesh(new)} does not divide {given}.", new[0][0])
+        mesh = type(self)(self)
+        mesh._dims = self._dims | _dims_of([(rest, left), *new], self._dims[old[-1]].stride)
+        return mesh
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every axis, the regrouped ones last."""
+        return tuple(self._dims)
+
+    def size(self, axes: Axes | None = None) -> int:
+        """Return the number of ranks in a group, or in the whole mesh."""
+        if axes is None:
+            return prod(size for _, size in self)
+        return prod(dim.size for dim in self._merged(axes))
+
+    def coordinate(self, rank: int, axis: str) -> int:
+        stride, size = self._dims[axis]
+        return rank // stride % size
+
+    def group(self, axes: Axes, rank: int) -> list[int]:
+        """Return the ranks of `rank`'s group, in ascending order."""
+        ranks = [rank]
+        for stride, size in self._merged(axes):
+            own = rank // stride % size
+            ranks = [peer + (index - own) * stride for index in range(size) for peer in ranks]
+        return ranks
+
+    def groups(self, axes: Axes) -> list[list[int]]:
+        dims = self._merged(axes)
+        return [
+            self.group(axes, rank)
+            for rank in range(self.size())
+            if all(rank % dim.span < dim.stride for dim in dims)  # The first of its group.
+        ]
+
+    def members_per_node(self, axes: Axes, gpus_per_node: int, pp_rank: int | None = None) -> int:
+        """Return a lower bound on how many ranks of a group share a node, over all its nodes.
+
+        It is the group's size if no group leaves its node. `pp_rank` narrows this to the groups
+        of one pipeline rank, along axes other than `pp`.
+        """
+        dims = self._merged(axes)
+        if not dims:
+            return 1
+        # A group lies in a block of `span` consecutive ranks, which nodes may cut into pieces.
+        span, node = dims[-1].span, gpus_per_node
+        if pp_rank is None:
+            piece = span if self.size() <= node else gcd(span, node)
+        else:
+            width = self._dims["pp"].stride
+            starts = range(pp_rank * width, (pp_rank + 1) * width, span)[:node]  # Then they repeat.
+            piece = min(min(span, node - at % node, (at + span) % node or node) for at in starts)
+        return prod(min(size, max(1, piece // stride)) for stride, size in dims)
+
+    def share_node(self, pp_rank: int, other: int, gpus_per_node: int) -> bool:
+        """Say whether one node holds every GPU of two pipeline ranks, and of those between them."""
+        (first, last), width = sorted((pp_rank, other)), self._dims["pp"].stride
+        return first * width // gpus_per_node == ((last + 1) * width - 1) // gpus_per_node
+
+    def matches(self, stored: Iterable[tuple[str, int]]) -> bool:
+        """Say whether `stored` is this mesh. An axis that either lacks has size 1 there."""
+        return [pair for pair in stored if pair[1] != 1] == [pair for pair in self if pair[1] != 1]
+
+    def rank_name(self, rank: int, world_rank: int | None = None) -> str:
+        """Return "rank 5 (pp 1, tp 1)", or "rank 5" in a plain pipeline.
+
+        `world_rank` is the number to show, where the world orders its ranks otherwise.
+        """
+        name = f"rank {rank if world_rank is None else world_rank}"
+        axes = [axis for axis, size in self if size > 1]
+        if axes in ([], ["pp"]):
+            return name
+        return f"{name} ({', '.join(f'{axis} {self.coordinate(rank, axis)}' for axis in axes)})"
+
+    def __str__(self) -> str:
+        return " × ".join(f"{axis} {size}" for axis, size in self)
+
+    def _merged(self, axes: Axes) -> list[_Dim]:
+        """Return the axes' dimensions innermost first, adjacent ones merged and size 1 dropped."""
+        merged: list[_Dim] = []
+        for dim in sorted(self._dims[axis] for axis in ([axes] if isinstance(axes, str) else axes)):
+            if dim.size == 1:
+                continue
+            if merged and dim.stride % merged[-1].span:
+                raise ValueError(f"the axes {axes} overlap, so they form no groups.")
+            if merged and dim.stride == merged[-1].span:
+                merged[-1] = _Dim(merged[-1].stride, merged[-1].size * dim.size)
+            else:
+                merged.append(dim)
+        return merged
+
+
+def ranks_per_node(ranks: int, gpus_per_node: int) -> int:
+    """Return the most that a node can take, given that torchrun starts as many on every node."""
+    return next(count for count in range(min(ranks, gpus_per_node), 0, -1) if ranks % count == 0)
+
+
+def _dims_of(axes: Iterable[tuple[str, int]], stride: int) -> dict[str, _Dim]:
+    dims: dict[str, _Dim] = {}
+    for axis, size in reversed(list(axes)):
+        dims = {axis: _Dim(stride, size), **dims}
+        stride *= size
+    return dims

@@ -13,7 +13,7 @@ from pipeloom.simulator.spec.given_costs import listed_stages, with_backward_hal
 from pipeloom.simulator.spec.models.lookup import find_model
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import GivenCosts, Scenario
-from pipeloom.simulator.spec.setup import DEFAULT_SEQ_LEN, Setup
+from pipeloom.simulator.spec.setup import DEFAULT_SEQ_LEN, DEVICE_KEYS, Setup
 from pipeloom.simulator.spec.setup_checks import check_keys_are_read, check_setup
 
 _LONGEST_DEFAULT_SEQ_LEN = 4096
@@ -50,9 +50,7 @@ def resolve(
         "device": device,
         "device_name": scenario.device if isinstance(scenario.device, str) else None,
         "costs": costs and with_backward_halves(costs),
-        "memory_gib": scenario.memory_gib or device.memory_gib,
-        "gpus_per_node": scenario.gpus_per_node or device.gpus_per_node,
-        "inter_node_gbit_s": scenario.inter_node_gbit_s or device.inter_node_gbit_s,
+        **{key: getattr(scenario, key) or getattr(device, key) for key in DEVICE_KEYS},
         "schedule": schedule,
         "own_jobs": own_jobs,
         "virtual_stages": _virtual_stages(scenario, schedule),

@@ -1,6 +1,7 @@
 """A scenario is the question that a user asks: this model, on these devices, laid out this way."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
 
@@ -36,6 +37,19 @@ SplitRule = Literal["balanced", "even"]
 Mode = Literal["training", "inference"]
 
 _BACKWARD_HALVES = {"backward_input_ms", "backward_weight_ms"}
+
+
+class Use(Enum):
+    """Who reads a key. `Scenario` marks its keys with these, and `keys_for` lists them."""
+
+    PRICING = auto()  # Only the cost model: it means nothing beside `costs`.
+    MODEL = auto()  # It describes the built-in model.
+    RUN = auto()  # The executor applies it to any stages, a user's own too. Implies ALL_RANKS.
+    ALL_RANKS = auto()  # The ranks of a run must agree on it.
+    TRAINING = auto()  # Refused with mode: inference.
+    INFERENCE = auto()  # Refused with mode: training.
+    DEVICE_DEFAULT = auto()  # Its default is the device's key of the same name.
+    OMIT_DEFAULT = auto()  # Plans and results list it only when it is not at its default.
 
 
 def _shape_of(value: object) -> str:
@@ -115,69 +129,77 @@ class Scenario(Schema):
 
     model: ModelSource | None = None
     """A preset, a Hugging Face id, a config.json or its folder, or an inline architecture."""
-    costs: GivenCosts | None = None
+    costs: Annotated[GivenCosts | None, Use.TRAINING] = None
     """Job times given directly, in place of the cost model."""
     device: DeviceSource = "h100"
     """A device preset or a device file."""
-    memory_gib: PositiveAmount | None = None
+    memory_gib: Annotated[PositiveAmount | None, Use.DEVICE_DEFAULT] = None
     """Memory per GPU. Default: the device's."""
-    gpus_per_node: Count | None = None
+    gpus_per_node: Annotated[Count | None, Use.PRICING, Use.DEVICE_DEFAULT] = None
     """GPUs that share the fast interconnect. Default: the device's."""
-    inter_node_gbit_s: PositiveAmount | None = None
+    inter_node_gbit_s: Annotated[PositiveAmount | None, Use.PRICING, Use.DEVICE_DEFAULT] = None
     """Network rate per GPU. Default: the device's."""
-    pp: Annotated[int, Field(ge=1, le=MAX_RANKS), AS_NUMBER] = 1
+    pp: Annotated[int, Field(ge=1, le=MAX_RANKS), AS_NUMBER, Use.ALL_RANKS] = 1
     """Pipeline-parallel degree."""
-    tp: Count = 1
+    tp: Annotated[Count, Use.ALL_RANKS] = 1
     """Tensor-parallel degree."""
-    dp: Count = 1
+    dp: Annotated[Count, Use.ALL_RANKS] = 1
     """Data-parallel degree."""
-    schedule: Name = "1F1B"
+    schedule: Annotated[Name, Use.TRAINING] = "1F1B"
     """A schedule's name, Auto, or a torch schedule CSV."""
-    virtual_stages: Annotated[int, Field(ge=1, le=MAX_STAGES), AS_NUMBER] | None = None
+    virtual_stages: Annotated[
+        Annotated[int, Field(ge=1, le=MAX_STAGES), AS_NUMBER] | None, Use.TRAINING
+    ] = None
     """Stages per rank. Default: the fewest that the schedule needs."""
-    layer_split: LayerSplit = "balanced"
+    layer_split: Annotated[LayerSplit, Use.MODEL] = "balanced"
     """balanced (by cost), even, or the layers of each stage."""
-    seq_len: Count | None = None
+    seq_len: Annotated[Count | None, Use.RUN, Use.TRAINING] = None
     """Tokens per sequence. Default: the model's context, at most 4096."""
-    micro_batch_size: Count = 1
+    micro_batch_size: Annotated[Count, Use.ALL_RANKS] = 1
     """Sequences per micro-batch."""
-    micro_batches: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES), AS_NUMBER] | None = None
+    micro_batches: Annotated[
+        Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES), AS_NUMBER] | None, Use.ALL_RANKS
+    ] = None
     """Micro-batches per pipeline and step. Default: 4 × pp."""
     global_batch_size: Count | None = None
     """Sequences per step over all replicas, in place of micro_batches."""
-    recompute: Annotated[Recompute, AS_WORD] = "none"
+    recompute: Annotated[Recompute, AS_WORD, Use.RUN, Use.TRAINING] = "none"
     """Activation recomputation: none, selective (attention only) or full."""
-    dtype: Annotated[DType, AS_WORD] | None = None
+    dtype: Annotated[Annotated[DType, AS_WORD] | None, Use.RUN] = None
     """bf16, fp16 or fp32. Default: bf16 where the device has it."""
-    zero: Annotated[int, Field(ge=0, le=1), AS_NUMBER] = 0
+    zero: Annotated[int, Field(ge=0, le=1), AS_NUMBER, Use.RUN, Use.TRAINING] = 0
     """1 shards the optimizer state over dp."""
-    sequence_parallel: bool = False
+    sequence_parallel: Annotated[bool, Use.RUN, Use.TRAINING] = False
     """Shard norms, residuals and transfers along the sequence over tp."""
-    fp32_residual: bool = False
+    fp32_residual: Annotated[bool, Use.RUN] = False
     """Keep the residual stream, and so the transfers, in fp32."""
-    flash_attention: bool = True
+    flash_attention: Annotated[bool, Use.MODEL, Use.ALL_RANKS] = True
     """Fused attention that never stores the scores."""
-    compile: bool = False
+    compile: Annotated[bool, Use.RUN, Use.OMIT_DEFAULT] = False
     """Run the layers under torch.compile."""
-    p2p_overlap: bool = True
+    p2p_overlap: Annotated[bool, Use.ALL_RANKS, Use.TRAINING] = True
     """Let a rank compute while its message travels."""
-    dp_overlap: bool = True
+    dp_overlap: Annotated[bool, Use.RUN, Use.TRAINING] = True
     """Reduce gradients under the last backward."""
-    scatter_gather: bool = True
+    scatter_gather: Annotated[bool, Use.RUN] = True
     """Send 1/tp of a transfer from each tensor-parallel peer, and gather it on arrival."""
-    tp_overlap: Annotated[TpOverlap, AS_WORD] = "weight_grad"
+    tp_overlap: Annotated[TpOverlap, AS_WORD, Use.MODEL, Use.ALL_RANKS, Use.TRAINING] = (
+        "weight_grad"
+    )
     """What hides tensor-parallel collectives: none, weight_grad, paddle or best."""
     slow_ranks: dict[Index, PositiveAmount] = Field(default_factory=dict)
     """{rank: factor} on a rank's job times."""
     slow_links: dict[Index, PositiveAmount] = Field(default_factory=dict)
     """{rank: factor} on the transfers between a rank and the next."""
-    auto_budget_s: Annotated[float, Field(ge=0, le=3600), AS_NUMBER] = 10.0
+    auto_budget_s: Annotated[
+        float, Field(ge=0, le=3600), AS_NUMBER, Use.TRAINING, Use.OMIT_DEFAULT
+    ] = 10.0
     """How long Auto may look for a faster order."""
-    mode: Annotated[Mode, AS_WORD] = "training"
+    mode: Annotated[Mode, AS_WORD, Use.OMIT_DEFAULT] = "training"
     """training or inference."""
-    prompt_len: Count | None = None
+    prompt_len: Annotated[Count | None, Use.INFERENCE] = None
     """Inference: tokens per prompt."""
-    new_tokens: Count | None = None
+    new_tokens: Annotated[Count | None, Use.INFERENCE] = None
     """Inference: tokens generated per prompt."""
 
     @field_validator("slow_ranks", "slow_links", mode="wrap")
@@ -206,3 +228,9 @@ class Scenario(Schema):
     def to_dict(self) -> dict[str, Any]:
         """Return the keys that were set, as JSON."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+
+def keys_for(*uses: Use) -> tuple[str, ...]:
+    """Return the scenario's keys that are marked with any of `uses`."""
+    fields = Scenario.model_fields
+    return tuple(key for key in fields if any(use in fields[key].metadata for use in uses))

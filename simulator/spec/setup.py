@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.spec.device import Device, device_to_dict
-from pipeloom.simulator.spec.mesh import Axis
+from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import (
     DType,
@@ -16,27 +17,17 @@ from pipeloom.simulator.spec.scenario import (
     Scenario,
     SplitRule,
     TpOverlap,
+    Use,
+    keys_for,
 )
 
 Factors = tuple[tuple[int, float], ...]
 
-# Keys that mean nothing once `costs` stands in for the cost model.
-PRICING_KEYS = ("gpus_per_node", "inter_node_gbit_s")
-# Keys that describe the built-in model.
-MODEL_KEYS = ("layer_split", "flash_attention", "tp_overlap")
-# Keys that the executor applies to a user's own stages too.
-RUN_KEYS = (
-    "seq_len",
-    "recompute",
-    "dtype",
-    "zero",
-    "sequence_parallel",
-    "fp32_residual",
-    "dp_overlap",
-    "scatter_gather",
-    "compile",
-)
-_WRITTEN_IF_CHANGED = ("auto_budget_s", "mode", "compile")
+PRICING_KEYS = keys_for(Use.PRICING)
+MODEL_KEYS = keys_for(Use.MODEL)
+RUN_KEYS = keys_for(Use.RUN)
+DEVICE_KEYS = keys_for(Use.DEVICE_DEFAULT)
+_WRITTEN_IF_CHANGED = keys_for(Use.OMIT_DEFAULT)
 DEFAULT_SEQ_LEN = 2048  # Where no model states its context.
 
 
@@ -96,16 +87,15 @@ class Setup:
 
     @property
     def gpus(self) -> int:
-        return self.pp * self.dp * self.tp
+        return self.mesh.size()
 
     @property
     def global_batch_size(self) -> int:
         return self.dp * self.micro_batches * self.micro_batch_size
 
-    @property
-    def mesh(self) -> tuple[tuple[Axis, int], ...]:
-        """The named axes, outermost first: neighbouring GPUs are tensor-parallel peers."""
-        return (("pp", self.pp), ("dp", self.dp), ("tp", self.tp))
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh.of(vars(self))
 
     @property
     def pricing_notes(self) -> list[str]:
@@ -117,8 +107,7 @@ class Setup:
     def changed(self, keys: Sequence[str]) -> list[str]:
         """Return those of `keys` that are not at their defaults."""
         defaults = {key: field.default for key, field in Scenario.model_fields.items()} | {
-            "gpus_per_node": self.device.gpus_per_node,
-            "inter_node_gbit_s": self.device.inter_node_gbit_s,
+            **{key: getattr(self.device, key) for key in DEVICE_KEYS},
             "dtype": self.device.default_dtype,
             "seq_len": DEFAULT_SEQ_LEN,
         }

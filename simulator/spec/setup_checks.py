@@ -3,8 +3,12 @@
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_GPUS, MAX_JOBS, MAX_MICRO_BATCHES, MAX_STAGES
 from pipeloom.simulator.schedules import stages_per_rank
+from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.scenario import Use, keys_for
 from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS, Setup
+
+_INFERENCE_KEYS = keys_for(Use.INFERENCE)
 
 
 def check_setup(setup: Setup) -> None:
@@ -23,7 +27,7 @@ def check_setup(setup: Setup) -> None:
 
 def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
     """Refuse a setting that nothing would read."""
-    for key in setup.changed(("prompt_len", "new_tokens")):
+    for key in setup.changed(_INFERENCE_KEYS):
         raise InputError(f"{key} applies only with mode: inference.", key)
     if setup.costs is None:
         return
@@ -42,7 +46,7 @@ def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
 def _check_size(setup: Setup) -> None:
     jobs = 3 * setup.stage_count * setup.micro_batches
     for key, what, count, limit in (
-        ("dp", "GPUs (pp × tp × dp)", setup.gpus, MAX_GPUS),
+        ("dp", f"GPUs ({' × '.join(AXES)})", setup.gpus, MAX_GPUS),
         ("virtual_stages", "stages", setup.stage_count, MAX_STAGES),
         ("global_batch_size", "micro-batches", setup.micro_batches, MAX_MICRO_BATCHES),
         ("micro_batches", "jobs (3 × stages × micro_batches)", jobs, MAX_JOBS),

@@ -7,11 +7,10 @@ from unittest import mock
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 
 from pipeloom.executor.comm import network
-from pipeloom.executor.comm.mesh import new_group_along
+from pipeloom.executor.comm.mesh import new_group
 from pipeloom.executor.comm.network import GLOO_INTERFACE, address_towards_master, choose_interface
 from tests.ranks import run_on_ranks
 
@@ -80,7 +79,7 @@ def _interface_of_a_side_group():
         mock.patch.object(dist, "new_subgroups_by_enumeration", spy),
     ):
         loopback = os.environ.pop(GLOO_INTERFACE)
-        dist.barrier(new_group_along(torch.arange(2), 0, 60, "gloo"))
+        dist.barrier(new_group([[0, 1]], 60, "gloo"))
         assert seen == [loopback] and GLOO_INTERFACE not in os.environ
 
 
