@@ -42,8 +42,8 @@ FREE = {
         "collective_launch_us": Free(400, 20, 2000),
     },
 }
-NOISE = 0.02  # Larger errors count by their size, not its square, so erratic runs do not steer.
-PULL_TO_START = 0.005  # Settles what the runs leave open.
+NOISE = 0.02  # Larger errors count by their size, not its square, so outliers weigh less.
+PULL_TO_START = 0.005  # Regularises the constants that the runs do not determine.
 
 
 def error(run: Run, constants: Mapping[str, float]) -> float:

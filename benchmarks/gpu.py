@@ -139,28 +139,28 @@ def llama_config(model):
     )
 
 
-class Meter:
-    """Times a contender's steps, and counts its own memory while the other's stays on the GPU."""
+class StepTimer:
+    """Times a runner's steps, and counts its own memory while the other's stays on the GPU."""
 
     def __init__(self, world, build):
         self.world, self.on_gpu = world, world.device.type == "cuda"
         self.held = self.peak = 0
         self.losses, self.times_ms = [], []
-        self.contender, _ = self._metered(build)
+        self.runner, _ = self._measured(build)
         self.peak = 0  # Building is no part of a step.
 
     def step(self):
         number = len(self.losses) + 1
-        self.world.doing(f"running step {number} of {self.contender.name}")
-        loss, ms = self._metered(lambda: self.contender.step(number))
+        self.world.doing(f"running step {number} of {self.runner.name}")
+        loss, ms = self._measured(lambda: self.runner.step(number))
         if number <= WARM_UP_STEPS:
             self.peak = 0  # Nor is compiling, which tries kernels out.
         else:
             self.times_ms.append(ms)
         self.losses.append(loss)
-        self.world.report(f"{self.contender.name}, step {number}: {ms:,.1f} ms, loss {loss:.4f}")
+        self.world.report(f"{self.runner.name}, step {number}: {ms:,.1f} ms, loss {loss:.4f}")
 
-    def _metered(self, work):
+    def _measured(self, work):
         device = self.world.device
         gc.collect()
         if self.on_gpu:
@@ -183,10 +183,10 @@ class Meter:
         return {"step_ms": self.times_ms, "losses": self.losses, "peak_gib": peak_gib}
 
 
-def race(world, run, rounds):
-    ours = Meter(world, lambda: Ours(world, run))
-    weights = ours.contender.trainer.gather_weights()
-    theirs = Meter(world, lambda: Transformers(world, run, weights))
+def time_in_turns(world, run, rounds):
+    ours = StepTimer(world, lambda: Ours(world, run))
+    weights = ours.runner.trainer.gather_weights()
+    theirs = StepTimer(world, lambda: Transformers(world, run, weights))
     for number in range(WARM_UP_STEPS + rounds):
         for meter in (ours, theirs)[:: -1 if number % 2 else 1]:  # Neither always goes first.
             meter.step()
@@ -205,7 +205,7 @@ def profiled_step_ms(plan, seconds):
     return simulate(replace(plan, setup=setup, bound=None)).timeline.step_ms
 
 
-def show_race(found, setup):
+def show_comparison(found, setup):
     """Return whether the targets are met."""
     tokens = setup.global_batch_size * setup.seq_len
     print(
@@ -219,7 +219,7 @@ def show_race(found, setup):
     ours, theirs = found[Ours.name], found[Transformers.name]
     speed = median(b / a for a, b in zip(ours["step_ms"], theirs["step_ms"]))
     apart = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"]))
-    # A race counts only if both did the same work.
+    # The times compare only if both did the same work.
     alike = apart <= MOST_LOSS_DIFFERENCE
     return all(
         [
@@ -273,7 +273,7 @@ def main():
     run = resolve_run(plan_for_this_machine(scenario), RunOptions(lr=LR))
     setup, predicted = run.plan.setup, simulate(run.plan).timeline
     found = launch(
-        race,
+        time_in_turns,
         (run, options.rounds),
         mesh=setup.mesh,
         timeout_s=COMPILE_TIMEOUT_S,
@@ -286,7 +286,7 @@ def main():
         if options.json:
             options.json.write_text(json.dumps(found, indent=1))
 
-    met = [show_race(found, setup)]
+    met = [show_comparison(found, setup)]
     peak_gib = max(predicted.peak_memory_gib)
     print(f"Our predicted peak memory: {peak_gib:.2f} GiB")
     met.append(show_prediction(f"the {setup.device_name} preset", predicted.step_ms, found))

@@ -26,20 +26,20 @@ WORDS = "The old lighthouse keeper climbed the stairs every night and lit the la
 PROMPTS = [" ".join(WORDS.split()[index // 4 : 5 + index * 3 // 4]) for index in range(16)]
 
 
-def timed(contenders, options):
-    """Return each contender's median tokens per second, and its tokens."""
-    seconds, tokens = {name: [] for name in contenders}, {}
-    for generate in contenders.values():
+def timed(runners, options):
+    """Return each runner's median tokens per second, and its tokens."""
+    seconds, tokens = {name: [] for name in runners}, {}
+    for generate in runners.values():
         generate(2)  # A warm-up.
     for _ in range(options.rounds):
-        for name, generate in contenders.items():
+        for name, generate in runners.items():
             if dist.is_initialized():
                 dist.barrier()
             start = perf_counter()
             tokens[name] = generate(options.new_tokens)
             seconds[name].append(perf_counter() - start)
     count = len(PROMPTS) * options.new_tokens
-    return {name: (count / median(seconds[name]), tokens[name]) for name in contenders}
+    return {name: (count / median(seconds[name]), tokens[name]) for name in runners}
 
 
 def in_turns(generate, size):
@@ -68,11 +68,11 @@ def time_pipeloom(world, options):
     def generate(prompts, new_tokens):
         return pipeline.generate(prompts, new_tokens, end_tokens=()).token_ids
 
-    contenders = {
+    runners = {
         f"Pipeloom, micro-batches of {size}, pipelined": in_turns(generate, len(PROMPTS)),
         f"Pipeloom, micro-batches of {size}, one at a time": in_turns(generate, size),
     }
-    return timed(contenders, options)
+    return timed(runners, options)
 
 
 def time_transformers(options):
@@ -92,8 +92,8 @@ def time_transformers(options):
         return tokens[:, batch.input_ids.size(1) :].tolist()
 
     sizes = dict.fromkeys((options.micro_batch_size, len(PROMPTS)))
-    contenders = {f"transformers, batches of {size}": in_turns(generate, size) for size in sizes}
-    return timed(contenders, options)
+    runners = {f"transformers, batches of {size}": in_turns(generate, size) for size in sizes}
+    return timed(runners, options)
 
 
 def main() -> int:

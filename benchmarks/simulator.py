@@ -53,22 +53,22 @@ def peak_bytes(work: Callable[[], object]) -> int:
 def main() -> None:
     plan, large = plan_with(MICRO_BATCHES), plan_with(10 * MICRO_BATCHES)
     command = [sys.executable, "-m", "pipeloom.cli", "simulate", "--model", "gpt2", "--pp", "4"]
-    contenders: dict[str, Callable[[], object]] = {
+    runners: dict[str, Callable[[], object]] = {
         "torch": torch_simulation(plan),
         "score": partial(score, draft_of(plan)),
         "timeline": partial(simulate, plan),
         "large": partial(simulate, large),
         "process": partial(subprocess.run, command, check=True, capture_output=True),
     }
-    rounds = [{name: seconds(work) for name, work in contenders.items()} for _ in range(ROUNDS)]
-    took = {name: median(each[name] for each in rounds) for name in contenders}
+    rounds = [{name: seconds(work) for name, work in runners.items()} for _ in range(ROUNDS)]
+    took = {name: median(each[name] for each in rounds) for name in runners}
     jobs = sum(map(len, plan.jobs))
     print(f"pp {PP} × {MICRO_BATCHES} micro-batches, {jobs:,} jobs; medians of {ROUNDS} rounds")
     print(f"torch's _simulate_comms_compute  {jobs / took['torch']:>11,.0f} jobs/s")
     for name, label, target in (("score", "Scoring", 5), ("timeline", "The SimPy timeline", 1)):
         ratio = took["torch"] / took[name]
         print(f"{label:32} {jobs / took[name]:>11,.0f} jobs/s  {ratio:.1f} × (target ≥ {target})")
-    memory = peak_bytes(contenders["large"]) / peak_bytes(contenders["timeline"])
+    memory = peak_bytes(runners["large"]) / peak_bytes(runners["timeline"])
     growth = took["large"] / took["timeline"]
     print(f"Ten times the jobs: {growth:.1f} × the time, {memory:.1f} × the memory (target ≤ 13)")
     print(f"`pipeloom simulate`, whole process: {took['process']:.2f} s (target ≤ 1)")

@@ -129,7 +129,7 @@ def _plan_command(source: ScenarioInput, setup: Setup) -> str:
         if getattr(setup, key) != getattr(given, key)
     }
     if setup.virtual_stages == 1 and setup.schedule != AUTO:
-        keys.pop("virtual_stages", None)  # It goes without saying.
+        keys.pop("virtual_stages", None)  # It is the default.
     if setup.costs is not None:
         keys["costs"] = setup.costs.model_dump(mode="json", exclude_none=True)
     elif not given.model_fields_set & {"global_batch_size", "micro_batches"}:

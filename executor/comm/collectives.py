@@ -41,7 +41,7 @@ def in_plain_memory(tensor: Tensor) -> Tensor:
 
 
 def broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup | None = None) -> None:
-    """Overwrite a tensor of any type and strides with that of `source`, a rank of the world."""
+    """Overwrite a tensor of any type and strides with that of `source`, a global rank."""
     plain = in_plain_memory(tensor)
     dist.broadcast(as_sendable(plain), source, group)
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():

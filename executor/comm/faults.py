@@ -10,14 +10,14 @@ from torch.distributed import DistError
 from pipeloom.simulator.base.errors import RunError
 
 _BACKEND_ERROR = re.compile(r"gloo/transport|NCCL error|NCCL communicator was aborted")
-# These two say nothing more than our sentences for them do.
+# For these two, the backend's text adds nothing to our message.
 _GLOO_TIMEOUT = re.compile(r"gloo/transport.*(Timed out waiting \d+ms|timeout caused pair closure)")
 _GLOO_HANG_UP = re.compile(r"gloo/transport.*(Connection (closed|reset) by peer|Broken pipe)")
 
 
 class Activity(NamedTuple):
     description: str  # Completes "rank 1 is ...".
-    peers: tuple[int, ...] = ()  # The ranks of the world that it waits for.
+    peers: tuple[int, ...] = ()  # The global ranks that it waits for.
 
 
 def peer_error(peer: int, cause: Exception) -> RunError:

@@ -1,4 +1,4 @@
-"""A few booleans from one host to another, so that neither has to read a device to know them."""
+"""Sends a few booleans between ranks on the CPU, so that neither has to sync with its GPU."""
 
 from collections.abc import Sequence
 

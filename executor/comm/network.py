@@ -1,6 +1,6 @@
 """Finds the network interface on which the other ranks can reach this one.
 
-Left alone, gloo listens on the address of the host's own name, which is often loopback.
+By default, gloo listens on the address of the host's own name, which is often loopback.
 """
 
 import os

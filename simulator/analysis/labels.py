@@ -1,4 +1,4 @@
-"""Finds the jobs in one rank's torch.profiler trace, without the waits that their labels hold."""
+"""Finds the jobs in one rank's torch.profiler trace, without the waits inside their labels."""
 
 import re
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""Simulates a measured step again from its job times and dependencies, never from its clock."""
+"""Simulates a measured step again from its job durations and dependencies, not its timestamps."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from pipeloom.simulator.spec.scenario import Scenario
 Worker = tuple[int, int]  # Data-parallel rank, pipeline rank.
 JobTime = Callable[[JobSpan], float]
 
-# Workers whose keys are equal take a closing collective together. Other work is each one's own.
+# Workers whose keys are equal run an end-of-step collective together. Other work is local.
 _GROUP_KEYS: dict[str, Callable[[Worker], object]] = {
     "gradients": lambda worker: worker[1],
     "parameters": lambda worker: worker[1],
@@ -72,7 +72,7 @@ class Replay:
 def _draft(replica: Replica, job_ms: JobTime) -> Draft:
     timeline = replica.timeline
     jobs = tuple(map(tuple, replica.jobs))
-    draft = _unpriced(jobs, replica.placement, timeline.blocking_sends)
+    draft = _draft_without_costs(jobs, replica.placement, timeline.blocking_sends)
     measured_ms = {
         span.job: job_ms(span) + replica.overhead_ms.get(rank, 0.0)
         for rank, spans in enumerate(timeline.jobs)
@@ -87,11 +87,11 @@ def _draft(replica: Replica, job_ms: JobTime) -> Draft:
 
 
 @lru_cache(maxsize=4)
-def _unpriced(
+def _draft_without_costs(
     jobs: tuple[tuple[Job, ...], ...], placement: tuple[int, ...], blocking: bool
 ) -> Draft:
     scenario = Scenario(
-        schedule=AUTO,  # It stands for any order.
+        schedule=AUTO,  # A placeholder: the jobs are given.
         pp=len(jobs),
         virtual_stages=len(placement) // len(jobs),
         micro_batches=1 + max(job.micro_batch for job in jobs[0]),

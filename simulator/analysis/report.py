@@ -1,4 +1,4 @@
-"""What measured steps say: the real bubble, who is slow, and what balance would gain."""
+"""`Analysis`: the measured bubble, the slowest rank and link, and the gain from balancing."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,11 +39,11 @@ class Analysis:
     def __init__(self, steps: Sequence[TracedStep]) -> None:
         self._steps = steps
         self._replays = [Replay(step) for step in steps]
-        self._typical = sorted(range(len(steps)), key=lambda i: steps[i].measured_ms)[
+        self._median_index = sorted(range(len(steps)), key=lambda i: steps[i].measured_ms)[
             len(steps) // 2
         ]
-        self._dp_rank = self._replays[self._typical].last_replica
-        self._replica = steps[self._typical].replicas[self._dp_rank]
+        self._dp_rank = self._replays[self._median_index].last_replica
+        self._replica = steps[self._median_index].replicas[self._dp_rank]
         self.measured_step_ms = median(step.measured_ms for step in steps)
         self.replayed_step_ms = median(replay.step_ms for replay in self._replays)
 
@@ -53,7 +53,7 @@ class Analysis:
 
     @cached_property
     def replayed(self) -> Timeline:
-        return self._replays[self._typical].timeline(self._dp_rank)
+        return self._replays[self._median_index].timeline(self._dp_rank)
 
     @cached_property
     def bubble(self) -> float:
@@ -94,7 +94,7 @@ class Analysis:
     @cached_property
     def balanced_step_ms(self) -> float:
         """The replay with the same work spread evenly over stages, replicas and micro-batches."""
-        return median(_balanced(step).step_ms for step in self._steps)
+        return median(_balanced_replay(step).step_ms for step in self._steps)
 
     @property
     def imbalance_gain(self) -> float:
@@ -115,7 +115,7 @@ class Analysis:
         return Scenario(
             **shape._asdict(),
             dp=len(self._steps[0].replicas),
-            schedule=_schedule_of(replica, shape),
+            schedule=_closest_schedule(replica, shape),
             p2p_overlap=not replica.timeline.blocking_sends,
             costs={key: _rounded(value) for key, value in costs.items()},
         )
@@ -129,7 +129,7 @@ class Analysis:
             f"The {which} takes {duration(self.measured_step_ms)}, with "
             f"a bubble of {percent(self.bubble)}. Replayed from its job times it takes "
             f"{duration(self.replayed_step_ms)} ({error:+.1%}).",
-            self._on_ranks(),
+            self._slowest_rank_sentence(),
         ]
         others = sorted(link.transfer_ms for link in self._links)[:-1]
         link = self.slowest_link
@@ -162,7 +162,7 @@ class Analysis:
             "summary": self.summary,
         }
 
-    def _on_ranks(self) -> str:
+    def _slowest_rank_sentence(self) -> str:
         *others, longest = sorted(self._compute_ms.values())
         if not others or longest <= _NOTABLY_SLOWER * median(others):
             return "No rank computes notably longer than the others."
@@ -197,7 +197,7 @@ class Analysis:
     def _links(self) -> list[Link]:
         return [
             Link(replica.placement[boundary], dp_rank, ms)
-            for dp_rank, replica in self._steps[self._typical].replicas.items()
+            for dp_rank, replica in self._steps[self._median_index].replicas.items()
             for boundary, ms in replica.transfer_ms.items()
         ]
 
@@ -221,7 +221,7 @@ def _rounded(ms: float | list[float]) -> float | list[float]:
     return [round(each, 4) for each in ms] if isinstance(ms, list) else round(ms, 4)
 
 
-def _balanced(step: TracedStep) -> Replay:
+def _balanced_replay(step: TracedStep) -> Replay:
     times: defaultdict[Kind, list[float]] = defaultdict(list)
     for replica in step.replicas.values():
         for spans in replica.timeline.jobs:
@@ -231,7 +231,7 @@ def _balanced(step: TracedStep) -> Replay:
     return Replay(step, lambda span: mean_ms[span.job.kind])
 
 
-def _schedule_of(replica: Replica, shape: Shape) -> str:
+def _closest_schedule(replica: Replica, shape: Shape) -> str:
     """Return the named schedule that agrees with the most of the measured order."""
     measured = replica.jobs
     agreement = {

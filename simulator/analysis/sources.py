@@ -1,4 +1,4 @@
-"""Tells run folders and the kinds of trace apart."""
+"""`analyze`: detects whether the input is a run folder or a trace, and of which format."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike

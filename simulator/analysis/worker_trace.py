@@ -42,10 +42,10 @@ def is_worker_trace(trace: Trace) -> bool:
 
 
 def read_worker_traces(traces: Sequence[Trace]) -> list[TracedStep]:
-    """Return the steps that are whole. A recording may start or stop in the middle of one."""
+    """Return the complete steps. A recording may start or stop in the middle of one."""
     steps: defaultdict[int, dict[int, Workers]] = defaultdict(dict)
     for trace in traces:
-        for number, dp_rank, pp_rank, event in _located(trace):
+        for number, dp_rank, pp_rank, event in _events_by_rank(trace):
             steps[number].setdefault(dp_rank, {}).setdefault(pp_rank, []).append(event)
     pp = 1 + max(rank for step in steps.values() for workers in step.values() for rank in workers)
     if pp > MAX_RANKS:
@@ -70,7 +70,7 @@ def read_worker_traces(traces: Sequence[Trace]) -> list[TracedStep]:
     return whole
 
 
-def _located(trace: Trace) -> Iterable[tuple[int, int, int, Event]]:
+def _events_by_rank(trace: Trace) -> Iterable[tuple[int, int, int, Event]]:
     places: dict[tuple[str, str], tuple[int, int]] = {}
     for thread, name in trace.thread_names.items():
         process = trace.process_names.get(thread[0], thread[0])
@@ -82,7 +82,7 @@ def _located(trace: Trace) -> Iterable[tuple[int, int, int, Event]]:
             yield step, *places[event.thread], event
         elif event.name in _KINDS:
             raise InputError(
-                f"{trace.source}: a {event.name} event needs a whole 'step' in its args, and a "
+                f"{trace.source}: a {event.name} event needs an integer 'step' in its args, and a "
                 "thread named like 'PP rank 0' in a process named like 'DP rank 0'."
             )
 
@@ -92,9 +92,11 @@ def _replica(workers: Workers, pp: int, link_ms: dict[int, float]) -> Replica:
     jobs = [_job_spans(own, rank, pp) for rank, own in enumerate(events)]
     placement = placement_of(jobs)
     others = [_of_one_peer(_other_work(own)) for own in events]
-    closing = [_in_turn(own, after_ms=spans[-1].end_ms) for own, spans in zip(others, jobs)]
+    closing = [_exposed_spans(own, after_ms=spans[-1].end_ms) for own, spans in zip(others, jobs)]
     first_ms = jobs[0][0].start_ms
-    opening = _in_turn([event for event in others[0] if event.end_ms <= first_ms], -float("inf"))
+    opening = _exposed_spans(
+        [event for event in others[0] if event.end_ms <= first_ms], -float("inf")
+    )
     transfer_ms = {stage: link_ms.get(rank, 0.0) for stage, rank in enumerate(placement[:-1])}
     timeline = traced_timeline(jobs, closing, transfer_ms, _sends_block(events, jobs))
     opening_ms = sum(span.end_ms - span.start_ms for span in opening)
@@ -102,14 +104,14 @@ def _replica(workers: Workers, pp: int, link_ms: dict[int, float]) -> Replica:
 
 
 def _job_spans(events: list[Event], rank: int, pp: int) -> list[JobSpan]:
-    """Tensor-parallel peers run the same job in step, so the longest of them stands for all."""
+    """Tensor-parallel peers run a job in lockstep, so the longest span represents them all."""
     longest: dict[Job, Event] = {}
     for event in events:
         if event.name not in _KINDS:
             continue
         chunk, micro_batch = event.args.get("model_chunk") or 0, event.args.get("mb_id")
         if type(chunk) is not int or type(micro_batch) is not int or micro_batch < 0:
-            raise InputError(f"a {event.name} event needs a whole 'mb_id' and 'model_chunk'.")
+            raise InputError(f"a {event.name} event needs an integer 'mb_id' and 'model_chunk'.")
         job = Job(max(chunk, 0) * pp + rank, _KINDS[event.name], micro_batch)
         if job not in longest or _ms(event) > _ms(longest[job]):
             longest[job] = event
@@ -129,7 +131,7 @@ def _of_one_peer(events: list[Event]) -> list[Event]:
     return [e for e in events if first_threads.setdefault(e.name, e.thread) == e.thread]
 
 
-def _in_turn(events: list[Event], after_ms: float) -> list[ClosingSpan]:
+def _exposed_spans(events: list[Event], after_ms: float) -> list[ClosingSpan]:
     """Return what the events add after a moment, leaving out what ran under earlier work."""
     spans = []
     for event in events:

@@ -1,1 +1,1 @@
-"""Errors, limits and wording, and the one place through which files are read and written."""
+"""Errors, input limits, number formatting, and all reading and writing of files."""

@@ -1,4 +1,4 @@
-"""YAML, JSON and TOML, read into plain dicts and lists with duplicates and excess refused."""
+"""YAML, JSON and TOML as plain dicts and lists. Duplicate keys and oversized input are refused."""
 
 import io
 import json
@@ -18,7 +18,7 @@ from pipeloom.simulator.base.limits import (
     MAX_SETTINGS_BYTES,
     JsonLimit,
 )
-from pipeloom.simulator.base.sizes import (
+from pipeloom.simulator.base.parser_limits import (
     check_digits,
     check_json_size,
     check_toml_keys,
@@ -37,7 +37,7 @@ def read_document(path: StrPath, limit: JsonLimit = MAX_JSON) -> Any:
 
 
 def read_settings(path: StrPath) -> Any:
-    """Like `read_document`, for a file that has no reason to be large."""
+    """Like `read_document`, with the smaller size limit of a settings file."""
     text = read_document_text(path)
     check_size(len(text), MAX_SETTINGS_BYTES, str(path))
     return parse_document(text, str(path))
@@ -85,7 +85,7 @@ def parse_json(
     except RecursionError:
         raise too_deep(source) from None
     except json.JSONDecodeError as error:
-        problem = f"not valid JSON: {error.msg}{_near(text, error.pos)}"
+        problem = f"not valid JSON: {error.msg}{_excerpt(text, error.pos)}"
         raise InputError(f"{source}, line {error.lineno}: {problem}.") from None
     except InputError:
         raise
@@ -123,7 +123,7 @@ def parse_yaml(text: str, source: str) -> Any:
     except MarkedYAMLError as error:
         problem = str(error.problem).split(" with value")[0]
         mark = error.problem_mark
-        hint = ". Keep one" if "duplicate key" in problem else _near(text, mark.index)
+        hint = ". Keep one" if "duplicate key" in problem else _excerpt(text, mark.index)
         problem = f"not valid YAML: {problem}{hint}"
         raise InputError(f"{source}, line {mark.line + 1}: {problem}.") from None
     except RecursionError:
@@ -146,7 +146,7 @@ def format_yaml(document: object) -> str:
     return text.getvalue()
 
 
-def _near(text: str, index: int) -> str:
+def _excerpt(text: str, index: int) -> str:
     """Quote the place, with escapes, since a tab or a no-break space looks like a space."""
     return f", near {text[max(0, index - 24) : index + 12]!a}"
 

@@ -5,9 +5,9 @@ from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """The input is at fault, and the message says how. Commands exit with status 2.
+    """Invalid input, with the cause in its message. Commands exit with status 2.
 
-    `key` is the dotted scenario key to blame, when there is one.
+    `key` is the dotted scenario key that caused it, when there is one.
     """
 
     def __init__(self, message: str, key: str | None = None) -> None:

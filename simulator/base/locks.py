@@ -1,7 +1,7 @@
-"""Keeps a second run out of a folder. The system frees the lock however its holders end.
+"""Locks a run's folder against other runs. The OS frees the lock however its holders end.
 
-The process that starts a run takes the lock alone, and then shares it with its ranks. So the folder
-stays locked until the last process that could write to it is gone.
+The process that starts a run takes the lock exclusively, then shares it with its ranks. So the
+folder stays locked until the last process that could write to it is gone.
 """
 
 import errno
@@ -39,7 +39,7 @@ def lock_folder(folder: Path, key: str) -> Iterator[bool]:
                         f"run to end, or give another --{key}.",
                         key,
                     ) from None
-            if not _is_at(stream, file):  # The run before removed it just as this one opened it.
+            if not _is_still_at(stream, file):  # The previous run removed it meanwhile.
                 continue
             stack.callback(_remove, stream, file, made)
             yield locked
@@ -73,7 +73,7 @@ def _lock(stream: BinaryIO, *, shared: bool) -> bool:
     return True
 
 
-def _is_at(stream: BinaryIO, file: Path) -> bool:
+def _is_still_at(stream: BinaryIO, file: Path) -> bool:
     with suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(stream.fileno()), file.stat())
     return False
@@ -82,7 +82,7 @@ def _is_at(stream: BinaryIO, file: Path) -> bool:
 def _remove(stream: BinaryIO, file: Path, made: list[Path]) -> None:
     with suppress(OSError):
         _lock(stream, shared=False)  # Raises while a rank is left, whose lock must stay in place.
-        if _is_at(stream, file):
+        if _is_still_at(stream, file):
             file.unlink()
         for folder in made:
             folder.rmdir()

@@ -1,4 +1,4 @@
-"""The base of every schema that people type: forgiving of spelling, strict about meaning."""
+"""The base of all input schemas: keys take any case and separator, and unknown ones fail."""
 
 import reprlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Files that Pipeloom writes: replaced whole or not at all, and versioned if they are read back."""
+"""Atomic writes, and the format version of files that are read back."""
 
 import errno
 import json
@@ -49,7 +49,7 @@ def write_atomically(path: StrPath, content: str | bytes) -> None:
 def replacing(contents: Mapping[StrPath, str | bytes]) -> Iterator[None]:
     """Write files under hidden names, run the block, and only then rename them into place."""
     with ExitStack() as stack:
-        drafts = []
+        temporaries = []
         for path, content in contents.items():
             data = content.encode() if isinstance(content, str) else content
             with writing(path):
@@ -58,33 +58,33 @@ def replacing(contents: Mapping[StrPath, str | bytes]) -> Iterator[None]:
                     target.write_bytes(data)
                     continue
                 target = target.resolve()
-                draft = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}"
-                stack.callback(_remove, draft)
-                _write_draft(draft, target, data)
-            drafts.append((path, draft, target))
+                temporary = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}"
+                stack.callback(_remove, temporary)
+                _write_temporary(temporary, target, data)
+            temporaries.append((path, temporary, target))
         yield
-        for path, draft, target in drafts:
+        for path, temporary, target in temporaries:
             with writing(path):
-                draft.replace(target)
+                temporary.replace(target)
 
 
-def _write_draft(draft: Path, target: Path, data: bytes) -> None:
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    with draft.open("xb") as stream:
+def _write_temporary(temporary: Path, target: Path, data: bytes) -> None:
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    with temporary.open("xb") as stream:
         with suppress(OSError):  # A private file stays private.
-            shutil.copymode(target, draft)
+            shutil.copymode(target, temporary)
         stream.write(data)
         stream.flush()
         os.fsync(stream.fileno())
 
 
-def _remove(draft: Path) -> None:
+def _remove(temporary: Path) -> None:
     with suppress(OSError):
-        draft.unlink()
+        temporary.unlink()
 
 
 def sync(path: Path) -> None:
-    """Put a file's content, or a folder's list of names, on the disk."""
+    """Flush a file's content, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats times, sizes, percentages and settings for messages and tables."""
 
 
 def duration(ms: float) -> str:

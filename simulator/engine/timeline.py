@@ -1,4 +1,4 @@
-"""A timeline is what happened when, in one step. Simulations and real runs both give one."""
+"""The start and end of every action of one step, simulated or measured."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class TransferSpan(NamedTuple):
 
 
 class ClosingSpan(NamedTuple):
-    """The optimizer, or a once-a-step collective under the name of its purpose."""
+    """End-of-step work: the optimizer, or a collective named for its purpose ("gradients")."""
 
     name: str
     start_ms: float
@@ -57,7 +57,7 @@ class Timeline:
     transfers: Sequence[TransferSpan]
     closing: Sequence[Sequence[ClosingSpan]]
     memory: Sequence[Sequence[MemorySample]]
-    blocking_sends: bool = False  # Whether a sender is held until its message arrives.
+    blocking_sends: bool = False  # Whether a sender blocks until its message arrives.
     measured: bool = False
 
     @cached_property
@@ -73,7 +73,7 @@ class Timeline:
 
     @cached_property
     def busy_ms(self) -> tuple[float, ...]:
-        """Each rank's time in jobs, closing collectives and the optimizer."""
+        """Each rank's time in jobs, end-of-step collectives and the optimizer."""
         return tuple(
             sum(map(work_ms, jobs)) + sum(span.end_ms - span.start_ms for span in closing)
             for jobs, closing in zip(self.jobs, self.closing)

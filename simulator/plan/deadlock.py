@@ -1,4 +1,4 @@
-"""Words for ranks that wait for each other."""
+"""The error message for a deadlock."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

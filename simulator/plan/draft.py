@@ -1,4 +1,4 @@
-"""A draft is a priced job order: a plan before its transfers are placed.
+"""A draft is a job order with its costs: a plan before its transfers are placed.
 
 Search, Auto and the overlap planner score many drafts and lower only the one that wins.
 """

@@ -1,1 +1,1 @@
-"""What a plan's timeline means: results, comparisons, advice and run folders."""
+"""Results made from a timeline: figures, comparisons, remedies and run folders."""

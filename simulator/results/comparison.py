@@ -51,7 +51,7 @@ def compare(
 ) -> Comparison:
     """Rank `schedules`: by default every named one, and the scenario's own.
 
-    `progress` hears how many of them are done, and of how many.
+    `progress(done, total)` is called as they are simulated.
     """
     base = resolve(scenario)
     if schedules is None:
@@ -65,7 +65,7 @@ def compare(
     for done, name in enumerate(names):
         report(done, len(names))
         try:
-            results.append(scored(make_draft(_under(name, base, scenario))))
+            results.append(scored(make_draft(_setup_for(name, base, scenario))))
         except InputError as error:
             if is_csv_name(name):
                 raise
@@ -82,7 +82,7 @@ def preference(result: Result) -> tuple[bool, float, float, float]:
     return not result.fits, float(f"{result.step_ms:.10g}"), max(peaks), round(sum(peaks), 6)
 
 
-def _under(schedule: str, base: Setup, scenario: Scenario) -> Setup:
+def _setup_for(schedule: str, base: Setup, scenario: Scenario) -> Setup:
     if schedule == base.schedule:
         return base
     if is_csv_name(schedule):

@@ -1,4 +1,4 @@
-"""The answer to "what will this plan do?"."""
+"""`Result` and `simulate`: a plan's predicted step time, memory and throughput."""
 
 from copy import copy
 from dataclasses import dataclass, field
@@ -14,8 +14,9 @@ from pipeloom.simulator.plan.packed_draft import PackedDraft, is_large
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.lowering import lower
 from pipeloom.simulator.planning.planner import draft_of, make_draft
-from pipeloom.simulator.results.advice import Remedy, find_remedy, notes_on
 from pipeloom.simulator.results.breakdown import breakdown_ms
+from pipeloom.simulator.results.notes import notes_on
+from pipeloom.simulator.results.remedy import Remedy, find_remedy
 from pipeloom.simulator.results.step_figures import StepFigures, job_timeline, step_figures
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
@@ -146,7 +147,7 @@ class Result:
 
     @cached_property
     def notes(self) -> list[str]:
-        """What a reader of the figures should also know."""
+        """Warnings about the figures, such as settings that had no effect."""
         needs_jobs = self._packed and self._packed.has_pairs
         return notes_on(copy(self).draft if needs_jobs else self.outline)
 

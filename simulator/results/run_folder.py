@@ -4,7 +4,7 @@ run.json        the format version, the kind of run and its settings
 plan.json       the plan that ran
 metrics.jsonl   one line a step, appended as the steps end
 timelines/      step-000004-dp0.json: one measured step of one data-parallel replica
-checkpoints/    step-000006/: renamed into place once whole
+checkpoints/    step-000006/: renamed into place once complete
 result.json     what `--json` prints; there once the run has ended
 """
 
@@ -79,7 +79,7 @@ class RunFolder:
         return load_plan(self.path / _PLAN)
 
     def metrics(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-        """Return the whole lines from byte `offset` on, and the offset to ask for next."""
+        """Return the complete lines from byte `offset` on, and the offset to ask for next."""
         file = self.path / _METRICS
         try:
             with file.open("rb") as stream:
@@ -110,7 +110,7 @@ class RunFolder:
         return median_timeline(self.timelines())
 
     def checkpoints(self) -> list[Path]:
-        """Return the whole checkpoints, oldest first."""
+        """Return the complete checkpoints, oldest first."""
         return [folder for _, folder in self._numbered(_CHECKPOINTS, _CHECKPOINT_NAME)]
 
     def latest_checkpoint(self) -> Path | None:
@@ -124,7 +124,7 @@ class RunFolder:
         return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
 
     def begin(self, record: RunRecord, plan: Plan, continue_after: int | None = None) -> None:
-        """Clear an earlier run away, or keep its checkpoints and metrics up to a step."""
+        """Remove an earlier run, or keep its checkpoints and metrics up to a step."""
         kept = []
         if continue_after is not None:
             kept = [row for row in self.metrics()[0] if row["step"] <= continue_after]
@@ -133,7 +133,7 @@ class RunFolder:
             self.path / _METRICS: "".join(map(_line, kept)),
             self.path / _RECORD: format_json(record.model_dump(mode="json")),
         }
-        # Nothing is removed until the disk has taken the new files.
+        # Nothing is removed until the new files are written.
         with replacing(files), writing(self.path):
             for checkpoint in self.checkpoints() if continue_after is None else ():
                 self.discard(checkpoint)
@@ -142,7 +142,7 @@ class RunFolder:
             (self.path / _RESULT).unlink(missing_ok=True)
 
     def commit_checkpoint(self, draft: Path, path: Path, keep: int) -> None:
-        """Give a whole checkpoint its name, then remove all but the latest `keep`."""
+        """Rename a complete checkpoint into place, then remove all but the latest `keep`."""
         sync(self.path / _METRICS)  # So that a power cut keeps the metrics of its steps too.
         sync(draft)
         draft.rename(path)
@@ -151,7 +151,7 @@ class RunFolder:
             self.discard(old)
 
     def discard(self, checkpoint: Path) -> None:
-        """Hide it first, so that a kill cannot leave half a checkpoint under its name."""
+        """Rename it first, so that a kill cannot leave half a checkpoint under its name."""
         hidden = checkpoint.with_name(".discarded")
         shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(checkpoint.rename(hidden))

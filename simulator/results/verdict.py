@@ -12,13 +12,13 @@ from pipeloom.simulator.planning.drafts import draft_schedule, with_schedule
 from pipeloom.simulator.results.result import Result
 from pipeloom.simulator.schedules import SCHEDULES
 
-_BASELINE = "1F1B"  # What people run when they have not compared.
+_BASELINE = "1F1B"  # The baseline: what most frameworks run by default.
 _MOST_PASSES_TO_COMPARE = 2048
 _TIE = 1e-9
 
 
 def verdict_among(results: Sequence[Result]) -> str:
-    """Speak of the first of `results`, which are in order of preference."""
+    """Recommend the first of `results`, which are in order of preference."""
     best, *others = results
     if not best.fits:
         return f"No schedule fits: {shortfall(best)}"
@@ -42,7 +42,7 @@ def verdict_among(results: Sequence[Result]) -> str:
 
 
 def verdict_on(result: Result) -> str:
-    """Speak of one plan, against the named schedules if it is small enough to try them at once."""
+    """Judge one plan, against the named schedules if it is small enough to try them quickly."""
     if not result.fits:
         return f"It does not fit: {shortfall(result)}"
     setup = result.setup

@@ -1,4 +1,4 @@
-"""What other training frameworks can run. Both the exports and `search --for` go by this.
+"""What other training frameworks can run. The exports and `search --for` use this.
 
 A framework either cannot run a setup at all, or runs the same jobs in the same order but sets a
 switch its own way. The first is refused. The second is exported with a note, and search prices it

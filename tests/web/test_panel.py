@@ -11,7 +11,7 @@ from tests.web.browsing import Dashboard
 
 pytestmark = pytest.mark.browser
 
-P7 = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5}}
+WITH_TRANSFERS = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5}}
 
 
 def verdict_of(**keys):
@@ -38,7 +38,7 @@ def test_it_asks_for_the_token_and_opens_on_the_example(page, server, token):
 
 
 def test_edits_update_the_view_and_the_url_holds_them(dashboard, page):
-    dashboard.open(**P7)
+    dashboard.open(**WITH_TRANSFERS)
     expect(dashboard.row("1F1B")).to_contain_text("41 ms")
     dashboard.field("p2p_overlap").uncheck()
     expect(dashboard.row("1F1B")).to_contain_text("42.5 ms")
@@ -83,7 +83,7 @@ def test_a_misspelt_key_in_a_link_is_named_and_can_be_removed(dashboard, page):
 
 
 def test_a_late_reply_never_replaces_a_newer_one(dashboard, page):
-    dashboard.open(**P7)
+    dashboard.open(**WITH_TRANSFERS)
     # The next reply is read whole and held back, so that aborting its request cannot stop it.
     page.evaluate("""() => {
       const fetch = window.fetch;
@@ -101,7 +101,7 @@ def test_a_late_reply_never_replaces_a_newer_one(dashboard, page):
     page.evaluate("release()")
     dashboard.row("ZBH1").get_by_role("checkbox").click()
     dashboard.settle()
-    assert dashboard.verdict() == verdict_of(**P7 | {"micro_batches": 6})
+    assert dashboard.verdict() == verdict_of(**WITH_TRANSFERS | {"micro_batches": 6})
 
 
 def test_a_dropped_config_becomes_the_model_and_survives_a_turn_with_direct_costs(dashboard, page):

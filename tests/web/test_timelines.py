@@ -7,12 +7,12 @@ from pytest import approx
 pytestmark = pytest.mark.browser
 
 # Under 1F1B the step takes 41 ms. Rank 0 runs 0F0 to 0F3 in the first 4 ms, and 0B0 from 13 to 15.
-P7 = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5, "activation_gib": 1}}
+WITH_TRANSFERS = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5, "activation_gib": 1}}
 RANK_0, SENDS_OF_RANK_0 = 8, 20  # Pixels below a chart's top.
 
 
 def test_hovering_anywhere_on_a_bar_explains_it(dashboard, page):
-    dashboard.open(**P7, show="1F1B")
+    dashboard.open(**WITH_TRANSFERS, show="1F1B")
     tooltip = page.get_by_role("tooltip")
     for time_ms, y_px, words in [
         (13.1, 2, "0B0: stage 0, micro-batch 0"),
@@ -28,7 +28,7 @@ def test_hovering_anywhere_on_a_bar_explains_it(dashboard, page):
 
 
 def test_the_table_toggles_timelines_and_they_zoom_together(dashboard, page):
-    dashboard.open(**P7, show="1F1B,FThenB")
+    dashboard.open(**WITH_TRANSFERS, show="1F1B,FThenB")
     dashboard.row("ZBH1").get_by_role("checkbox").check()
     dashboard.settle()
     dashboard.row("FThenB").get_by_role("checkbox").uncheck()
@@ -48,7 +48,7 @@ def test_the_table_toggles_timelines_and_they_zoom_together(dashboard, page):
 
 
 def test_a_click_follows_one_micro_batch_in_every_timeline(dashboard, page):
-    dashboard.open(**P7, show="1F1B,ZBV")
+    dashboard.open(**WITH_TRANSFERS, show="1F1B,ZBV")
     page.mouse.click(*dashboard.point("1F1B", 2.5, RANK_0))
     # Four stages run F and B; eight run F, I and W.
     expect(dashboard.chart("1F1B").locator(".overlay text")).to_have_text(["2"] * 8)
@@ -83,7 +83,7 @@ def test_a_large_timeline_comes_by_window_and_numbers_appear_as_they_fit(dashboa
 
 
 def test_figures_follow_the_theme_and_the_critical_path_can_be_hidden(dashboard, page):
-    dashboard.open(**P7, show="1F1B")
+    dashboard.open(**WITH_TRANSFERS, show="1F1B")
     plot = dashboard.chart("1F1B").locator(".plot")
 
     def backgrounds(theme):

@@ -1,4 +1,4 @@
-"""Bars in lanes along a time axis: the form of every timeline, of jobs or of ops.
+"""A Gantt chart: bars in lanes along a time axis. Timelines of jobs and of ops both use it.
 
 All bars of one style are a single filled outline, so a figure has a dozen traces however many bars
 it shows. The page adds what depends on the zoom (labels, seams, hover) from the same lanes.

@@ -56,7 +56,7 @@ def add_memory(
 def _cut(
     curve: Sequence[MemorySample], start_ms: float, end_ms: float, narrowest_ms: float
 ) -> list[MemorySample]:
-    """Return the curve between two times, with only the peak of each narrowest stretch."""
+    """Return the curve between two times, downsampled to the peak of each interval."""
     inside = [sample for sample in curve if start_ms < sample.time_ms <= end_ms]
     last = inside[-1:]
     if narrowest_ms:

@@ -31,7 +31,7 @@ def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
 def _bar(op: Mapping[str, Any]) -> Bar:
     name, half = op["name"], op["half"]
     style, pale = "weight_grad" if name.endswith("_weight_grad") else half, False
-    label = name.removesuffix("_grad").removesuffix("_weight")  # The colour says the rest.
+    label = name.removesuffix("_grad").removesuffix("_weight")  # The colour shows the pass.
     if op["stream"] == "communication":
         style, pale = "tensor_parallel", half == "forward"
         label = "".join(word[0] for word in name.split("_")).upper()  # Collectives are narrow.

@@ -1,4 +1,4 @@
-"""What each kind of time is called and how it is painted, and what all figures have in common."""
+"""The label and colour of each kind of bar, and the layout that all figures share."""
 
 from html import escape
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Each schedule's gain over a baseline as one setting changes, with who wins where."""
+"""Each schedule's gain over a baseline as one setting changes, and the best one at each value."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby

@@ -151,7 +151,7 @@ def _critical_trace(jobs: Sequence[Sequence[JobSpan]], critical: set[Job], row: 
         else:
             x += start_ms, end_ms
             y += level_px, level_px
-    if len(x) > _MAX_CRITICAL_CORNERS:  # It would be a solid smear until the user zooms in.
+    if len(x) > _MAX_CRITICAL_CORNERS:  # It would be unreadable until the user zooms in.
         x, y = [], []
     line = {"color": colour("critical"), "width": 1.5}
     return {"name": "critical", "mode": "lines", "x": x, "y": y, "line": line, "hoverinfo": "skip"}

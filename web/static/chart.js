@@ -1,4 +1,4 @@
-// One figure of lanes in a stack. Plotly draws the bars and the axes; pointing at them is done here.
+// One figure of lanes in a stack. Plotly draws the bars and the axes; hover and clicks are handled here.
 
 import { el, fill, svg } from "./dom.js";
 import { duration } from "./format.js";

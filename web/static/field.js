@@ -1,4 +1,4 @@
-// One field of the side panel. Text that does not parse is sent as typed: the service words the error.
+// One field of the side panel. Text that does not parse is sent as typed: the service reports the error.
 
 import { el, fill, option, prose } from "./dom.js";
 

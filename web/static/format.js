@@ -1,4 +1,4 @@
-// Figures as people read them, for the few that the server does not word.
+// Formats the few numbers that the server does not.
 
 export function duration(ms, digits = 4) {
   const [value, unit] = ms >= 10_000 ? [ms / 1000, "s"] : ms && ms < 0.1 ? [ms * 1000, "µs"] : [ms, "ms"];

@@ -1,6 +1,6 @@
 // Keeps stale replies from overwriting newer ones.
 
-/** A line of work in which only the newest counts: starting again aborts the one before. */
+/** Requests of which only the newest counts: starting one aborts the one before. */
 export class Latest {
   #controller = new AbortController();
 

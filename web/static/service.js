@@ -2,7 +2,7 @@
 
 import { askForToken, storedToken } from "./token.js";
 
-/** A refusal by the service. `key` names the scenario key to blame, when there is one. */
+/** A refusal by the service. `key` names the scenario key at fault, when there is one. */
 export class Problem extends Error {
   constructor({ detail, key = null, commands = {} }) {
     super(detail);
@@ -42,7 +42,7 @@ export function requestView(name, scenario, options, signal, plan_id) {
   return requestJson(`v1/views/${name}`, { json: { scenario, options, plan_id }, signal });
 }
 
-/** Returns `requestView` for one view, which repeats its last reply while the question stays. */
+/** Returns `requestView` for one view, which repeats its last reply while the request is unchanged. */
 export function remembering(name) {
   let last = null;
   return async (scenario, options, signal) => {

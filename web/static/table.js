@@ -1,4 +1,4 @@
-// Tables of figures that the server has already worded.
+// Tables of figures that the server has already formatted.
 
 import { el } from "./dom.js";
 

@@ -1,4 +1,4 @@
-"""A view answers one of the page's questions with JSON that is ready to show.
+"""A view turns one of the page's requests into JSON that is ready to show.
 
 The service runs views in its workers. They are the dashboard's own, not part of the REST interface.
 """
@@ -24,7 +24,7 @@ VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
     "sweep": sweep_view,
 }
 
-# Those that can show a stored plan in place of making the scenario's anew.
+# Those that can show a stored plan in place of making one from the scenario.
 PLAN_VIEWS = {"compare": compare_view, "timeline": timeline_view}
 
 __all__ = ["PLAN_VIEWS", "VIEWS", "run_view", "trace_view"]

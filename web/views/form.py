@@ -40,7 +40,7 @@ class _Field(NamedTuple):
     key: str
     label: str
     kind: Literal["number", "list", "factors", "choice", "switch"] = "number"
-    columns: int = 3  # Of the panel's six.
+    columns: int = 3  # Of the panel's six columns.
     choices: tuple[str | int, ...] = ()
 
 
@@ -120,7 +120,7 @@ def _describe(field: _Field) -> Json:
     known = (GivenCosts if table else Scenario).model_fields[name]
     return field._asdict() | {
         "help": ": ".join(filter(None, [field.key, known.description])),
-        # Without a schedule of the user's own, the dashboard stands by the best.
+        # Without a schedule of the user's own, the dashboard shows the best.
         "default": None if known.default_factory or name == "schedule" else known.default,
         "only_with": table or ("model" if name in _MODEL_ONLY else None),
     }

@@ -16,8 +16,8 @@ from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import from_panel, to_panel
 from pipeloom.web.views.table import result_row
 
-# A search keeps every key that a scenario sets, and the side panel sets most. These are let go
-# unless the user keeps them.
+# A search keeps every key that a scenario sets, and the side panel sets most. These are unset
+# unless the user fixes them.
 _Choice = Literal["pp", "tp", "dp", "schedule", "micro_batch_size", "recompute", "switches"]
 _KEYS: dict[_Choice, tuple[str, ...]] = {
     "pp": ("pp",),

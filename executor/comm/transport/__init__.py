@@ -1,4 +1,4 @@
-"""Carries trees of tensors between the ranks of a pipeline. It knows nothing of plans or jobs."""
+"""Point-to-point transfers of pytrees between pipeline ranks. Independent of plans and jobs."""
 
 from pipeloom.executor.comm.transport.transfers import Incoming, Outgoing, Transfer, Transport
 from pipeloom.executor.comm.transport.wire import Wire

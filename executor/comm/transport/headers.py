@@ -1,6 +1,6 @@
-"""A header goes ahead of a message in strict mode, with its identity and its layout, as JSON.
+"""Strict mode sends a JSON header before each message, with its identity, shapes and structure.
 
-It gives classes by name. The receiver looks for them among those it has, and imports nothing.
+Classes are sent by name. The receiver looks among those already loaded, and imports nothing.
 """
 
 import json

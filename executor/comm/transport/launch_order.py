@@ -1,4 +1,4 @@
-"""Keeps transfers in their launch order, as far as their peers' arrival allows."""
+"""Launches fused transfers in NCCL's order, without letting a late peer block the others."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -30,4 +30,4 @@ def in_order_once_ready(
             if left[place]:
                 heads[place] = threads.submit(make_ready, left[place][0])
     finally:
-        threads.shutdown(wait=False)  # After a fault, the other peers may never come.
+        threads.shutdown(wait=False)  # After a fault, the other peers may never arrive.

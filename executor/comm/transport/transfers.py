@@ -19,7 +19,7 @@ from pipeloom.executor.comm.transport.links import Ends, separate_links, shared_
 from pipeloom.executor.comm.transport.wire import Wire
 from pipeloom.simulator.base.errors import RunError
 
-# How long a strict transfer whose peer is there waits for one that comes before it in launch order.
+# How long a strict transfer whose peer is ready waits for those before it in launch order.
 _ORDER_WAIT_S = 1.0
 
 
@@ -48,7 +48,7 @@ class Transfer:
     ) -> None:
         """Call `post` on each buffer that is not empty. A receive has a `layout` and a `wire`."""
         self.buffers = buffers
-        self._peer = peer  # In the world.
+        self._peer = peer  # A global rank.
         self._layout = layout
         self._wire = wire  # Set until a receive has been unpacked.
         self._received: Tree = None
@@ -75,7 +75,7 @@ class Transfer:
 
 
 class Transport:
-    """Every rank of the world makes this together, with all the links that any of them uses."""
+    """Made collectively by all ranks, with every link that any of them uses."""
 
     def __init__(self, groups: Groups, links: Iterable[Ends], wire: Wire | None = None) -> None:
         links = set(links)
@@ -101,8 +101,8 @@ class Transport:
 
         A header goes ahead of each message, so the peers must be in `exchange` too. A launch may
         block until the other end's, so a message starts only once its header has passed, and in
-        the order that `post` keeps. A peer that stays away holds up no other, since it may be
-        waiting for that other.
+        the order that `post` keeps. A late peer delays no other peer's message, since it may be
+        waiting for that peer.
         """
         started = {index: Transfer() for index, part in enumerate(parts) if part.peer is None}
         queues: dict[Ends, list[int]] = {}
@@ -110,7 +110,9 @@ class Transport:
             if index not in started:
                 queues.setdefault(self._ends(parts[index]), []).append(index)
         for index, part in in_order_once_ready(
-            [*queues.values()], lambda index: self._pass_header(parts[index]), self._order_wait_s
+            [*queues.values()],
+            lambda index: self._exchange_header(parts[index]),
+            self._order_wait_s,
         ):
             started[index] = self._start(part)
         return [started[index].wait() for index in range(len(parts))]
@@ -134,8 +136,8 @@ class Transport:
         receive = self._links[peer, self.rank].receive
         return Transfer(self._world_ranks[peer], buffers, receive, part.layout, wire)
 
-    def _pass_header(self, part: Outgoing | Incoming) -> Outgoing | Incoming:
-        """Wait until the other end is at this message too. A receive gains its layout."""
+    def _exchange_header(self, part: Outgoing | Incoming) -> Outgoing | Incoming:
+        """Send or receive the header, which waits for the peer. A receive gets its layout."""
         assert part.peer is not None
         peer, link = self._world_ranks[part.peer], self._header_links[self._ends(part)]
         if isinstance(part, Outgoing):

@@ -1,4 +1,4 @@
-"""The form in which a tensor travels: its wire type, its share, and the memory that it goes by."""
+"""The wire format of a tensor: its dtype, scatter-gather over tp, and staging in host memory."""
 
 from math import prod
 
@@ -11,7 +11,7 @@ from pipeloom.executor.comm.groups import Groups
 from pipeloom.simulator.base.errors import InputError
 
 _HALVES = (torch.float16, torch.bfloat16)
-# Far above what kernels that add in another order leave between replicas.
+# Far above the rounding differences between tp peers.
 _REPLICA_TOLERANCE = 0.02
 
 
@@ -35,12 +35,12 @@ class Wire:
         if self._changes_nothing and packed.device == self._device:
             return packed
         if self._is_scattered(packed.numel(), packed.dtype):
-            # The copy lets the whole tensor go while its part is on the way.
+            # With a copy, the full tensor can be freed while its part is in flight.
             packed = self._own_part(packed).clone()
         return packed.to("cpu" if self._via_host else self._device, self._type(packed.dtype))
 
     def buffer(self, spec: TensorSpec) -> Tensor:
-        """Return room for what `pack` makes of such a tensor."""
+        """Return a receive buffer for what `pack` makes of such a tensor."""
         if self._changes_nothing:
             return torch.empty(spec.shape, dtype=spec.dtype, device=self._device)
         shape, dtype = spec.shape, self._type(spec.dtype)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pipeloom.cli.main import main
 from pipeloom.cli.prompts import read_prompts
 from pipeloom.simulator import InputError, Scenario, compare, load_plan, load_scenario, make_plan
-from pipeloom.simulator.base import sizes, text
+from pipeloom.simulator.base import parser_limits, text
 from pipeloom.simulator.base.documents import parse_document
 from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.base.limits import JsonLimit
@@ -33,10 +33,12 @@ def test_a_plan_of_millions_of_empty_programs_is_never_parsed(tmp_path, monkeypa
 def test_what_json_strings_hold_does_not_count(strings):
     typed = json.dumps(strings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizes, "MIB", 5)  # Strings then span the pieces that are counted at a time.
-        sizes.check_json_size(typed, "s", JsonLimit(1, len(strings)))
+        patch.setattr(
+            parser_limits, "MIB", 5
+        )  # Strings then span the pieces that are counted at a time.
+        parser_limits.check_json_size(typed, "s", JsonLimit(1, len(strings)))
         with pytest.raises(LimitError, match="values"):
-            sizes.check_json_size(typed, "s", JsonLimit(1, len(strings) - 1))
+            parser_limits.check_json_size(typed, "s", JsonLimit(1, len(strings) - 1))
 
 
 @pytest.mark.parametrize("program", [["0F0"] * 200_000, ["0SEND_F0+" * 200_000]])
