@@ -33,9 +33,8 @@ def test_a_plan_of_millions_of_empty_programs_is_never_parsed(tmp_path, monkeypa
 def test_what_json_strings_hold_does_not_count(strings):
     typed = json.dumps(strings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            parser_limits, "MIB", 5
-        )  # Strings then span the pieces that are counted at a time.
+        # Strings then span the pieces that are counted at a time.
+        patch.setattr(parser_limits, "MIB", 5)
         parser_limits.check_json_size(typed, "s", JsonLimit(1, len(strings)))
         with pytest.raises(LimitError, match="values"):
             parser_limits.check_json_size(typed, "s", JsonLimit(1, len(strings) - 1))
