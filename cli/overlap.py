@@ -10,7 +10,7 @@ from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import InputError
 from pipeloom.simulator.base.wording import duration, percent
-from pipeloom.simulator.planning.overlap.lists import OpsFile, read_ops_file
+from pipeloom.simulator.planning.overlap.ops_file import OpsFile, read_ops_file
 from pipeloom.simulator.planning.overlap.paddle import WINDOW_US
 from pipeloom.simulator.results.overlap_report import (
     OverlapReport,

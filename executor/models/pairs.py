@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pipeloom.executor.models.steps import walk
 from pipeloom.simulator.costs.ops import stage_ops
+from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.schedules.jobs import Kind, Pair
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.setup import Setup
@@ -89,6 +90,5 @@ def _ops(
 @lru_cache(maxsize=256)
 def _pauses(setup: Setup, stage: Stage, kind: Kind) -> tuple[int, ...]:
     """Return the index that follows each of the backward's collectives."""
-    return tuple(
-        index + 1 for index, op in enumerate(stage_ops(setup, stage, kind)) if op.collective
-    )
+    ops = stage_ops(as_paired(setup), stage, kind)
+    return tuple(index + 1 for index, op in enumerate(ops) if op.collective)

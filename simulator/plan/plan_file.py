@@ -1,7 +1,7 @@
 """Plans as versioned JSON. A plan holds its model and device, so it opens on any machine."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pydantic import Field
 
@@ -9,13 +9,14 @@ from pipeloom.simulator.base.documents import read_document
 from pipeloom.simulator.base.errors import LimitError, PlanError
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.limits import MAX_JOBS, MAX_PLAN_JSON, MAX_RANKS, MAX_STAGES
-from pipeloom.simulator.base.schema import Amount, Index, LongList, LongTuple, Schema, input_errors
+from pipeloom.simulator.base.schema import Amount, Index, LongList, Schema, input_errors
 from pipeloom.simulator.base.storage import check_format_version, write_json
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.plan.actions import parse_action
 from pipeloom.simulator.plan.checker import check_plan
 from pipeloom.simulator.plan.plan import Bound, Plan
-from pipeloom.simulator.schedules.jobs import Cuts, Job, Pair
+from pipeloom.simulator.plan.stored_pairs import Format1Overlap, Overlap, read_pairs, write_pairs
+from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.spec.device import device_to_dict, load_device
 from pipeloom.simulator.spec.models.model import Model
@@ -23,9 +24,11 @@ from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup_checks import check_setup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ACTIONS_PER_PASS = 7  # F, I and W, and a receive and a send in each direction.
 _SPARE_ACTIONS = 100_000  # The closing ones, and room for mistakes that the checker will name.
+
+_Overlap = TypeVar("_Overlap", Format1Overlap, Overlap)  # All that the two formats differ in.
 
 
 class _StoredStage(Schema):
@@ -33,18 +36,12 @@ class _StoredStage(Schema):
     layers: Index
 
 
-class _StoredOverlap(Schema):
-    backward_cuts: LongTuple[Index]
-    forward_cuts: LongTuple[Index]
-    pairs: LongList[tuple[str, str]]
-
-
 class _StoredBound(Schema):
     lower_bound_ms: Amount
     holds_for: str
 
 
-class _StoredPlan(Schema):
+class _StoredPlan(Schema, Generic[_Overlap]):
     format_version: int
     scenario: Scenario
     model: Model | None = None
@@ -52,7 +49,7 @@ class _StoredPlan(Schema):
     mesh: LongList[tuple[str, int]]
     stages: list[_StoredStage] = Field(min_length=1, max_length=MAX_STAGES)
     programs: list[LongList[str]] = Field(max_length=MAX_RANKS)
-    overlaps: LongList[_StoredOverlap] = Field(default_factory=list)
+    overlaps: LongList[_Overlap] = Field(default_factory=list)
     bound: _StoredBound | None = None
 
 
@@ -69,9 +66,6 @@ def load_plan(path: StrPath) -> Plan:
 
 def plan_to_dict(plan: Plan) -> dict[str, Any]:
     setup = plan.setup
-    pairs_by_cuts: dict[Cuts, list[list[str]]] = {}
-    for backward, forward, cuts in plan.pairs.values():
-        pairs_by_cuts.setdefault(cuts, []).append([str(backward), str(forward)])
     return {
         "format_version": FORMAT_VERSION,
         "scenario": plan.scenario.to_dict(),
@@ -80,18 +74,16 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
         "mesh": [list(axis) for axis in setup.mesh],
         "stages": [{"rank": stage.rank, "layers": len(stage.layers)} for stage in plan.stages],
         "programs": [[str(action) for action in program] for program in plan.programs],
-        "overlaps": [
-            {"backward_cuts": [*cuts.backward], "forward_cuts": [*cuts.forward], "pairs": pairs}
-            for cuts, pairs in pairs_by_cuts.items()
-        ],
+        "overlaps": write_pairs(plan),
         "bound": plan.bound and plan.bound._asdict(),
     }
 
 
 @gc_paused()
 def plan_from_dict(document: object) -> Plan:
-    check_format_version(document, FORMAT_VERSION, "plan")
-    stored = _StoredPlan.parse(document)
+    version = check_format_version(document, FORMAT_VERSION, "plan")
+    schema = _StoredPlan[Format1Overlap] if version == 1 else _StoredPlan[Overlap]
+    stored: _StoredPlan[Any] = schema.parse(document)
     _check_length(stored)
     placement = [stage.rank for stage in stored.stages]
     split = tuple(stage.layers for stage in stored.stages)
@@ -102,19 +94,20 @@ def plan_from_dict(document: object) -> Plan:
     setup = resolve(
         stored.scenario, model=stored.model, device=load_device(stored.device), jobs=jobs
     )
-    if tuple(stored.mesh) != setup.mesh or len(placement) != setup.stage_count:
+    if not setup.mesh.matches(stored.mesh) or len(placement) != setup.stage_count:
         raise PlanError("its mesh or stages differ from its scenario's. Make the plan again.")
     if setup.model is not None:
         if isinstance(setup.layer_split, tuple) and setup.layer_split != split:
             raise PlanError("its stages differ from its scenario's layer_split.")
         check_setup(replace(setup, layer_split=split))
     bound = Bound(**dict(stored.bound)) if stored.bound else None
-    plan = Plan(setup, make_stages(placement, split), programs, _pairs(stored.overlaps), bound)
+    stages = make_stages(placement, split)
+    plan = Plan(setup, stages, programs, read_pairs(stored.overlaps, setup, stages), bound)
     check_plan(plan)
     return plan
 
 
-def _check_length(stored: _StoredPlan) -> None:
+def _check_length(stored: _StoredPlan[Any]) -> None:
     """Count before parsing, which takes seconds for each million actions."""
     actions = sum(len(program) + "".join(program).count("+") for program in stored.programs)
     if actions > 3 * MAX_JOBS:
@@ -122,12 +115,3 @@ def _check_length(stored: _StoredPlan) -> None:
     passes = len(stored.stages) * (stored.scenario.micro_batches or MAX_JOBS)
     if actions > _ACTIONS_PER_PASS * passes + _SPARE_ACTIONS:
         raise PlanError(f"{actions:,} actions are more than its stages and micro-batches can have.")
-
-
-def _pairs(overlaps: list[_StoredOverlap]) -> dict[Job, Pair]:
-    pairs = (
-        Pair(Job.parse(backward), Job.parse(forward), Cuts(kind.backward_cuts, kind.forward_cuts))
-        for kind in overlaps
-        for backward, forward in kind.pairs
-    )
-    return {pair.backward: pair for pair in pairs}

@@ -78,7 +78,7 @@ def test_compare_ranks_and_writes_one_page(pipeloom, tmp_path):
 
 def test_plan_check_and_simulate_go_together(pipeloom, tmp_path):
     plan = tmp_path / "plan.json"
-    assert pipeloom("plan --pp 2 --micro-batches 2 --json -o", plan).json["format_version"] == 1
+    assert pipeloom("plan --pp 2 --micro-batches 2 --json -o", plan).json["format_version"] == 2
     assert pipeloom("check --json", plan).json["ok"]
     assert pipeloom("simulate --json", plan).json["step_ms"] == 9
     assert "finished plan" in pipeloom("simulate --pp 4", plan).err

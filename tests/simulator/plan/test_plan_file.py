@@ -49,16 +49,28 @@ def test_version_1_plans_still_open():
     assert overlapped.timeline.jobs[0][2].partner == (0, "F", 2)
 
 
+def test_an_axis_that_a_stored_mesh_lacks_has_size_1():
+    plan = make_plan(Scenario(model="tiny", pp=2, tp=2))
+    document = plan_to_dict(plan)
+    assert plan_from_dict(document | {"mesh": [["pp", 2], ["tp", 2]]}).programs == plan.programs
+    for mesh in ([["pp", 2]], [["tp", 2], ["pp", 2]], [["pp", 2], ["dp", 2], ["tp", 2]]):
+        with pytest.raises(InputError, match="mesh"):
+            plan_from_dict(document | {"mesh": mesh})
+
+
 def test_a_newer_version_is_refused():
-    document = plan_to_dict(make_plan(Scenario())) | {"format_version": 2, "experts": 8}
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    document = plan_to_dict(make_plan(Scenario())) | {"format_version": 3, "experts": 8}
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         plan_from_dict(document)
 
 
 @settings(max_examples=300)
-@given(st.data(), st.sampled_from(["plan-costs.json", "plan-overlap.json"]))
+@given(
+    st.data(),
+    st.sampled_from(["v1/plan-costs.json", "v1/plan-overlap.json", "v2/plan-overlap.json"]),
+)
 def test_a_damaged_plan_is_refused_or_still_runs(data, name):
-    document = data.draw(mutated(json.loads((SAMPLES / name).read_text())))
+    document = data.draw(mutated(json.loads((SAMPLES.parent / name).read_text())))
     try:
         result = simulate(plan_from_dict(document))
     except InputError as refusal:

@@ -9,7 +9,7 @@ from pipeloom.simulator.planning.overlap import best
 from pipeloom.simulator.planning.overlap.best import best_cuts
 from pipeloom.simulator.planning.overlap.blocks import cut_in_blocks
 from pipeloom.simulator.planning.overlap.cutter import _are_valid
-from pipeloom.simulator.planning.overlap.lists import OpsFile
+from pipeloom.simulator.planning.overlap.ops_file import OpsFile
 from pipeloom.simulator.planning.overlap.paddle import paddle_cuts
 from pipeloom.simulator.planning.overlap.streams import OpLists, StreamOp, issue, pauses, time_pair
 from pipeloom.simulator.results.overlap_report import cut_lists

@@ -76,7 +76,8 @@ def test_pairs_survive_saving_and_bad_cuts_are_refused():
     assert plan.pairs
     assert loaded.pairs == plan.pairs
     assert simulate(loaded).step_ms == simulate(plan).step_ms
-    document["overlaps"][0]["backward_cuts"][0] -= 1
+    cut = document["overlaps"][0]["backward_cuts_after"][0]
+    cut[1:] = ["lm_head_grad" if cut[0] == "head" else "up_proj_grad", 0]
     with pytest.raises(InputError, match="right after a collective"):
         simulate(plan_from_dict(document))
 
