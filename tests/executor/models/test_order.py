@@ -48,7 +48,12 @@ def events_by_op(ops):
         if not op.under_collective:
             events, waits = waits, []
         if op.name.endswith(("proj_weight_grad", "head_weight_grad")):
-            events += [text for inner in op.inner for text in (inner.kind, f"wait {inner.kind}")]
+            for inner in op.inner:
+                if op.under_collective:  # Its input is prefetched under the input gradient.
+                    by_op[-2].append(inner.kind)
+                else:
+                    events.append(inner.kind)
+                events.append(f"wait {inner.kind}")
             events.append(op.name)
         elif not op.name.endswith("_grad"):
             events.append(op.name)
@@ -66,8 +71,6 @@ def expected_events(plan):
         if setup.tp_overlap == "best" and job not in plan.pairs:
             setup = replace(setup, tp_overlap="weight_grad")
         expected[job] = events_by_op(stage_ops(setup, plan.stages[job.stage], job.kind))
-        if setup.tp_overlap == "weight_grad" and setup.sequence_parallel and job.kind == "B":
-            del expected[job]  # Its second gather starts early, which the list does not show.
     for backward, forward, cuts in plan.pairs.values():
         chunks = zip((0, *cuts.forward), cuts.forward)
         for cut, (start, stop) in zip(cuts.backward, chunks):
@@ -217,7 +220,9 @@ def test_any_valid_cuts_run(seed):
 
 
 @pytest.mark.parametrize("tp_overlap", ["none", "weight_grad"])
-@pytest.mark.parametrize(("schedule", "sequence_parallel"), [("1F1B", False), ("ZBH1", True)])
+@pytest.mark.parametrize(
+    ("schedule", "sequence_parallel"), [("1F1B", False), ("1F1B", True), ("ZBH1", True)]
+)
 def test_unpaired_jobs_follow_their_op_lists(schedule, sequence_parallel, tp_overlap):
     keys = {"schedule": schedule, "sequence_parallel": sequence_parallel, "tp_overlap": tp_overlap}
     check(plan_with(GPT, **keys))
