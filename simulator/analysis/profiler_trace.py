@@ -12,13 +12,13 @@ from pipeloom.simulator.analysis.steps import (
     JobSpans,
     Replica,
     TracedStep,
-    handovers,
     moved,
     observed_delays,
     placement_of,
     traced_timeline,
 )
 from pipeloom.simulator.base.errors import InputError, PlanError
+from pipeloom.simulator.engine.dependencies import cross_rank_dependencies
 from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan
 from pipeloom.simulator.schedules.jobs import Job
 
@@ -101,7 +101,7 @@ def _clock_offsets(steps: Sequence[JobSpans]) -> list[float]:
     """Align neighbours so that their quickest message takes as long one way as the other."""
     quickest: defaultdict[tuple[int, int], float] = defaultdict(lambda: inf)
     for jobs in steps:
-        for _, source, target, maker, user in handovers(jobs):
+        for _, source, target, maker, user in cross_rank_dependencies(jobs):
             quickest[source, target] = min(quickest[source, target], user.start_ms - maker.end_ms)
     offsets = {0: 0.0}
     for before, after in pairwise(placement_of(steps[0])):

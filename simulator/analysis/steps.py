@@ -1,12 +1,12 @@
 """A measured step in one form, whatever recorded it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from pipeloom.simulator.engine.dependencies import cross_rank_dependencies
 from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan, Timeline, TransferSpan
-from pipeloom.simulator.plan.actions import Message, input_of, output_of
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import Job
 
@@ -37,21 +37,6 @@ def placement_of(jobs: JobSpans) -> tuple[int, ...]:
     return check_jobs([[span.job for span in spans] for spans in jobs])[0]
 
 
-def handovers(jobs: JobSpans) -> Iterator[tuple[Message, int, int, JobSpan, JobSpan]]:
-    """Yield each message between ranks, with those ranks and the jobs that make and use it."""
-    stages = 1 + max(span.job.stage for spans in jobs for span in spans)
-    makers = {
-        output_of(span.job, stages): (rank, span)
-        for rank, spans in enumerate(jobs)
-        for span in spans
-    }
-    for rank, spans in enumerate(jobs):
-        for span in spans:
-            message = input_of(span.job, stages)
-            if message is not None and makers[message][0] != rank:
-                yield message, makers[message][0], rank, makers[message][1], span
-
-
 def observed_delays(
     steps: Sequence[JobSpans], blocking_sends: bool = False
 ) -> tuple[dict[int, float], dict[int, float]]:
@@ -63,7 +48,10 @@ def observed_delays(
     transfers: defaultdict[int, list[float]] = defaultdict(list)
     overheads: defaultdict[int, list[float]] = defaultdict(list)
     for jobs in steps:
-        made = {user.job: (message, maker) for message, _, _, maker, user in handovers(jobs)}
+        made = {
+            user.job: (message, maker)
+            for message, _, _, maker, user in cross_rank_dependencies(jobs)
+        }
         held = {maker.job for _, maker in made.values() if blocking_sends}
         for rank, spans in enumerate(jobs):
             for before, span in zip([None, *spans], spans):
@@ -98,7 +86,7 @@ def traced_timeline(
             maker.end_ms,
             maker.end_ms + transfer_ms.get(message.boundary, 0),
         )
-        for message, source, target, maker, _ in handovers(shifted)
+        for message, source, target, maker, _ in cross_rank_dependencies(shifted)
     ]
     ends = [
         [ClosingSpan(name, start - origin_ms, end - origin_ms) for name, start, end in spans]

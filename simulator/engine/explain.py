@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from pipeloom.simulator.engine.dependencies import count_stages, producers
 from pipeloom.simulator.engine.timeline import JobSpan, Timeline, TransferSpan
 from pipeloom.simulator.plan.actions import Message, input_of, output_of
 from pipeloom.simulator.schedules.jobs import Job
@@ -31,7 +32,7 @@ class Explanation:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._stages = 1 + max(span.job.stage for spans in timeline.jobs for span in spans)
+        self._stages = count_stages(timeline.jobs)
         self._transfers = {span.message: span for span in timeline.transfers}
         # In inference the last stage returns tokens, which feed all but the first stage's prompts.
         tokens = [span for span in timeline.transfers if span.message.target_stage == self._stages]
@@ -45,13 +46,9 @@ class Explanation:
     def critical_path(self) -> list[Job]:
         """Return the chain of jobs, each held up by the one before, that ends last."""
         jobs = self._timeline.jobs
-        makers = {
-            output_of(span.job, self._stages): (rank, index)
-            for rank, spans in enumerate(jobs)
-            for index, span in enumerate(spans)
-        }
+        made_at = producers(jobs)
         for sent in self._tokens.values():
-            makers[sent.message] = sent.source, sent.message.micro_batch
+            made_at[sent.message] = sent.source, sent.message.micro_batch
         rank = max(range(len(jobs)), key=lambda rank: jobs[rank][-1].end_ms)
         index = len(jobs[rank]) - 1
         path: dict[Job, None] = {}
@@ -62,7 +59,7 @@ class Explanation:
             incoming = self._incoming(span.partner if span.stall and span.partner else span.job)
             free_ms = self._free_ms(jobs[rank][index - 1]) if index else -1.0
             if incoming and incoming.end_ms > free_ms + NEGLIGIBLE_MS:
-                rank, index = makers[incoming.message]
+                rank, index = made_at[incoming.message]
             else:
                 index -= 1
         return list(path)[::-1]

@@ -1,16 +1,20 @@
 """Step times without a timeline, in one pass over the jobs. A test holds it equal to the engine."""
 
-from collections.abc import Generator, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from pipeloom.simulator.engine.dependencies import messages_by_stage
 from pipeloom.simulator.engine.step_end import time_closing
-from pipeloom.simulator.plan.actions import input_of
+from pipeloom.simulator.plan.actions import Message, input_of
 from pipeloom.simulator.plan.deadlock import Wait, deadlock_error
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.step_end import closing_steps
-from pipeloom.simulator.schedules.jobs import KINDS, Job, Kind
+from pipeloom.simulator.schedules.jobs import Job, Kind
 
 Arrivals = list[float | None]  # By micro-batch; None until the message has been sent.
+# Takes a job, its start and end, when its output goes on the link, and when its rank is free again.
+Recorder = Callable[[Job, float, float, float, float], None]
 
 
 class _Route(NamedTuple):
@@ -32,13 +36,17 @@ def score(draft: Draft) -> float:
 
 def finish_times(draft: Draft) -> list[float]:
     """Return when each rank is free after its last job."""
-    return OnePass(draft, None).run()
+    return OnePass(draft).run()
 
 
 def job_ends(draft: Draft) -> dict[Job, float]:
     """Return when each job ends. The keys come in an order that respects every dependency."""
     ends: dict[Job, float] = {}
-    OnePass(draft, ends).run()
+
+    def record(job: Job, _start: float, end_ms: float, _departure: float, _free: float) -> None:
+        ends[job] = end_ms
+
+    OnePass(draft).run(record)
     return ends
 
 
@@ -61,57 +69,68 @@ def job_durations(draft: Draft) -> list[dict[Kind, list[float]]]:
 class OnePass:
     """Takes the ranks in turn, and runs each until it needs a message that is yet to be sent."""
 
-    def __init__(self, draft: Draft, ends: dict[Job, float] | None) -> None:
+    def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._ends = ends
         self._routes = _routes(draft)
         self._finished_ms = [0.0] * len(draft.jobs)
 
-    def run(self) -> list[float]:
-        ranks = [self._run_rank(rank) for rank in range(len(self._draft.jobs))]
+    def run(self, record: Recorder | None = None) -> list[float]:
+        """Return when each rank is free after its last job."""
+        for waiting in self.deadlocks(record):
+            raise deadlock_error(self._waits(waiting))
+        return self._finished_ms
+
+    def deadlocks(self, record: Recorder | None = None) -> Iterator[list[Job | None]]:
+        """Run the jobs. Whenever no rank can go on, yield the job whose input each one lacks.
+
+        The caller may then delete a pair from the draft, and its backward runs without waiting.
+        """
+        ranks = [self._run_rank(rank, record) for rank in range(len(self._draft.jobs))]
         before: list[Job | None] = []
-        while True:
-            waiting = [next(rank, None) for rank in ranks]
-            if not any(waiting):
-                return self._finished_ms
+        while any(waiting := [next(rank, None) for rank in ranks]):
             if waiting == before:
-                raise deadlock_error(self._waits(waiting))
+                yield waiting
+                waiting = []
             before = waiting
 
-    def _run_rank(self, rank: int) -> Iterator[Job]:
+    def arrival_ms(self, job: Job) -> float | None:
+        """Return when a job's input arrives, or None if that is yet to be sent."""
+        return self._routes[job.stage][job.kind].inputs[job.micro_batch]
+
+    def _run_rank(self, rank: int, record: Recorder | None) -> Iterator[Job]:
         """Yield whichever job lacks its input, until all have run."""
-        draft, routes, ends = self._draft, self._routes, self._ends
+        draft, routes = self._draft, self._routes
         pairs, blocking = draft.pairs, not draft.setup.p2p_overlap
         clock = 0.0
         for job in draft.jobs[rank]:
             stage, kind, micro_batch = job
             inputs, job_ms, outputs, transfer_ms, link_free_ms = routes[stage][kind]
-            while (arrival := inputs[micro_batch]) is None:
+            while (start := inputs[micro_batch]) is None:
                 yield job
-            if arrival > clock:
-                clock = arrival
-            if pairs and job in pairs:
-                clock = yield from self._start_of_pair(job, clock)
-            clock += job_ms[micro_batch]
-            if ends is not None:
-                ends[job] = clock
-            if outputs is None:
-                continue
-            if link_free_ms is None:
-                arrival = clock + transfer_ms
+            if start > clock:
+                clock = start
             else:
-                arrival = link_free_ms[0] = max(clock, link_free_ms[0]) + transfer_ms
-            outputs[micro_batch] = arrival
-            if blocking:
-                clock = arrival
+                start = clock
+            while pairs and job in pairs:
+                if (arrival := self.arrival_ms(forward := pairs[job].forward)) is not None:
+                    # A wait part way through, for the forward's input, amounts to a later start.
+                    clock = max(clock, arrival - draft.costs.pairs[job].forward_start_ms)
+                    break
+                yield forward
+            clock = end = departure = clock + job_ms[micro_batch]
+            if outputs is not None:
+                if link_free_ms is None:
+                    arrival = end + transfer_ms
+                else:
+                    if link_free_ms[0] > end:
+                        departure = link_free_ms[0]
+                    arrival = link_free_ms[0] = departure + transfer_ms
+                outputs[micro_batch] = arrival
+                if blocking:
+                    clock = arrival
+            if record is not None:
+                record(job, start, end, departure, clock)
         self._finished_ms[rank] = clock
-
-    def _start_of_pair(self, backward: Job, ready_ms: float) -> Generator[Job, None, float]:
-        """A wait part way through, for the forward's input, amounts to a later start."""
-        forward = self._draft.pairs[backward].forward
-        while (arrival := self._routes[forward.stage]["F"].inputs[forward.micro_batch]) is None:
-            yield forward
-        return max(ready_ms, arrival - self._draft.costs.pairs[backward].forward_start_ms)
 
     def _waits(self, waiting: list[Job | None]) -> dict[int, Wait]:
         stages = self._draft.stages
@@ -124,24 +143,20 @@ class OnePass:
 
 def _routes(draft: Draft) -> list[dict[Kind, _Route]]:
     stages, costs = draft.stages, draft.costs
-    at_hand: Arrivals = [0.0] * draft.setup.micro_batches
     unsent: Arrivals = [None] * draft.setup.micro_batches
-    activations = [at_hand, *(unsent.copy() for _ in stages[1:])]
-    gradients = [*(unsent.copy() for _ in stages[1:]), at_hand]
+    arrivals: dict[Message | None, Arrivals] = defaultdict(unsent.copy)
+    arrivals[None] = [0.0] * draft.setup.micro_batches
     links: dict[tuple[int, int], list[float]] = {}
 
-    def route(stage: int, kind: Kind, job_ms: list[float]) -> _Route:
-        if kind == "W":
-            return _Route(at_hand, job_ms, None, 0.0, None)
-        arrivals, target = (activations, stage + 1) if kind == "F" else (gradients, stage - 1)
-        if not 0 <= target < len(stages):
-            return _Route(arrivals[stage], job_ms, None, 0.0, None)
-        ends = (stages[stage].rank, stages[target].rank)
+    def route(needed: Message | None, made: Message | None, job_ms: list[float]) -> _Route:
+        if made is None:
+            return _Route(arrivals[needed], job_ms, None, 0.0, None)
+        ends = (stages[made.stage].rank, stages[made.target_stage].rank)
         link = links.setdefault(ends, [0.0]) if costs.links_queue else None
-        transfer_ms = costs.transfer_ms[min(stage, target)]
-        return _Route(arrivals[stage], job_ms, arrivals[target], transfer_ms, link)
+        transfer_ms = costs.transfer_ms[made.boundary]
+        return _Route(arrivals[needed], job_ms, arrivals[made], transfer_ms, link)
 
     return [
-        {kind: route(stage, kind, durations[kind]) for kind in KINDS}
-        for stage, durations in enumerate(job_durations(draft))
+        {kind: route(needed, made, durations[kind]) for kind, (needed, made) in messages.items()}
+        for messages, durations in zip(messages_by_stage(len(stages)), job_durations(draft))
     ]

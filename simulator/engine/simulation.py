@@ -6,15 +6,16 @@ from typing import cast
 from simpy import Environment, Event, Timeout
 
 from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.engine.dependencies import messages_by_stage
 from pipeloom.simulator.engine.memory import held_gib, resident_gib
 from pipeloom.simulator.engine.scorer import job_durations
 from pipeloom.simulator.engine.step_end import time_closing
 from pipeloom.simulator.engine.timeline import JobSpan, MemorySample, Timeline, TransferSpan
-from pipeloom.simulator.plan.actions import Message, Receive, Send, input_of, transfers_in
+from pipeloom.simulator.plan.actions import Message, Receive, Send, transfers_in
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.step_end import closing_steps
-from pipeloom.simulator.schedules.jobs import KINDS, Job
+from pipeloom.simulator.schedules.jobs import Job
 
 Process = Generator[Event, float, float]
 
@@ -127,11 +128,11 @@ class _Engine:
     def _pair_span(self, backward: Job, start_ms: float) -> Generator[Event, float, JobSpan]:
         forward = self._draft.pairs[backward].forward
         cost = self._draft.costs.pairs[backward]
-        needed_ms = arrival_ms = start_ms + cost.forward_start_ms
+        needed_ms, arrival_ms = start_ms + cost.forward_start_ms, 0.0
         if sender := self._senders[forward.stage].get("F"):
-            arrival_ms = max(needed_ms, (yield from self._arrival((*sender, forward.micro_batch))))
+            arrival_ms = yield from self._arrival((*sender, forward.micro_batch))
         stall = (needed_ms, arrival_ms) if arrival_ms > needed_ms else None
-        end_ms = start_ms + cost.backward_end_ms + (arrival_ms - needed_ms)
+        end_ms = max(start_ms, arrival_ms - cost.forward_start_ms) + cost.backward_end_ms
         return JobSpan(backward, start_ms, end_ms, forward, stall)
 
 
@@ -141,11 +142,10 @@ def _senders(draft: Draft) -> list[dict[str, tuple[int, str]]]:
     return [
         {
             kind: (message.stage, message.direction)
-            for kind in KINDS
-            if (message := input_of(Job(index, kind, 0), len(stages)))
-            and stages[message.stage].rank != stage.rank
+            for kind, (message, _) in messages.items()
+            if message and stages[message.stage].rank != stage.rank
         }
-        for index, stage in enumerate(stages)
+        for stage, messages in zip(stages, messages_by_stage(len(stages)))
     ]
 
 

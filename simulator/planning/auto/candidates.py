@@ -9,6 +9,7 @@ from pipeloom.simulator.costs.prices import price
 from pipeloom.simulator.costs.step import StageCost, StepCosts
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.auto.bounds import lower_bound_ms
 from pipeloom.simulator.planning.auto.problem import make_problem
@@ -91,7 +92,7 @@ class Candidates:
         """The costs if pairs hid every collective."""
         draft = self.placement
         # Priced without overlap, since compute that runs beside a collective is slower.
-        plain = price(replace(draft.setup, tp_overlap="none"), draft.stages)
+        plain = price(as_paired(draft.setup), draft.stages)
         return replace(draft.costs, stages=tuple(map(_without_collectives, plain.stages)))
 
 

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.engine.memory import fits, held_gib, usable_gib
-from pipeloom.simulator.engine.scorer import score
-from pipeloom.simulator.plan.actions import Message, input_of, output_of
+from pipeloom.simulator.engine.scorer import OnePass, score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.cutter import Cutter, Rule
 from pipeloom.simulator.schedules.jobs import Job, Pair
@@ -20,8 +19,13 @@ _JOB_BUDGET = 100_000
 _WORTHWHILE = 1 - 1e-9
 
 
+def _rule(setup: Setup) -> Rule | None:
+    """Return how the setup's pairs are cut, if it has any. The rest holds for any collective."""
+    return setup.tp_overlap if setup.tp > 1 and setup.tp_overlap in ("paddle", "best") else None
+
+
 def may_pair(setup: Setup) -> bool:
-    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
+    return _rule(setup) is not None
 
 
 def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
@@ -30,13 +34,13 @@ def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
 
 
 def add_pairs(draft: Draft) -> Draft:
-    """Return the draft with the pairs that its `tp_overlap` asks for."""
-    setup = draft.setup
-    if not may_pair(setup):
+    """Return the draft with the pairs that its setup asks for."""
+    rule = _rule(draft.setup)
+    if rule is None:
         return draft
     cutter = Cutter(draft)
-    if setup.tp_overlap == "paddle":
-        return cutter.priced(_possible_pairs(draft, cutter, "paddle"))
+    if rule == "paddle":
+        return cutter.priced(_possible_pairs(draft, cutter, rule))
     return _keep_what_helps(draft, cutter)
 
 
@@ -53,31 +57,17 @@ def _possible_pairs(draft: Draft, cutter: Cutter, rule: Rule) -> Pairs:
         for job, following in pairwise(jobs)
         if job.kind in "BI" and following.kind == "F" and (pair := cutter.cut(job, following, rule))
     }
-    return _without_deadlock(draft, pairs)
+    return _without_deadlock(cutter, pairs)
 
 
-def _without_deadlock(draft: Draft, pairs: Pairs) -> Pairs:
+def _without_deadlock(cutter: Cutter, pairs: Pairs) -> Pairs:
     """Drop each pair whose forward's input waits, through other ranks, for its own gradient."""
-    stages = len(draft.stages)
-    made: set[Message | None] = {None}
-
-    def run(rank: int) -> Iterator[tuple[Job, bool]]:
-        for job in draft.jobs[rank]:
-            while input_of(job, stages) not in made:
-                yield job, False
-            while job in pairs and input_of(pairs[job].forward, stages) not in made:
-                yield job, True
-            made.add(output_of(job, stages))
-
-    ranks = [run(rank) for rank in range(len(draft.jobs))]
-    before = None
-    while waiting := [wait for rank in ranks if (wait := next(rank, None))]:
-        if waiting == before:
-            culprit = next((job for job, as_pair in waiting if as_pair), None)
-            if culprit is None:  # The jobs deadlock by themselves, which scoring will report.
-                break
-            del pairs[culprit]
-        before = waiting
+    backward_of = {pair.forward: backward for backward, pair in pairs.items()}
+    for waiting in OnePass(cutter.priced(pairs)).deadlocks() if pairs else ():
+        forward = next((job for job in waiting if job and job in backward_of), None)
+        if forward is None:  # The jobs deadlock by themselves, which scoring will report.
+            break
+        del pairs[backward_of.pop(forward)]
     return pairs
 
 
