@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeloom.simulator.engine.dependencies import cross_rank_dependencies
 from pipeloom.simulator.engine.explain import CAUSES, Explanation
 from pipeloom.simulator.engine.timeline import JobSpan, Timeline
-from pipeloom.simulator.plan.actions import input_of, output_of
 
 Event = dict[str, Any]
 
@@ -70,20 +70,12 @@ def _sends(timeline: Timeline) -> Iterator[Event]:
 
 def _flows(timeline: Timeline) -> Iterator[Event]:
     """Join the job that makes each message to the job on another rank that needs it."""
-    placed = [(rank, span) for rank, spans in enumerate(timeline.jobs) for span in spans]
-    stages = 1 + max(span.job.stage for _, span in placed)
-    makers = {output_of(span.job, stages): (rank, span) for rank, span in placed}
 
     def inset_ms(span: JobSpan) -> float:
         return min(_FLOW_INSET_MS, (span.end_ms - span.start_ms) / 2)
 
-    for number, (rank, span) in enumerate(placed):
-        message = input_of(span.job, stages)
-        if message is None or message not in makers:
-            continue
-        source, maker = makers[message]
-        if source == rank:
-            continue
+    dependencies = cross_rank_dependencies(timeline.jobs)
+    for number, (message, source, rank, maker, span) in enumerate(dependencies):
         name = "activation" if message.direction == "F" else "gradient"
         flow = {"name": name, "cat": "flow", "id": number, "tid": _COMPUTE}
         leaves_ms, arrives_ms = maker.end_ms - inset_ms(maker), span.start_ms + inset_ms(span)
