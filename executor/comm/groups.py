@@ -52,7 +52,7 @@ class Groups:
         self._gloo = "gloo" if world_has_nccl() else None  # None is the world's own backend.
         self._for_tensors = None if on_nccl else self._gloo
         self._world_ranks = range(mesh.size()) if grid is None else grid.flatten().tolist()
-        self._rank = self._world_ranks.index(dist.get_rank())  # In the mesh.
+        self.rank = self._world_ranks.index(dist.get_rank())  # In the mesh.
         self._made: dict[str, AxisGroup] = {}
         for axis in mesh.names:
             self.along(axis)
@@ -68,10 +68,10 @@ class Groups:
         use = "+".join(sorted(axis for axis in names if self.mesh.size(axis) > 1) or names[:1])
         if use not in self._made:
             groups = [self._in_world(group) for group in self.mesh.groups(axes)]
-            own = self.mesh.group(axes, self._rank)
+            own = self.mesh.group(axes, self.rank)
             self._made[use] = AxisGroup(
                 tuple(self._in_world(own)),
-                own.index(self._rank),
+                own.index(self.rank),
                 new_group(groups, self.timeout_s, self._for_tensors, use),
                 new_group(groups, self.timeout_s, self._gloo, use),
             )
@@ -89,7 +89,7 @@ class Groups:
 
     def __str__(self) -> str:
         """Name this rank in a message."""
-        return self.mesh.rank_name(self._rank, dist.get_rank())
+        return self.mesh.rank_name(self.rank, dist.get_rank())
 
     def _in_world(self, ranks: Sequence[int]) -> list[int]:
         return [self._world_ranks[rank] for rank in ranks]

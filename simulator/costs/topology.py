@@ -7,7 +7,7 @@ all of them, and is given the slowest link that any of them has.
 from math import sqrt
 from typing import NamedTuple
 
-from pipeloom.simulator.spec.mesh import AXES, REPLICA_AXES, Axes, CollectiveKind
+from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
 _BYTES_PER_US_IN_GB_S = 1e3
@@ -61,7 +61,7 @@ def pp_group(setup: Setup, rank: int, other: int) -> Group:
 
 def norm_group(setup: Setup) -> Group:
     """Return the GPUs that each hold a different part of the gradient."""
-    axes = tuple(axis for axis in AXES if setup.zero or axis not in REPLICA_AXES)
+    axes = tuple(axis for axis, _ in setup.mesh if setup.zero or axis not in REPLICA_AXES)
     group = axis_group(setup, axes)
     if group.size == setup.tp or setup.gpus <= setup.gpus_per_node:
         return group

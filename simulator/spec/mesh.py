@@ -107,7 +107,12 @@ class Mesh(tuple[tuple[str, int], ...]):
             width = self._dims["pp"].stride
             starts = range(pp_rank * width, (pp_rank + 1) * width, span)[:node]  # Then they repeat.
             piece = min(min(span, node - at % node, (at + span) % node or node) for at in starts)
-        return prod(min(size, max(1, piece // stride)) for stride, size in dims)
+        members = 1
+        for dim in dims:
+            if dim.span < span and piece < span and node % dim.span:  # Nodes cut this axis too.
+                piece = min(piece, gcd(dim.span, node))
+            members *= min(dim.size, max(1, piece // dim.stride))
+        return members
 
     def share_node(self, pp_rank: int, other: int, gpus_per_node: int) -> bool:
         """Say whether one node holds every GPU of two pipeline ranks, and of those between them."""

@@ -120,7 +120,7 @@ def _layers(split: Sequence[int]) -> str:
 
 
 def _facts(setup: Setup) -> list[str]:
-    layout = [f"pp {setup.pp} × tp {setup.tp} × dp {setup.dp}"]
+    layout = [str(setup.mesh)]
     batch = f"{setup.micro_batches:,} micro-batches"
     if setup.costs is not None or setup.model is None:
         return ["Direct costs", *layout, batch]

@@ -13,6 +13,7 @@ from pipeloom.executor.base.trees import layout_of
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport
 from pipeloom.executor.comm.transport.links import MAX_LINK_CTAS
+from pipeloom.simulator.spec.mesh import Mesh
 from tests.executor.comm.every_type import DTYPES
 from tests.fake_cuda import fake_world, gpu, run_on_fake_cuda
 from tests.ranks import run_on_ranks
@@ -29,7 +30,7 @@ from tests.toy_stages import (
 
 
 def _fused_exchange():
-    groups = Groups(torch.arange(2).view(2, 1, 1), fake_world().device, 30)
+    groups = Groups(Mesh.of({"pp": 2}), fake_world().device, 30)
     transport, peer = Transport(groups, [(0, 1), (1, 0)]), 1 - dist.get_rank()
     own = [torch.empty(3, 5, dtype=dtype, device="cuda").t() for dtype in DTYPES]
     with gpu.never_waiting():

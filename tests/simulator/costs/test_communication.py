@@ -3,9 +3,11 @@ import itertools
 import pytest
 
 from pipeloom.simulator import Scenario
-from pipeloom.simulator.costs.op_times import timed_stage_ops
+from pipeloom.simulator.costs.op import Exchange, Op
+from pipeloom.simulator.costs.op_times import hardware_of, time_op, timed_stage_ops
 from pipeloom.simulator.costs.topology import dp_group, pp_group, tp_group
 from pipeloom.simulator.planning.drafts import draft_schedule
+from pipeloom.simulator.spec.mesh import LAYER_GROUPS
 from pipeloom.simulator.spec.models.lookup import find_model
 from pipeloom.simulator.spec.models.parameters import parameter_count
 from pipeloom.simulator.spec.resolver import resolve
@@ -44,6 +46,34 @@ def test_each_group_gets_the_tier_of_its_worst_placed_members():
         for rank, other in itertools.permutations(range(pp), 2):
             crosses = any(nodes[rank, d, t] != nodes[other, d, t] for _, d, t in nodes)
             assert bool(pp_group(setup, rank, other).latency_us) == crosses
+
+
+@pytest.mark.parametrize(
+    ("keys", "axes", "size", "rate"),
+    [
+        ({"dp": 4}, "dp", 4, INSIDE),
+        ({"dp": 4, "tp": 8}, "dp", 4, BETWEEN),
+        ({"dp": 4, "tp": 8}, "tp", 8, INSIDE),
+        ({"dp": 4, "tp": 8}, ("dp", "tp"), 32, 8 * BETWEEN),
+        ({"pp": 3, "dp": 2, "tp": 4}, ("pp", "tp"), 12, 4 * BETWEEN),
+    ],
+)
+def test_a_collective_op_is_priced_on_the_group_of_its_own_axes(keys, axes, size, rate):
+    hardware = hardware_of(draft(**keys).setup)
+    all_reduce = Exchange("all_reduce", axes, MESSAGE)
+    ring_us = 1e3 * 2 * (size - 1) / size * MESSAGE / rate
+    for op in (Op("all_reduce", (), collective=all_reduce), Op("loss", (), inner=(all_reduce,))):
+        assert time_op(op, hardware).us == pytest.approx(ring_us)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_layouts_share_a_layers_price_only_if_its_groups_are_the_same(sequence_parallel):
+    whole = draft(tp=4, dp=4, sequence_parallel=sequence_parallel)
+    ops = [op for kind in "FB" for op, _, _ in timed_stage_ops(whole.setup, whole.stages[0], kind)]
+    used = {each.axes for op in ops for each in (op.collective, *op.inner) if each}
+    assert used and used <= set(LAYER_GROUPS)
+    assert hardware_of(whole.setup) == hardware_of(draft(tp=4, pp=2).setup)
+    assert hardware_of(whole.setup) != hardware_of(draft(tp=4, dp=4, gpus_per_node=6).setup)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import pytest
 
 from pipeloom.simulator import InputError, Scenario, make_plan, simulate
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Use, keys_for
 
 MODEL = {"layers": 30, "hidden": 64, "heads": 4, "vocab": 100}
 
@@ -110,3 +112,15 @@ def test_replacing_one_batch_key_drops_the_other():
 )
 def test_a_setting_without_effect_is_pointed_out(keys, note):
     assert note in simulate(Scenario(**keys)).notes[0]
+
+
+def test_every_key_reaches_the_setup():
+    assert all(hasattr(resolve(Scenario()), key) for key in Scenario.model_fields)
+
+
+def test_a_keys_mark_decides_where_it_is_refused():
+    values = {"gpus_per_node": 4, "inter_node_gbit_s": 1, "prompt_len": 3, "new_tokens": 3}
+    for key in keys_for(Use.PRICING, Use.INFERENCE):
+        with pytest.raises(InputError) as refusal:
+            resolve(Scenario(**{key: values[key]}))
+        assert refusal.value.key == key

@@ -10,6 +10,7 @@ from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport, Wire, transfers
 from pipeloom.executor.comm.transport.links import Link, separate_links
 from pipeloom.simulator import RunError
+from pipeloom.simulator.spec.mesh import Mesh
 from tests.executor.comm.every_type import assert_same_values, tensors_of_every_type
 from tests.ranks import run_on_ranks
 
@@ -17,7 +18,7 @@ CHAIN = [(0, 1), (1, 0), (1, 2), (2, 1)]
 
 
 def _groups(tp=1):
-    return Groups(torch.arange(dist.get_world_size()).view(-1, 1, tp), torch.device("cpu"), 60)
+    return Groups(Mesh.of({"pp": dist.get_world_size() // tp, "tp": tp}), torch.device("cpu"), 60)
 
 
 # As torch's `getNcclDataType` has them, without the 8-bit floats, which depend on the GPU.
