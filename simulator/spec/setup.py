@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.shape import Shape
@@ -93,7 +92,7 @@ class Setup:
     def global_batch_size(self) -> int:
         return self.dp * self.micro_batches * self.micro_batch_size
 
-    @cached_property
+    @property
     def mesh(self) -> Mesh:
         return Mesh.of(vars(self))
 

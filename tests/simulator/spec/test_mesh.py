@@ -77,7 +77,7 @@ def test_a_new_axis_adds_gpus_and_gets_its_own_links(more_axes):
     device = {"base": "h100", "inter_node_gbit_s": 80, "inter_node_efficiency": 1}
     old = resolve(Scenario(model="gpt2", device=device, pp=2, dp=4, tp=2))
     with_keys = make_dataclass("S", [("cp", int, 2), ("ep", int, 16)], bases=(Setup,), frozen=True)
-    setup = with_keys(**{key: value for key, value in vars(old).items() if key != "mesh"})
+    setup = with_keys(**vars(old))
     assert (setup.gpus, str(setup.mesh)) == (32, "pp 2 × dp 4 × cp 2 × tp 2")
     assert setup.mesh.rank_name(22) == "rank 22 (pp 1, dp 1, cp 1, tp 0)"
     assert axis_group(setup, "cp") == axis_group(setup, "tp")  # Pairs inside a node.
