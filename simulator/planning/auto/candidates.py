@@ -1,4 +1,4 @@
-"""Judges one placement's orders by the simulator's own rules, whoever proposed them."""
+"""Scores one placement's orders by the simulator's own rules, whoever proposed them."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -17,46 +17,48 @@ from pipeloom.simulator.planning.overlap.pairs import add_pairs, may_pair, paira
 from pipeloom.simulator.schedules.jobs import JobLists
 
 
-class Entry(NamedTuple):
-    contest: "Candidates"
+class Candidate(NamedTuple):
+    search: "PlacementSearch"
     draft: Draft
     step_ms: float
     peaks_gib: list[float]
 
     @property
-    def standing(self) -> tuple[float, float, float, int]:
+    def sort_key(self) -> tuple[float, float, float, int]:
         """Lower is better. Times that differ only by rounding are a tie."""
         peaks, stages = self.peaks_gib, len(self.draft.stages)
         return float(f"{self.step_ms:.10g}"), max(peaks), round(sum(peaks), 6), stages
 
 
-class Candidates:
-    """Orders compete without overlapped pairs, which take long to choose. Finalists get theirs."""
+class PlacementSearch:
+    """Orders are scored without overlapped pairs, which are slow to plan. The best get theirs."""
 
     def __init__(self, placement: Draft, limit_gib: float) -> None:
         self.placement, self._limit_gib = placement, limit_gib
         self.problem = make_problem(placement, limit_gib)
-        self.best = Entry(self, placement, inf, [inf])
+        self.best = Candidate(self, placement, inf, [inf])
         self._solver_bound_ms = 0.0
         self._takes_pairs = may_pair(placement.setup)
-        self._finalists: list[Entry] = []
+        self._paired: list[Candidate] = []
 
-    def enter(self, jobs: JobLists) -> Entry | None:
-        """Return the order's entry, unless it is over the limit."""
-        entry = self._judge(replace(self.placement, jobs=jobs))
-        if entry and entry.standing < self.best.standing:
-            self.best = entry
-        return entry
+    def add(self, jobs: JobLists) -> Candidate | None:
+        """Return the order's candidate, unless it is over the limit."""
+        candidate = self._evaluate(replace(self.placement, jobs=jobs))
+        if candidate and candidate.sort_key < self.best.sort_key:
+            self.best = candidate
+        return candidate
 
-    def final(self, entry: Entry, leader: Entry | None) -> Entry:
-        """Give an entry its pairs, and return it or the leader, whichever is better."""
+    def pair_and_compare(self, candidate: Candidate, incumbent: Candidate | None) -> Candidate:
+        """Give a candidate its pairs, and return it or the incumbent, whichever is better."""
         if self._takes_pairs:
-            had_its_turn = any(entry is other for other in self._finalists)
-            if leader and (had_its_turn or self._paired_floor_ms(entry.draft) > leader.step_ms):
-                return leader
-            self._finalists.append(entry)
-            entry = self._judge(add_pairs(entry.draft)) or entry
-        return leader if leader and leader.standing <= entry.standing else entry
+            was_paired = any(candidate is other for other in self._paired)
+            if incumbent and (
+                was_paired or self._paired_floor_ms(candidate.draft) > incumbent.step_ms
+            ):
+                return incumbent
+            self._paired.append(candidate)
+            candidate = self._evaluate(add_pairs(candidate.draft)) or candidate
+        return incumbent if incumbent and incumbent.sort_key <= candidate.sort_key else candidate
 
     def raise_bound(self, solver_bound_ms: float) -> None:
         self._solver_bound_ms = max(self._solver_bound_ms, solver_bound_ms)
@@ -66,7 +68,7 @@ class Candidates:
         """What no order beats without pairs."""
         return max(self._counted_bound_ms, self._solver_bound_ms)
 
-    def final_bound_ms(self) -> float:
+    def paired_bound_ms(self) -> float:
         """Return what no order beats, however it is paired."""
         if not self._takes_pairs:
             return self.bound_ms
@@ -79,9 +81,11 @@ class Candidates:
         least_ms = {job: hidden.job_ms(job) for jobs in draft.jobs for job in pairable(jobs)}
         return score(replace(draft, costs=replace(draft.costs, measured_ms=least_ms)))
 
-    def _judge(self, draft: Draft) -> Entry | None:
+    def _evaluate(self, draft: Draft) -> Candidate | None:
         peaks = peak_memory_gib(draft)
-        return Entry(self, draft, score(draft), peaks) if max(peaks) <= self._limit_gib else None
+        return (
+            Candidate(self, draft, score(draft), peaks) if max(peaks) <= self._limit_gib else None
+        )
 
     @cached_property
     def _counted_bound_ms(self) -> float:

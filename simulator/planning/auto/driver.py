@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Bound
-from pipeloom.simulator.planning.auto.candidates import Candidates, Entry
+from pipeloom.simulator.planning.auto.candidates import Candidate, PlacementSearch
 from pipeloom.simulator.planning.auto.heuristic import climb
 from pipeloom.simulator.planning.auto.placements import (
     describe,
@@ -41,7 +41,7 @@ _SIMULATION_PASSES = 16
 class _Named(NamedTuple):
     """The best named schedule, and timings that size this problem up on this machine."""
 
-    leader: Entry | None
+    incumbent: Candidate | None
     pass_s: float
     pairing_s: float
 
@@ -49,26 +49,28 @@ class _Named(NamedTuple):
 def draft_auto(setup: Setup, *, use_solver: bool = True) -> Draft:
     """Return the fastest order found that fits, or else the fastest with the least memory."""
     start_s = monotonic()
-    contests = _open_contests(setup)
-    named = _try_named(contests)
-    finishing_s = _SIMULATION_PASSES * named.pass_s + len(contests) * named.pairing_s
+    searches = _searches(setup)
+    named = _try_named(searches)
+    finishing_s = _SIMULATION_PASSES * named.pass_s + len(searches) * named.pairing_s
     deadline_s = start_s + _SEARCH_SHARE * setup.auto_budget_s - finishing_s
-    solvable = [each for each in contests if use_solver and each.problem.job_count <= _SOLVER_JOBS]
+    solvable = [each for each in searches if use_solver and each.problem.job_count <= _SOLVER_JOBS]
     effort_jobs = _HEURISTIC_JOBS_PER_S * setup.auto_budget_s if solvable else inf
-    _run_heuristic(contests, effort_jobs, last_start_s=deadline_s - _TRY_PASSES * named.pass_s)
-    for contest in contests:
-        if contest.best.step_ms == inf and (contest in solvable or _best_ms(contests) == inf):
-            contest.enter(smallest_order(contest.placement, setup.micro_batches))
-    _run_solver(solvable, contests, deadline_s)
-    winner = named.leader
-    for entry in sorted((contest.best for contest in contests), key=lambda entry: entry.standing):
-        if entry.step_ms < inf:
-            winner = entry.contest.final(entry, winner)
-    assert winner is not None  # The smallest order is within every contest's limit.
+    _run_heuristic(searches, effort_jobs, last_start_s=deadline_s - _TRY_PASSES * named.pass_s)
+    for search in searches:
+        if search.best.step_ms == inf and (search in solvable or _best_ms(searches) == inf):
+            search.add(smallest_order(search.placement, setup.micro_batches))
+    _run_solver(solvable, searches, deadline_s)
+    winner = named.incumbent
+    for candidate in sorted(
+        (search.best for search in searches), key=lambda candidate: candidate.sort_key
+    ):
+        if candidate.step_ms < inf:
+            winner = candidate.search.pair_and_compare(candidate, winner)
+    assert winner is not None  # The smallest order is within every search's limit.
     return _with_bound(winner)
 
 
-def _open_contests(setup: Setup) -> list[Candidates]:
+def _searches(setup: Setup) -> list[PlacementSearch]:
     """Where nothing fits, the limit rises to the least peak that any placement allows."""
     placements = find_placements(setup)
     least_gib = [least_peak_gib(placement) for placement in placements]
@@ -76,80 +78,82 @@ def _open_contests(setup: Setup) -> list[Candidates]:
     if all(least > limit for least, limit in zip(least_gib, limits_gib)):
         limits_gib = [min(least_gib) * (1 + _ROUNDING) + _ROUNDING] * len(placements)
     return [
-        Candidates(placement, limit)
+        PlacementSearch(placement, limit)
         for placement, least, limit in zip(placements, least_gib, limits_gib)
         if least <= limit
     ]
 
 
-def _try_named(contests: Sequence[Candidates]) -> _Named:
-    """The later ones tend to be faster, and a fast leader spares the others their pairing."""
-    leader, pass_s, pairing_s = None, 0.0, 0.0
-    for contest in reversed(contests):
+def _try_named(searches: Sequence[PlacementSearch]) -> _Named:
+    """The later ones tend to be faster, and a fast incumbent spares the others their pairing."""
+    incumbent, pass_s, pairing_s = None, 0.0, 0.0
+    for search in reversed(searches):
         passes_s = []
-        for schedule in reversed(named_schedules(contest.placement)):
+        for schedule in reversed(named_schedules(search.placement)):
             start_s = monotonic()
-            entry = contest.enter(schedule.jobs(contest.placement.setup.shape))
-            entered_s = monotonic()
-            if entry is not None:
-                leader = contest.final(entry, leader)
-            passes_s.append(entered_s - start_s)
-            pairing_s = max(pairing_s, monotonic() - entered_s)
+            candidate = search.add(schedule.jobs(search.placement.setup.shape))
+            added_s = monotonic()
+            if candidate is not None:
+                incumbent = search.pair_and_compare(candidate, incumbent)
+            passes_s.append(added_s - start_s)
+            pairing_s = max(pairing_s, monotonic() - added_s)
         pass_s = max(pass_s, fmean(passes_s or [0.0]))
-    return _Named(leader, pass_s, pairing_s)
+    return _Named(incumbent, pass_s, pairing_s)
 
 
-def _run_heuristic(contests: Sequence[Candidates], effort_jobs: float, last_start_s: float) -> None:
+def _run_heuristic(
+    searches: Sequence[PlacementSearch], effort_jobs: float, last_start_s: float
+) -> None:
     """Give the placements one try each in turn, for as long as each could still win."""
     climbs = deque(
-        (contest, climb(contest.problem), contest.problem.job_count <= _ALWAYS_TRIED_JOBS)
-        for contest in contests
+        (search, climb(search.problem), search.problem.job_count <= _ALWAYS_TRIED_JOBS)
+        for search in searches
     )
     while climbs:
-        contest, tries, owed = climbs.popleft()
+        search, tries, owed = climbs.popleft()
         in_time = owed or (effort_jobs > 0 and monotonic() < last_start_s)
-        if not in_time or not _beats(contest.bound_ms, _best_ms(contests)):
+        if not in_time or not _beats(search.bound_ms, _best_ms(searches)):
             continue
         try:
             order = next(tries)
         except StopIteration:
             continue
-        effort_jobs -= contest.problem.job_count
+        effort_jobs -= search.problem.job_count
         if order is not None:
-            contest.enter(order.jobs)
-        climbs.append((contest, tries, False))
+            search.add(order.jobs)
+        climbs.append((search, tries, False))
 
 
 def _run_solver(
-    solvable: Sequence[Candidates], contests: Sequence[Candidates], deadline_s: float
+    solvable: Sequence[PlacementSearch], searches: Sequence[PlacementSearch], deadline_s: float
 ) -> None:
     """Take the most promising placement first, and leave a third of the time for the others."""
-    waiting = sorted(solvable, key=lambda contest: contest.best.standing)
-    while waiting := [c for c in waiting if _beats(c.bound_ms, _best_ms(contests))]:
+    waiting = sorted(solvable, key=lambda search: search.best.sort_key)
+    while waiting := [c for c in waiting if _beats(c.bound_ms, _best_ms(searches))]:
         left_s = deadline_s - monotonic()
         if left_s < _SOLVER_START_S:
             return
-        contest = waiting.pop(0)
+        search = waiting.pop(0)
         until_s = deadline_s - (left_s / 3 if waiting else 0.0)
         from pipeloom.simulator.planning.auto.solver import solve  # OR-Tools is slow to import.
 
-        best = contest.best
-        solved = solve(contest.problem, best.draft.jobs, best.step_ms, contest.bound_ms, until_s)
-        contest.raise_bound(solved.lower_bound_ms)
-        contest.enter(solved.jobs)
+        best = search.best
+        solved = solve(search.problem, best.draft.jobs, best.step_ms, search.bound_ms, until_s)
+        search.raise_bound(solved.lower_bound_ms)
+        search.add(solved.jobs)
 
 
-def _with_bound(winner: Entry) -> Draft:
+def _with_bound(winner: Candidate) -> Draft:
     holds_for = describe(winner.draft)
     if max(winner.peaks_gib) > usable_gib(winner.draft):
         holds_for += ", at the least memory of any order"
     # The two are summed in different orders, so the bound can come out a rounding error higher.
-    bound_ms = min(winner.contest.final_bound_ms(), winner.step_ms)
+    bound_ms = min(winner.search.paired_bound_ms(), winner.step_ms)
     return replace(winner.draft, bound=Bound(bound_ms, holds_for))
 
 
-def _best_ms(contests: Sequence[Candidates]) -> float:
-    return min(contest.best.step_ms for contest in contests)
+def _best_ms(searches: Sequence[PlacementSearch]) -> float:
+    return min(search.best.step_ms for search in searches)
 
 
 def _beats(bound_ms: float, step_ms: float) -> bool:

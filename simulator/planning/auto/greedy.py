@@ -1,4 +1,4 @@
-"""Builds an order by playing the step through, with each rank choosing its next job as it goes.
+"""Builds an order by simulating the step, with each rank choosing its next job as it goes.
 
 A rank sees the jobs whose input has arrived or is being made. Of two that would collide, it first
 runs the one that leaves the step shorter by their tails, even if that means waiting for it.
@@ -30,7 +30,7 @@ class Order(NamedTuple):
     jobs: list[list[Job]]
 
 
-# When a job could start, its negated tail, its duration, its stage and its lane.
+# When a job could start, its negated tail, its duration, its stage and its pass.
 _Option = tuple[float, float, float, int, int]
 
 
@@ -42,7 +42,7 @@ def greedy_order(problem: Problem, tails: Tails, policies: Sequence[Policy]) -> 
     ]
     stages[0].arrivals[FORWARD][:-1] = [0.0] * problem.micro_batches
     ranks = [_Rank(problem, rank, stages) for rank in range(len(problem.room_gib))]
-    _play(problem, stages, ranks)
+    _simulate(problem, stages, ranks)
     if stages[0].backwards < problem.micro_batches:
         return None
     step_ms = max(rank.free_ms + ms for rank, ms in zip(ranks, problem.closing_ms))
@@ -114,16 +114,16 @@ class _Rank:
                 room_gib -= unclaimed * work.activation_gib
         return options
 
-    def run(self, index: int, lane: int, now_ms: float) -> int:
-        """Run the next job in a stage's lane, and return its micro-batch."""
+    def run(self, index: int, pass_: int, now_ms: float) -> int:
+        """Run a stage's next job of a pass, and return its micro-batch."""
         stage = self._stages[index]
         work = stage.work
         kind: Kind
-        if lane == FORWARD:
+        if pass_ == FORWARD:
             kind, micro_batch = "F", stage.forwards
             stage.forwards += 1
             self._room_gib -= work.activation_gib
-        elif lane == WEIGHT:
+        elif pass_ == WEIGHT:
             kind, micro_batch = "W", stage.held.popleft()
             self._room_gib += work.weight_grad_gib
         else:
@@ -139,13 +139,13 @@ class _Rank:
                 kind = "I"
                 stage.held.append(micro_batch)
                 self._room_gib -= work.weight_grad_gib
-        self._left_ms -= stage.least_ms[lane]
+        self._left_ms -= stage.least_ms[pass_]
         self.free_ms = self.wake_ms = now_ms + work.ms[kind]
         self.jobs.append(Job(index, kind, micro_batch))
         return micro_batch
 
 
-def _play(problem: Problem, stages: Sequence[_Stage], ranks: Sequence[_Rank]) -> None:
+def _simulate(problem: Problem, stages: Sequence[_Stage], ranks: Sequence[_Rank]) -> None:
     wakes = [(0.0, number) for number in range(len(ranks))]
     link_free_ms: dict[tuple[int, int], float] = defaultdict(float)
     while wakes:
@@ -157,20 +157,20 @@ def _play(problem: Problem, stages: Sequence[_Stage], ranks: Sequence[_Rank]) ->
         if option is None:
             rank.wake_ms = inf
             continue
-        start_ms, _, _, index, lane = option
+        start_ms, _, _, index, pass_ = option
         if start_ms > now_ms:  # Something more urgent may turn up by then.
             rank.wake_ms = start_ms
             heappush(wakes, (start_ms, number))
             continue
-        micro_batch = rank.run(index, lane, now_ms)
+        micro_batch = rank.run(index, pass_, now_ms)
         heappush(wakes, (rank.free_ms, number))
         work = stages[index].work
-        if lane == FORWARD and index + 1 == len(stages):
+        if pass_ == FORWARD and index + 1 == len(stages):
             stages[index].arrivals[INPUT][micro_batch] = rank.free_ms
             continue
-        if lane == FORWARD:
+        if pass_ == FORWARD:
             target, delay_ms = stages[index + 1], work.forward_delay_ms
-        elif lane == INPUT and index > 0:
+        elif pass_ == INPUT and index > 0:
             target, delay_ms = stages[index - 1], work.backward_delay_ms
         else:
             continue
@@ -178,7 +178,7 @@ def _play(problem: Problem, stages: Sequence[_Stage], ranks: Sequence[_Rank]) ->
         if problem.links_queue:
             link = number, target.work.rank
             arrival_ms = link_free_ms[link] = max(arrival_ms, link_free_ms[link] + delay_ms)
-        target.arrivals[lane][micro_batch] = arrival_ms
+        target.arrivals[pass_][micro_batch] = arrival_ms
         peer = ranks[target.work.rank]
         if (wake_ms := max(arrival_ms, peer.free_ms)) < peer.wake_ms:
             peer.wake_ms = wake_ms

@@ -1,4 +1,4 @@
-"""Tunes the greedy order's policies by hill climbing. The dice are seeded, so runs repeat."""
+"""Tunes the greedy order's policies by hill climbing. It is seeded, so runs repeat."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ from pipeloom.simulator.planning.auto.tails import Depth, Tails, find_tails
 _PATIENCE = 200  # Tries without a gain, after which the climb is over.
 
 
-class _Knobs(NamedTuple):
+class _Params(NamedTuple):
     """One stage's settings. Times are in typical jobs, so that one step size suits them all."""
 
     forward_bias: float = 0.0
@@ -30,49 +30,49 @@ class _Knobs(NamedTuple):
 
 def climb(problem: Problem) -> Iterator[Order | None]:
     """Yield after every try: its order if that is the fastest so far, or else None."""
-    builder, dice = _Builder(problem), Random(0)
+    builder, rng = _Builder(problem), Random(0)
     starts = _starts(problem)
     best, best_ms, idle_tries = starts[0], inf, 0
     while idle_tries < _PATIENCE:
-        knobs = starts.pop(0) if starts else _turned(best, builder.useful_knobs, dice)
-        order = builder.build(knobs)
+        params = starts.pop(0) if starts else _perturbed(best, builder.useful_params, rng)
+        order = builder.build(params)
         if order is None:
             return
         gained = order.step_ms < best_ms * (1 - 1e-9)
-        # Wandering among equals is what crosses the plateaus.
+        # Accepting ties gets the search across plateaus.
         if order.step_ms <= best_ms * (1 + 1e-9):
-            best, best_ms = knobs, min(best_ms, order.step_ms)
+            best, best_ms = params, min(best_ms, order.step_ms)
         idle_tries = 0 if gained else idle_tries + 1
         yield order if gained else None
 
 
-def _starts(problem: Problem) -> list[list[_Knobs]]:
+def _starts(problem: Problem) -> list[list[_Params]]:
     count, ranks = problem.micro_batches, len(problem.room_gib)
-    always_split = [_Knobs(split_last=count) for _ in problem.stages]
+    always_split = [_Params(split_last=count) for _ in problem.stages]
     if all(stage.splits_for_free for stage in problem.stages):
         return [always_split]
     # A split pays where the pipeline drains, and more so the farther the gradient has to go.
-    draining = [_Knobs(split_last=min(index, ranks)) for index in range(len(problem.stages))]
-    both_ends = [knobs._replace(split_first=knobs.split_last / 2) for knobs in draining]
-    return [both_ends, draining, always_split, [_Knobs() for _ in problem.stages]]
+    draining = [_Params(split_last=min(index, ranks)) for index in range(len(problem.stages))]
+    both_ends = [params._replace(split_first=params.split_last / 2) for params in draining]
+    return [both_ends, draining, always_split, [_Params() for _ in problem.stages]]
 
 
-def _turned(knobs: list[_Knobs], names: Sequence[str], dice: Random) -> list[_Knobs]:
-    """Turn a few knobs, each on one stage, on a run of stages or on all of them."""
-    knobs = knobs.copy()
-    for _ in range(dice.randint(1, 3)):
-        first, last = sorted(dice.randrange(len(knobs)) for _ in range(2))
-        stages = dice.choice(([first], range(first, last + 1), range(len(knobs))))
-        name, turn = dice.choice(names), dice.gauss(0, dice.choice((0.5, 1, 3)))
-        afresh = dice.random() < 0.3
+def _perturbed(params: list[_Params], names: Sequence[str], rng: Random) -> list[_Params]:
+    """Change a few parameters, each on one stage, on a run of stages or on all of them."""
+    params = params.copy()
+    for _ in range(rng.randint(1, 3)):
+        first, last = sorted(rng.randrange(len(params)) for _ in range(2))
+        stages = rng.choice(([first], range(first, last + 1), range(len(params))))
+        name, change = rng.choice(names), rng.gauss(0, rng.choice((0.5, 1, 3)))
+        afresh = rng.random() < 0.3
         for stage in stages:
-            value = 0.0 if afresh else getattr(knobs[stage], name)
-            knobs[stage] = knobs[stage]._replace(**{name: value + turn})
-    return knobs
+            value = 0.0 if afresh else getattr(params[stage], name)
+            params[stage] = params[stage]._replace(**{name: value + change})
+    return params
 
 
 class _Builder:
-    """Turns knobs into an order."""
+    """Turns parameters into an order."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -86,32 +86,32 @@ class _Builder:
             for stage, trip_ms in zip(stages, reversed(list(accumulate(trips))))
         ]
         self._tails = lru_cache(maxsize=4)(self._find_tails)
-        self.useful_knobs = ["forward_bias", "weight_bias", "waiting_bias"]
+        self.useful_params = ["forward_bias", "weight_bias", "waiting_bias"]
         if len(stages) > len(problem.room_gib):
-            self.useful_knobs += ["extra_life", "lent"]
+            self.useful_params += ["extra_life", "lent"]
         if not all(stage.splits_for_free for stage in stages):
-            self.useful_knobs += ["split_first", "split_last"]
+            self.useful_params += ["split_first", "split_last"]
 
-    def build(self, knobs: Sequence[_Knobs]) -> Order | None:
-        shares = self._share_room(knobs)
-        policies = list(map(self._policy, range(len(knobs)), knobs, shares))
+    def build(self, params: Sequence[_Params]) -> Order | None:
+        shares = self._share_room(params)
+        policies = list(map(self._policy, range(len(params)), params, shares))
         return greedy_order(self._problem, self._tails(shares), policies)
 
-    def _policy(self, stage: int, knobs: _Knobs, share: int) -> Policy:
+    def _policy(self, stage: int, params: _Params, share: int) -> Policy:
         count = self._problem.micro_batches
-        whole = range(round(knobs.split_first), count - round(knobs.split_last))
+        whole = range(round(params.split_first), count - round(params.split_last))
         return Policy(
-            reserved=max(1, share - max(0, round(knobs.lent))),
+            reserved=max(1, share - max(0, round(params.lent))),
             whole=range(0) if self._problem.stages[stage].splits_for_free else whole,
-            forward_bias_ms=knobs.forward_bias * self._job_ms,
-            weight_bias_ms=knobs.weight_bias * self._job_ms,
-            waiting_bias_ms=knobs.waiting_bias * self._job_ms,
+            forward_bias_ms=params.forward_bias * self._job_ms,
+            weight_bias_ms=params.weight_bias * self._job_ms,
+            waiting_bias_ms=params.waiting_bias * self._job_ms,
         )
 
-    def _share_room(self, knobs: Sequence[_Knobs]) -> tuple[int, ...]:
+    def _share_room(self, params: Sequence[_Params]) -> tuple[int, ...]:
         """Give a rank's stages room for micro-batches, in proportion to how long they hold one."""
         problem = self._problem
-        lives = [max(life + each.extra_life, 1.0) for life, each in zip(self._lives, knobs)]
+        lives = [max(life + each.extra_life, 1.0) for life, each in zip(self._lives, params)]
         shares = [1] * len(lives)
         for rank, own in enumerate(problem.stages_on):
             sizes = {stage: problem.stages[stage].activation_gib for stage in own}

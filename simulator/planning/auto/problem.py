@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from pipeloom.simulator.engine.memory import resident_gib
 from pipeloom.simulator.engine.step_end import time_closing
+from pipeloom.simulator.plan.collectives import closing_steps
 from pipeloom.simulator.plan.draft import Draft
-from pipeloom.simulator.plan.step_end import closing_steps
 from pipeloom.simulator.schedules.jobs import Kind
 
 

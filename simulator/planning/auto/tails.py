@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from pipeloom.simulator.planning.auto.problem import Problem
 
-FORWARD, INPUT, WEIGHT = LANES = range(3)
+FORWARD, INPUT, WEIGHT = PASSES = range(3)
 
-# By stage, lane and micro-batch. A whole backward is in the input gradient's lane.
+# By stage, pass and micro-batch. A whole backward counts as the input gradient.
 Tails = list[list[list[float]]]
 
 
@@ -25,7 +25,7 @@ def find_tails(problem: Problem, depths: Sequence[Depth]) -> Tails:
     """Follow each job's longest chain of dependents, given that forwards wait for room."""
     count = problem.micro_batches
     # A second half of zeros stands for the micro-batches past the last.
-    tails: Tails = [[[0.0] * 2 * count for _ in LANES] for _ in problem.stages]
+    tails: Tails = [[[0.0] * 2 * count for _ in PASSES] for _ in problem.stages]
     _follow_chains(problem, depths, tails, [count - 1])
     for stage, depth in enumerate(depths):
         _count_work(problem, stage, depth, tails[stage])
@@ -37,8 +37,8 @@ def _follow_chains(
     problem: Problem, depths: Sequence[Depth], tails: Tails, micro_batches: Sequence[int]
 ) -> None:
     stages = [
-        (lanes, work.least_ms, depth, work, problem.closing_ms[work.rank])
-        for lanes, work, depth in zip(tails, problem.stages, depths)
+        (passes, work.least_ms, depth, work, problem.closing_ms[work.rank])
+        for passes, work, depth in zip(tails, problem.stages, depths)
     ]
     for k in micro_batches:
         after = 0.0  # The tail of the job that takes this one's output.
@@ -55,25 +55,25 @@ def _count_work(problem: Problem, stage: int, depth: Depth, tails: list[list[flo
     count, work = problem.micro_batches, problem.stages[stage]
     ms = work.least_ms
     forward_ms, input_ms, weight_ms = ms
-    # lead[a][b]: by how many micro-batches lane b's first dependent of a job in lane a is ahead.
+    # lead[a][b]: by how many micro-batches pass b's first dependent of a job of pass a is ahead.
     lead = ((0, 0, 0), (depth.before_input, 0, 0), (depth.before_weight, depth.before_weight, 0))
     siblings = [(other, problem.stages[other].least_ms) for other in problem.stages_on[work.rank]]
     earlier_ms = sum(i + w for other, (_, i, w) in siblings if other < stage)
     later_ms = sum(f + i + w for other, (f, i, w) in siblings if other > stage)
-    after_last = [tails[lane][count - 1] - ms[lane] for lane in LANES]
-    for lane, last in ((lane, last) for lane in LANES for last in LANES):
-        f, i, w = (count - lead[lane][other] - lead[other][last] for other in LANES)
+    after_last = [tails[pass_][count - 1] - ms[pass_] for pass_ in PASSES]
+    for pass_, last in ((pass_, last) for pass_ in PASSES for last in PASSES):
+        f, i, w = (count - lead[pass_][other] - lead[other][last] for other in PASSES)
         floors = [
             after_last[last]
             + (forward_ms * (f - k) if f > k else 0.0)
             + (input_ms * (i - k) if i > k else 0.0)
             + (weight_ms * (w - k) if w > k else 0.0)
-            for k in range(count - lead[lane][last])
+            for k in range(count - lead[pass_][last])
         ]
         if last == WEIGHT and len(siblings) > 1:
-            earlier, later = count - lead[lane][INPUT], count - lead[lane][FORWARD]
+            earlier, later = count - lead[pass_][INPUT], count - lead[pass_][FORWARD]
             floors = [
                 floor + earlier_ms * max(earlier - k, 0) + later_ms * max(later - k, 0)
                 for k, floor in enumerate(floors)
             ]
-        tails[lane][: len(floors)] = map(max, tails[lane], floors)
+        tails[pass_][: len(floors)] = map(max, tails[pass_], floors)
