@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pipeloom.simulator.engine.dependencies import messages_by_stage
 from pipeloom.simulator.engine.step_end import time_closing
 from pipeloom.simulator.plan.actions import Message, input_of
+from pipeloom.simulator.plan.collectives import closing_steps
 from pipeloom.simulator.plan.deadlock import Wait, deadlock_error
 from pipeloom.simulator.plan.draft import Draft
-from pipeloom.simulator.plan.step_end import closing_steps
 from pipeloom.simulator.schedules.jobs import Job, Kind
 
 Arrivals = list[float | None]  # By micro-batch; None until the message has been sent.

@@ -12,9 +12,9 @@ from pipeloom.simulator.engine.scorer import job_durations
 from pipeloom.simulator.engine.step_end import time_closing
 from pipeloom.simulator.engine.timeline import JobSpan, MemorySample, Timeline, TransferSpan
 from pipeloom.simulator.plan.actions import Message, Receive, Send, transfers_in
+from pipeloom.simulator.plan.collectives import closing_steps
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.plan.step_end import closing_steps
 from pipeloom.simulator.schedules.jobs import Job
 
 Process = Generator[Event, float, float]

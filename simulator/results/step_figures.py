@@ -16,8 +16,8 @@ from pipeloom.simulator.engine.scorer import OnePass
 from pipeloom.simulator.engine.step_end import time_closing
 from pipeloom.simulator.engine.timeline import JobSpan, Timeline, bubble_of
 from pipeloom.simulator.plan.actions import Message
+from pipeloom.simulator.plan.collectives import closing_steps
 from pipeloom.simulator.plan.draft import Draft
-from pipeloom.simulator.plan.step_end import closing_steps
 from pipeloom.simulator.results.breakdown import sum_parts
 from pipeloom.simulator.schedules.jobs import Job
 
