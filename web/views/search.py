@@ -89,7 +89,7 @@ def _row(plan: Ranked, best: Result) -> Json:
     setup = plan.result.setup
     changed = setup.changed(tuple(_SWITCH_WORDS))
     return result_row(plan.result, best) | {
-        "label": f"pp {setup.pp} × tp {setup.tp} × dp {setup.dp}, {schedule_label(setup)}",
+        "label": f"{setup.mesh}, {schedule_label(setup)}",
         "batch": f"{setup.micro_batches:,} × {setup.micro_batch_size}",
         "switches": ", ".join(_SWITCH_WORDS[key].format(getattr(setup, key)) for key in changed),
         "why_lost": plan.why_lost,
