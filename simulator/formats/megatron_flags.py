@@ -1,4 +1,4 @@
-"""What to make of the Megatron flags that no scenario key stands for."""
+"""Megatron flags without a scenario key: unsupported, irrelevant to the step, or unknown."""
 
 import re
 from difflib import get_close_matches
@@ -29,8 +29,8 @@ _UNPRICED = {
     "deferred weight gradients": "defer-embedding-wgrad-compute|delay-wgrad-compute",
     "another order of axes": "use-tp-pp-dp-mapping",
 }
-# With these values they are at rest.
-_INERT = {
+# With these values, the features above are off.
+_DISABLED = {
     "--context-parallel-size": ("1",),
     "--expert-model-parallel-size": ("1",),
     "--num-distributed-optimizer-instances": ("1",),
@@ -45,7 +45,7 @@ _INERT = {
     },
 }
 # Data, learning rates, logs, checkpoints and the launcher's own options.
-_NO_BEARING = re.compile(
+_IRRELEVANT = re.compile(
     r"--(no-)?((min-|decoupled-.*)?lr(-.*)?|adam-.*|.*weight-decay.*|clip-grad|init-method-.*|seed"
     r"|(train|valid|test|eval|exit|log|save|load|ckpt|profile|timing|wandb|tensorboard)(-.*)?"
     r"|.*(data|token|checkpoint|loss-scale|attention-mask|position-ids|rdzv|master).*"
@@ -58,7 +58,7 @@ _NO_BEARING = re.compile(
 
 def refuse_unpriced(flags: Flags) -> None:
     for name in flags.unread():
-        if flags.peek(name) in _INERT.get(name, ()):
+        if flags.peek(name) in _DISABLED.get(name, ()):
             continue
         for what, pattern in _UNPRICED.items():
             if re.fullmatch(pattern, name[2:]):
@@ -69,7 +69,7 @@ def refuse_unpriced(flags: Flags) -> None:
 
 
 def refuse_misspelt(flags: Flags) -> None:
-    """Refuse a flag that is a slip away from one that was looked for."""
+    """Refuse a likely typo of a flag that the importer reads."""
     for name in filter(_is_unknown, flags.unread()):
         if nearest := get_close_matches(name, sorted(flags.asked), n=1, cutoff=0.93):
             raise InputError(f"unknown flag {name}. Did you mean {nearest[0]}?")
@@ -89,4 +89,4 @@ def notes_on_unread(flags: Flags) -> list[str]:
 
 
 def _is_unknown(name: str) -> bool:
-    return name not in _INERT and _NO_BEARING.fullmatch(name) is None
+    return name not in _DISABLED and _IRRELEVANT.fullmatch(name) is None

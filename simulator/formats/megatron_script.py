@@ -13,7 +13,7 @@ from pipeloom.simulator.formats.shell import (
     without_marks,
 )
 
-_TELLING_FLAG = re.compile(
+_MEGATRON_FLAG = re.compile(
     r"(?<![\w-])--(num.layers|hidden.size|num.attention.heads|seq.length"
     r"|(tensor|pipeline).model.parallel.size)(?![\w-])"
 )
@@ -29,8 +29,8 @@ _SLURM_VARIABLES = {
 
 
 def is_megatron_script(text: str) -> bool:
-    """Tell Megatron's flags from a scenario or a plan, which name none outside comments."""
-    return _TELLING_FLAG.search(_COMMENT.sub("", text[:MAX_SCRIPT_CHARS])) is not None
+    """Distinguish Megatron's flags from a scenario or a plan, which name none outside comments."""
+    return _MEGATRON_FLAG.search(_COMMENT.sub("", text[:MAX_SCRIPT_CHARS])) is not None
 
 
 class Flags:
@@ -44,10 +44,13 @@ class Flags:
         }
         script = read_script(text, slurm)
         self.variables = script.variables
-        self.notes: list[str] = []
+        self.notes = [
+            f"Line {line} cannot be parsed as bash, so settings from there on may be lost."
+            for line in script.unparsed_lines[:1]
+        ]
         self.asked: set[str] = set()
         self._values: dict[str, list[str]] = {}
-        self._conditional: dict[str, str] = {}  # The variable that each hangs on.
+        self._conditional: dict[str, str] = {}  # The variable that each depends on.
         self._repeated: set[str] = set()
         self._collect(_launch_words(script))
 
@@ -83,7 +86,7 @@ class Flags:
         if not values:
             raise InputError(f"{name} needs a value.")
         if variable := unknown_in(values[0]):
-            raise _unsettled(name, variable)
+            raise _unknown_value(name, variable)
         if name in self._repeated:
             self._repeated.remove(name)
             self.notes.append(f"{name} is given more than once; the last, {values[0]}, counts.")
@@ -112,7 +115,7 @@ class Flags:
         first_time = name not in self.asked
         self.asked.add(name)
         if name in self._conditional:
-            raise _unsettled(name, self._conditional[name])
+            raise _unknown_value(name, self._conditional[name])
         values = self._values.get(name)
         for word in (values or [])[takes:] if first_time else ():
             if word.lower() in ("false", "0") and not takes:
@@ -122,7 +125,7 @@ class Flags:
         return values
 
 
-def _unsettled(name: str, variable: str) -> InputError:
+def _unknown_value(name: str, variable: str) -> InputError:
     return InputError(
         f"{name} depends on {variable}, which the script does not set, or sets only in a branch. "
         "Set it at the top, or paste the command as `bash -x` prints it."
@@ -139,7 +142,7 @@ def _launch_words(script: Script) -> list[str]:
         return [word for words in launches for word in words]
     holders = [name for name, value in script.variables.items() if "--" in value]
     outermost = [script.variables[name] for name in holders if name not in script.used]
-    if not any(map(_TELLING_FLAG.search, outermost)):
+    if not any(map(_MEGATRON_FLAG.search, outermost)):
         outermost = [script.variables[name] for name in holders]
     return split_words(" ".join(outermost))
 
@@ -147,4 +150,4 @@ def _launch_words(script: Script) -> list[str]:
 def _is_launch(words: list[str]) -> bool:
     # Lines pasted without their continuation marks each look like a command.
     starts = words[0].startswith("--") or words[0] == "torchrun"
-    return starts or any(map(_TELLING_FLAG.match, words))
+    return starts or any(map(_MEGATRON_FLAG.match, words))

@@ -31,7 +31,7 @@ def load_scenario(path: StrPath) -> Scenario:
 
 
 def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -> Scenario | Plan:
-    """`tell` hears of the flags in a Megatron script that have no bearing on the scenario."""
+    """`tell` is called with each note on a Megatron script, such as its ignored flags."""
     with input_errors(str(path)):
         text = read_document_text(path)
         if '"programs"' not in text:  # Only a plan may be large.

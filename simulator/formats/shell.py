@@ -1,42 +1,43 @@
-"""Reads the words of a shell script's commands, without running any of it.
+"""Evaluates a shell script's syntax tree to the words of its commands, and runs none of them.
 
-Variables, arrays, `${NAME:-default}` and `$((arithmetic))` are expanded. Whatever only a run would
-tell, such as `$(a command)`, an unset variable or one set in an `if`, leaves a mark in the word.
+Variables, arrays, `${NAME:-default}` and `$((arithmetic))` are expanded. A value that is unknown
+without running, such as `$(a command)`, an unset variable or one set in an `if`, marks its word.
 """
+
+from __future__ import annotations
 
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from typing import TYPE_CHECKING, NamedTuple
 
-from pipeloom.simulator.base.errors import InputError, LimitError
+from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.base.limits import KIB, MAX_NESTING, MIB
+from pipeloom.simulator.formats.shell_syntax import outermost, parse
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
 
 MAX_SCRIPT_CHARS = 256 * KIB
 _MAX_EXPANDED_CHARS = 4 * MIB  # `A=$A$A` doubles with every line.
 _MAX_ARITHMETIC_CHARS = 200
 
-_MARK = "\0"  # Put on both sides of the name that an unknown value hangs on.
+_MARK = "\0"  # Put on both sides of the name that an unknown value depends on.
 _MARKED = re.compile(f"{_MARK}([^{_MARK}]*){_MARK}")
-_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)"
-_EXPANSION = rf"\${_BRACKETS}|`[^`]*+`|\$\{{(?:[^{{}}]|\{{[^{{}}]*+\}})*+\}}|\$(?:\w++|[@*])"
-_DOUBLE_QUOTED = rf'"(?:\\.|{_EXPANSION}|[^"\\])*+"'
-# Bars and brackets may stand inside a word, since layout strings get pasted without their quotes.
-_WORD = rf"""(?:{_DOUBLE_QUOTED}|'[^']*+'|{_EXPANSION}|\\.|\([^()\s]*+\)|[^\s;()'"\\])++"""
-_TOKEN = re.compile(
-    rf"""\\[ \t]*+(?:\#[^\n]*+)?\n|\#[^\n]*+|(?P<array>[A-Za-z_]\w*+\+?=)\("""
-    rf"""|(?P<end>[\n;)]|&&|\|\|?(?=\s))|(?P<word>{_WORD})|(?P<unclosed>['"])""",
-    re.DOTALL,
-)
-_PART = re.compile(rf"{_DOUBLE_QUOTED}|'[^']*+'|{_EXPANSION}|\\.", re.DOTALL)
-_PART_IN_QUOTES = re.compile(rf'{_EXPANSION}|\\[\n"$\\]')
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_REFERENCE = re.compile(r"(\w+)(?:\[[@*]\])?(?::?[-=](.*))?", re.DOTALL)
-_ARITHMETIC = re.compile(r"(?:[A-Za-z_]\w*+|[0-9]++\b|[-+*/%()\s])++")
 
-_OPENS, _CLOSES = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
-_PREFIXES = ("export", "local", "declare", "readonly", "-a", "then", "else", "do", "{")
+# The grammar's node types.
+_BRANCHING = {"if", "case", "for", "while", "until"}  # The keywords.
+_EXPANDED = {"string", "raw_string", "expansion", "arithmetic_expansion", "command_substitution"}
+_WORDS = {"word", "number", "concatenation", "command_name", *_EXPANDED}
+
+# What the tree leaves as plain text: escapes, `$NAME` and backquotes.
+_UNQUOTED = re.compile(r"\$(?:\w+|[@*])|`[^`]*`|\\.", re.DOTALL)
+_QUOTED = re.compile(r'\$(?:\w+|[@*])|`[^`]*`|\\[\n"$`\\]')
+_PARAMETER = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?:(:?[-=])|\})")
+
+_ARITHMETIC = re.compile(r"(?:[A-Za-z_]\w*+|[0-9]++\b|[-+*/%()\s])++")
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -50,15 +51,18 @@ class Script(NamedTuple):
     commands: list[list[str]]
     variables: dict[str, str]  # As they stand at the end. An array is its words, joined.
     used: set[str]  # The variables that something else in the script expands.
+    unparsed_lines: list[int]  # Where the parser skipped text to recover from an error.
 
 
 def read_script(text: str, environment: Mapping[str, str]) -> Script:
     if len(text) > MAX_SCRIPT_CHARS:
         raise LimitError(f"the script is longer than the limit of {MAX_SCRIPT_CHARS // KIB} KiB.")
-    reader = _Reader(environment)
-    for words in _statements(text.replace("\r\n", "\n").replace(_MARK, "")):
-        reader.take(words)
-    return reader.script
+    text = re.sub(r"[^\S\n]", " ", text.replace("\r\n", "\n").replace(_MARK, ""))
+    root = parse(text)
+    unparsed = [error.start_point.row + 1 for error in outermost([root], {"ERROR"})]
+    evaluator = _Evaluator(text, Script([], dict(environment), set(), unparsed))
+    evaluator.walk(root)
+    return evaluator.script
 
 
 def split_words(text: str) -> list[str]:
@@ -67,7 +71,7 @@ def split_words(text: str) -> list[str]:
 
 
 def unknown_in(word: str) -> str | None:
-    """Return what a word depends on that the script does not settle, such as `$TP`."""
+    """Return what a word depends on that the script does not set, such as `$TP`."""
     return match[1] if (match := _MARKED.search(word)) else None
 
 
@@ -75,85 +79,122 @@ def without_marks(word: str) -> str:
     return _MARKED.sub("", word)
 
 
-def _statements(text: str) -> Iterator[list[str]]:
-    """Yield each statement's unexpanded words. An array's first word is `NAME=(`."""
-    words: list[str] = []
-    for token in _TOKEN.finditer(text):
-        in_array = bool(words) and words[0].endswith("=(")
-        if token["unclosed"]:
-            line = text.count("\n", 0, token.start()) + 1
-            raise InputError(f"line {line}: the quote {token[0]} is never closed.")
-        if token["word"]:
-            words.append(token[0])
-        elif token["array"] or (token["end"] and (token[0] == ")" or not in_array)):
-            yield words
-            words = [token[0]] if token["array"] else []
-    yield words
-
-
-class _Reader:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.script = Script([], dict(environment), set())
-        self._open_branches = 0
+class _Evaluator:
+    def __init__(self, text: str, script: Script) -> None:
+        self.script = script
+        self._text = text
         self._expanded_chars = 0
 
-    def take(self, words: list[str]) -> None:
-        if words and words[0].endswith("=("):
-            name, appends = words[0].rstrip("+=("), "+" in words[0]
-            self._assign(name, " " + self._line(words[1:]), appends)
-            return
-        for index, word in enumerate(words):
-            if word in _OPENS + _CLOSES:
-                self._open_branches = max(0, self._open_branches + (1 if word in _OPENS else -1))
-                return
-            if assignment := _ASSIGNMENT.fullmatch(word):
-                self._assign(assignment[1], self._expand(assignment[3]), bool(assignment[2]))
-            elif word not in _PREFIXES:
-                self.script.commands.append(split_words(self._line(words[index:])))
-                return
+    def walk(self, root: Node) -> None:
+        """Evaluate the statements in order, with a stack, since `a && b && c` nests."""
+        stack = [(root, False)]
+        while stack:
+            node, in_branch = stack.pop()
+            inner = self._statement(node, in_branch)
+            keywords = (child.end_byte for child in node.children if child.type in _BRANCHING)
+            branch = 0 if in_branch else next(keywords, inf)  # Where the branch starts.
+            stack += [(child, child.start_byte >= branch) for child in reversed(inner)]
 
-    def _assign(self, name: str, value: str, appends: bool) -> None:
-        variables = self.script.variables
-        before = variables.get(name, "")
-        if self._open_branches:
+    def _statement(self, node: Node, in_branch: bool) -> Sequence[Node]:
+        """Evaluate a statement, and return the statements inside it that are to follow."""
+        match node.type:
+            case "variable_assignment":
+                self._assignment(node, in_branch)
+            case "command" | "test_command":
+                self._command(node.children, in_branch)
+            case "file_redirect" if self.script.commands:  # It holds the later arguments too.
+                self.script.commands[-1] += split_words(self._line(node.children))
+            case "ERROR" if all(child.type in _WORDS for child in node.named_children):
+                self._command(node.children, in_branch)
+            case other if other in _WORDS:  # Such as a loop's values.
+                pass
+            case _:
+                conditions = set(node.children_by_field_name("condition"))
+                return [child for child in node.named_children if child not in conditions]
+        return ()
+
+    def _command(self, parts: Sequence[Node], in_branch: bool) -> None:
+        for part in parts:
+            if part.type == "variable_assignment":
+                self._assignment(part, in_branch)
+        words = [part for part in parts if part.type != "variable_assignment"]
+        self.script.commands.append(split_words(self._line(words)))
+
+    def _assignment(self, node: Node, in_branch: bool) -> None:
+        target, sign, *parts = node.children
+        name, appends = self._text[target.start_byte : target.end_byte], sign.type == "+="
+        if parts and parts[0].type == "array":
+            value = " " + self._line(parts[0].children[1:-1])
+        else:
+            value = self._expand(parts, sign.end_byte, node.end_byte)
+        before = self.script.variables.get(name, "")
+        if in_branch:
             # `A="$A --more"` leaves the earlier words certain. `A=other` leaves none so.
             if before and value.startswith(before):
                 value, appends = value.removeprefix(before), True
             words = value.split() if appends else before.split() + value.split()
             value = " " * appends + " ".join(word + _marked(f"${name}") for word in words)
-        variables[name] = self._counted(before + value if appends else value)
+        self.script.variables[name] = self._counted(before + value if appends else value)
         self.script.used.discard(name)
 
-    def _line(self, words: list[str]) -> str:
-        expanded: list[str] = []
-        for before, word in zip(["", *words], words):
-            text = self._expand(word)
+    def _line(self, nodes: Sequence[Node]) -> str:
+        """Return the expanded words, joined. Nodes that touch are one word."""
+        words: list[list[Node]] = []
+        for node in (node for node in nodes if node.type != "comment"):
+            if words and self._text[words[-1][-1].end_byte : node.start_byte] in ("", "\\\n"):
+                words[-1].append(node)
+            else:
+                words.append([node])
+        expanded, before = [], ""
+        for parts in words:
+            start, end = parts[0].start_byte, parts[-1].end_byte
+            text, typed = self._expand(parts, start, end), self._text[start:end]
             is_value = before.startswith("--") and not text.lstrip().startswith("-")
             # A quoted value stays one word, whatever it holds.
-            expanded.append("_".join(text.split()) if is_value and word[0] in "'\"" else text)
+            is_whole = is_value and typed.startswith(("'", '"'))
+            expanded.append("_".join(text.split()) if is_whole else text)
+            before = typed
         return " ".join(expanded)
 
-    def _expand(self, word: str, parts: re.Pattern[str] = _PART, depth: int = 0) -> str:
+    def _expand(
+        self, nodes: Sequence[Node], start: int, end: int, depth: int = 0, quoted: bool = False
+    ) -> str:
+        """Expand the text from `start` to `end`, in which `nodes` lie."""
         if depth > MAX_NESTING:
             raise LimitError(f"the script nests deeper than the limit of {MAX_NESTING}.")
-        return parts.sub(lambda part: self._counted(self._part(part[0], depth + 1)), word)
+        plain, pieces = _QUOTED if quoted else _UNQUOTED, []
+        for node in outermost(nodes, _EXPANDED):
+            # In a string, the grammar counts leading spaces as part of the node.
+            typed = self._text[node.start_byte : node.end_byte].lstrip()
+            pieces.append(plain.sub(self._plain, self._text[start : node.end_byte - len(typed)]))
+            pieces.append(self._counted(self._expansion(node, typed, depth + 1)))
+            start = node.end_byte
+        return "".join(pieces) + plain.sub(self._plain, self._text[start:end])
 
-    def _part(self, part: str, depth: int) -> str:
-        if part[0] == "\\":
-            return part[1].strip("\n")
-        if part[0] == "'":
-            return part[1:-1]
-        if part[0] == '"':
-            return self._expand(part[1:-1], _PART_IN_QUOTES, depth)
-        if part.startswith("$(("):
-            return self._arithmetic(self._expand(part[3:-2], depth=depth))
-        reference = _REFERENCE.fullmatch(part[2:-1] if part[1] == "{" else part[1:])
-        if part[0] == "`" or reference is None:
-            return _marked(part)
-        name, default = reference.groups()
+    def _expansion(self, node: Node, typed: str, depth: int) -> str:
+        parts, end = node.children, node.end_byte
+        start = end - len(typed)
+        if node.type == "raw_string":
+            return typed[1:-1]
+        if node.type == "string":
+            return self._expand(parts, start + 1, end - 1, depth, quoted=True)
+        if typed.startswith("$(("):
+            return self._arithmetic(self._expand(parts, start + 3, end - 2, depth))
+        if not (parameter := _PARAMETER.match(typed)):
+            return _marked(typed)
+        value = self._variable(parameter[1])
+        if parameter[2] and not self.script.variables.get(parameter[1]):
+            return self._expand(parts, start + parameter.end(), end - 1, depth)
+        return value
+
+    def _plain(self, match: re.Match[str]) -> str:
+        text = match[0]
+        if text[0] == "\\":
+            return text[1].strip("\n")
+        return self._counted(self._variable(text[1:]) if text[0] == "$" else _marked(text))
+
+    def _variable(self, name: str) -> str:
         self.script.used.add(name)
-        if default is not None and not self.script.variables.get(name):
-            return self._expand(default, depth=depth)
         return self.script.variables.get(name, _marked(f"${name}"))
 
     def _arithmetic(self, text: str) -> str:

@@ -75,6 +75,26 @@ def test_bare_flags_are_read_however_their_lines_end(parting):
     assert read_megatron(SMALL.replace(" --", parting)) == read_megatron(SMALL)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "```bash\ntorchrun {}\n```",
+        "Our flags (from the wiki):\n{}",
+        "{}\n)\n# That's all.",
+        "ARGS=(\n{}",
+        "DATA=<path to data>\n$ torchrun > log {}",
+        "torchrun `# the model` \\\n {}",
+        "cat <<EOF > job.sh\ntorchrun {}\nEOF",
+    ],
+)
+def test_flags_are_read_whatever_is_pasted_around_them(form):
+    assert read_megatron(form.format(SMALL)) == read_megatron(SMALL)
+
+
+def test_a_syntax_error_is_noted_with_its_line():
+    assert "Line 2 cannot be parsed" in read_megatron(f"{SMALL}\na && ;; b").notes[0]
+
+
 def test_absent_flags_mean_megatrons_defaults():
     flags = SMALL.replace("--use-flash-attn", "--pipeline-model-parallel-size 2")
     scenario, notes = read_megatron(flags)

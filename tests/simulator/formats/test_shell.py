@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from pipeloom.simulator import InputError
 from pipeloom.simulator.base.errors import LimitError
+from pipeloom.simulator.formats import shell_syntax
 from pipeloom.simulator.formats.shell import read_script, unknown_in
 
 
@@ -23,6 +25,10 @@ def last_command(script):
         "A=${UNSET:-4}; B=${A:-9}; C=${UNSET:-${A}}\nrun $A $B $C",
         "A=8; B=3\nrun $(($A * $B)) $(( (A + 1) / B - A % 5 ))",
         'A=1 && run "Et*3|(tt|)*2L" Et\\|tL',
+        'A=1; B=2; C=3\nrun $A$B/$C a\\\nb "$A $B" $((${A}0 + 1)) é$A',
+        'run ${UNSET:-a b "c"} "${UNSET:-<path>}" "a\n  b"',
+        "declare -x A=1\nfor ((i = 0; i < 2; i++)); do :; done </dev/null\nrun $A",
+        "case x in a|b) ;; c | d) ;; esac; (( 1 > 2 )) || A=1; { B=2; }; run $A $B",
     ],
 )
 def test_words_are_what_bash_makes_of_them(script):
@@ -51,10 +57,43 @@ def test_a_branch_that_appends_leaves_the_earlier_words_certain():
     assert [unknown_in(word) for word in words] == [None, None, "$A", None]
 
 
-@pytest.mark.parametrize("script", ["A=xx\n" + "A=$A$A\n" * 64, "a " * 200_000])
-def test_a_script_that_is_or_grows_too_long_is_refused(script):
-    with pytest.raises(LimitError):
+@pytest.mark.parametrize(
+    ("script", "limit"),
+    [
+        ("A=xx\n" + "A=$A$A\n" * 64, "expands"),
+        ("a " * 200_000, "longer"),
+        ("run " + "${A:-" * 2000 + "}" * 2000, "nests"),
+        ("a | " * 2000, "pipes"),
+    ],
+    ids=lambda value: value[:8],
+)
+def test_a_script_past_a_limit_is_refused(script, limit):
+    with pytest.raises(LimitError, match=limit):
         read_script(script, {})
+
+
+def test_parsing_stops_at_its_time_limit(monkeypatch):
+    monkeypatch.setattr(shell_syntax, "_MAX_PARSE_S", 0.01)
+    with pytest.raises(LimitError, match="to parse"):
+        read_script("A=(" * 80_000, {})
+
+
+def test_deeply_nested_statements_are_read():
+    assert last_command("a && " * 2000 + "{ " * 2000 + "run; " + "}; " * 2000) == ["run"]
+
+
+@pytest.mark.parametrize("quote", "'\"")
+def test_an_unclosed_quote_is_refused_with_its_line(quote):
+    with pytest.raises(InputError, match=f"line 2: the quote {quote} is never closed"):
+        read_script(f"A=1\nrun {quote}b\nc", {})
+
+
+def test_the_parser_is_loaded_only_for_a_script():
+    check = (
+        "import sys, pipeloom.cli.main, pipeloom.simulator.formats.scenario_file;"
+        "assert 'tree_sitter' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 PIECES = [*"A1 \n\\\"'`#()${}=;|*/", "$((", "))", "A=", "A=(", "A+=", "${A:-", "$A", "if ", "fi"]
