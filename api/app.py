@@ -1,4 +1,4 @@
-"""The FastAPI application: the routes, behind the gate."""
+"""The FastAPI application: routers, middleware and exception handlers."""
 
 from functools import partial
 from importlib.metadata import version
@@ -9,11 +9,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from pipeloom.api.gate import Gate
+from pipeloom.api.middleware import RequestMiddleware
 from pipeloom.api.openapi import describe
 from pipeloom.api.problems import routing_response
 from pipeloom.api.routes import dashboard, monitoring, planning, plans, runs
-from pipeloom.api.routes.inputs import check_query
+from pipeloom.api.routes.dependencies import check_query
 from pipeloom.api.service import Service
 from pipeloom.simulator.base.errors import InputError
 
@@ -29,23 +29,26 @@ def create_app(service: Service) -> FastAPI:
         redirect_slashes=False,
         separate_input_output_schemas=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_parameter},
+        exception_handlers={
+            HTTPException: _handle_http_error,
+            RequestValidationError: _handle_validation_error,
+        },
     )
     app.state.service = service
     for module in (planning, plans, runs):
         app.include_router(module.router, dependencies=[Depends(check_query)])
     app.include_router(monitoring.router)
-    dashboard.add_to(app)
-    app.add_middleware(Gate, service)
+    dashboard.mount(app)
+    app.add_middleware(RequestMiddleware, service)
     app.openapi = partial(describe, app, service.settings)  # type: ignore[method-assign]
     return app
 
 
-async def _no_route(_: Request, error: HTTPException) -> Response:
+async def _handle_http_error(_: Request, error: HTTPException) -> Response:
     return routing_response(error)
 
 
-async def _bad_parameter(_: Request, error: RequestValidationError) -> NoReturn:
+async def _handle_validation_error(_: Request, error: RequestValidationError) -> NoReturn:
     first = error.errors()[0]
     key, cause = str(first["loc"][1]), first["msg"].removeprefix("Input ")
     raise InputError(f"{key}: {cause[0].lower()}{cause[1:]}.", key)

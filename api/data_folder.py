@@ -1,4 +1,4 @@
-"""The data folder is all of the disk that a request can name.
+"""The data folder, which holds the only files that a request can name.
 
 Workers and runs start in it, so a relative name means the same to them as it does here.
 """
@@ -26,7 +26,7 @@ class DataFolder:
         return self.root / "runs" / run_id
 
     def locate(self, name: str, key: str) -> Path:
-        """Return where a name leads, whether or not anything is there. Refuse a way out."""
+        """Resolve a name, whether or not the file exists. Refuse a path outside the folder."""
         try:
             path = Path(os.path.realpath(self.root / name))
         except ValueError:
@@ -49,7 +49,7 @@ class DataFolder:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[DataFolder]:
+def lock_data_folder(path: Path) -> Iterator[DataFolder]:
     """Create the folder if need be, and keep other servers out of it."""
     try:
         root = path.expanduser().resolve()

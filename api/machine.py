@@ -1,4 +1,4 @@
-"""What this machine has to offer to runs."""
+"""This machine's cores, memory and GPUs."""
 
 import json
 import os
@@ -11,10 +11,10 @@ from pipeloom.simulator.base.limits import GIB
 
 # Ranks share cores well, since most of them wait at any moment.
 _RANKS_PER_CORE = 4
-_FEWEST_CPU_RANKS = 8
+_MIN_CPU_RANKS = 8
 
 # Only torch knows which GPUs it can use, and the service itself never imports it.
-_ASK_TORCH = (
+_QUERY_GPUS = (
     "from torch import cuda;"
     "print([cuda.get_device_properties(i).total_memory for i in range(cuda.device_count())])"
 )
@@ -29,7 +29,7 @@ class Machine:
 
     @property
     def max_cpu_ranks(self) -> int:
-        return max(_FEWEST_CPU_RANKS, _RANKS_PER_CORE * self.cores)
+        return max(_MIN_CPU_RANKS, _RANKS_PER_CORE * self.cores)
 
 
 def this_machine() -> Machine:
@@ -49,5 +49,5 @@ def memory_bytes() -> int:
 def _gpu_bytes() -> list[int]:
     if shutil.which("nvidia-smi") is None:
         return []
-    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], stdout=subprocess.PIPE)
+    answer = subprocess.run([sys.executable, "-P", "-c", _QUERY_GPUS], stdout=subprocess.PIPE)
     return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else []

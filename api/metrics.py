@@ -1,4 +1,4 @@
-"""What /metrics tells Prometheus."""
+"""The Prometheus metrics at /metrics."""
 
 from collections.abc import Mapping
 from http import HTTPMethod
@@ -41,7 +41,7 @@ class Metrics:
         self._tasks = Gauge(
             "pipeloom_tasks",
             "Requests in a worker or waiting for one.",
-            ["lane"],
+            ["lane"],  # The worker pool: quick or slow.
             registry=registry,
         )
         self._runs = Gauge("pipeloom_runs", "Stored runs.", ["status"], registry=registry)
@@ -53,8 +53,8 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def render(self, tasks: Mapping[str, int], runs: Mapping[Status, int]) -> bytes:
-        for lane, count in tasks.items():
-            self._tasks.labels(lane).set(count)
+        for pool, count in tasks.items():
+            self._tasks.labels(pool).set(count)
         for status in get_args(Status):
             self._runs.labels(status).set(runs.get(status, 0))
         return generate_latest(self._registry)

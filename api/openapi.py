@@ -10,8 +10,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from pipeloom.api.examples import Examples
-from pipeloom.api.guard import is_open
 from pipeloom.api.problems import MEDIA_TYPE, ProblemDocument
+from pipeloom.api.security import is_public
 from pipeloom.api.settings import Settings
 from pipeloom.simulator.formats.targets import TARGETS
 
@@ -35,7 +35,7 @@ TRACE_BODY = {
         },
     }
 }
-FILE_REPLY: Responses = {
+FILE_RESPONSE: Responses = {
     200: {
         "description": "The file, under the name in Content-Disposition.",
         "headers": {
@@ -47,7 +47,7 @@ FILE_REPLY: Responses = {
         "content": {target.media_type: {} for target in TARGETS.values()},
     }
 }
-EVENTS_REPLY: Responses = {
+EVENTS_RESPONSE: Responses = {
     200: {
         "description": "Server-sent events, up to the run's final status.",
         "content": {
@@ -93,6 +93,6 @@ def describe(app: FastAPI, settings: Settings) -> dict[str, Any]:
                 "description": "What was wrong, and how to fix it.",
                 "content": {MEDIA_TYPE: {"schema": {"$ref": f"{_SCHEMAS}ProblemDocument"}}},
             }
-            if settings.token is not None and not is_open(path):
+            if settings.token is not None and not is_public(path):
                 operation["security"] = [{"token": []}]
     return document

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import uvicorn
 
 from pipeloom.api.app import create_app
-from pipeloom.api.data_folder import claim
+from pipeloom.api.data_folder import lock_data_folder
 from pipeloom.api.machine import this_machine
 from pipeloom.api.service import Service
 from pipeloom.api.settings import Settings
@@ -56,7 +56,7 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings, on_ready: Callable[[Serving], None]) -> None:
     with (
-        claim(settings.data_dir) as folder,
+        lock_data_folder(settings.data_dir) as folder,
         closing(Database(folder.database)) as database,
         _listen(settings.host, settings.port) as listener,
     ):

@@ -1,4 +1,4 @@
-"""Everything that the routes share, from the server's start to its end."""
+"""The application state that the routes share, and its startup and shutdown."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ from pipeloom.api.settings import Settings
 from pipeloom.api.store.database import Database
 from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Runs
-from pipeloom.api.workers.lane import Lane
+from pipeloom.api.workers.pool import WorkerPool
 
 
 class Service:
@@ -21,18 +21,21 @@ class Service:
         self.database = database
         self.plans, self.runs = Plans(database), Runs(database)
         self.run_queue = RunQueue(folder, machine, self.plans, self.runs, settings.queue_limit)
-        # Two lanes, so that an edit in the dashboard never waits for someone's search.
-        self.quick, self.slow = Lane(settings, folder.root), Lane(settings, folder.root)
+        # Two pools, so that an edit in the dashboard never waits for someone's search.
+        self.quick_pool = WorkerPool(settings, folder.root)
+        self.slow_pool = WorkerPool(settings, folder.root)
         self.metrics = Metrics()
         self.closed = asyncio.Event()
 
     async def open(self) -> None:
         await self.run_queue.open()
-        self._warming = asyncio.create_task(self.quick.run(int))  # Starts the first worker.
+        self._warm_up = asyncio.create_task(self.quick_pool.run(int))  # Starts the first worker.
 
     async def close(self) -> None:
         """End all work, so that each request under way gets its answer at once."""
-        self._warming.cancel()
-        await asyncio.gather(self._warming, return_exceptions=True)
-        await asyncio.gather(self.quick.close(), self.slow.close(), self.run_queue.close())
+        self._warm_up.cancel()
+        await asyncio.gather(self._warm_up, return_exceptions=True)
+        await asyncio.gather(
+            self.quick_pool.close(), self.slow_pool.close(), self.run_queue.close()
+        )
         self.closed.set()

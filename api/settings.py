@@ -1,4 +1,4 @@
-"""What the person who starts the service decides."""
+"""The settings of `pipeloom serve`."""
 
 from dataclasses import dataclass, field
 from ipaddress import ip_address
@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeloom.simulator.base.errors import InputError
 
 TOKEN_VARIABLE = "PIPELOOM_TOKEN"
-_SHORTEST_TOKEN = 8
+_MIN_TOKEN_CHARS = 8
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Settings:
     port: int = 8000
     token: str | None = field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()  # Further names under which clients reach the service.
-    workers: int = 2  # In each lane.
-    queue_limit: int = 32  # Requests that may wait in each lane, and runs that may wait.
+    workers: int = 2  # In each worker pool.
+    queue_limit: int = 32  # Requests that may wait for each pool, and runs that may wait.
     time_limit_s: float = 120.0
 
     def __post_init__(self) -> None:
@@ -29,7 +29,7 @@ class Settings:
             )
         if self.token is not None and not _fits_a_header(self.token):
             raise InputError(
-                f"the token should be at least {_SHORTEST_TOKEN} printable ASCII characters, "
+                f"the token should be at least {_MIN_TOKEN_CHARS} printable ASCII characters, "
                 "without spaces."
             )
 
@@ -43,4 +43,4 @@ def is_loopback(host: str) -> bool:
 
 
 def _fits_a_header(token: str) -> bool:
-    return len(token) >= _SHORTEST_TOKEN and all("!" <= character <= "~" for character in token)
+    return len(token) >= _MIN_TOKEN_CHARS and all("!" <= character <= "~" for character in token)

@@ -1,1 +1,1 @@
-"""The routes. Each reads its input, hands the work to a worker or the store, and replies."""
+"""The routes. Each reads its input, hands the work to a worker or the store, and responds."""

@@ -7,9 +7,9 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import Field
 
-from pipeloom.api.routes.inputs import Document, TheService, WindowQuery, confined
+from pipeloom.api.routes.dependencies import JsonBody, ServiceDep, WindowQuery, parse_scenario
+from pipeloom.api.routes.dispatch import PoolsDep
 from pipeloom.api.routes.runs import check_measured
-from pipeloom.api.routes.work import Work
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.schedules import SCHEDULES
@@ -18,7 +18,7 @@ from pipeloom.web.assets import STATIC_DIR, plotly_path
 _router = APIRouter(include_in_schema=False)
 
 _SLOW_VIEWS = ("search", "sweep")
-_ASK_AGAIN = {"Cache-Control": "no-cache"}  # Or a browser would mix old files with an upgrade's.
+_NO_CACHE = {"Cache-Control": "no-cache"}  # Or a browser would mix old files with an upgrade's.
 
 
 class _ViewRequest(Schema):
@@ -30,18 +30,18 @@ class _ViewRequest(Schema):
 class _Files(StaticFiles):
     def file_response(self, *args: Any, **kwargs: Any) -> Response:
         response = super().file_response(*args, **kwargs)
-        response.headers.update(_ASK_AGAIN)
+        response.headers.update(_NO_CACHE)
         return response
 
 
-def add_to(app: FastAPI) -> None:
+def mount(app: FastAPI) -> None:
     app.include_router(_router)
     app.mount("/static", _Files(directory=STATIC_DIR))
 
 
 @_router.get("/")
 async def page() -> Response:
-    return FileResponse(STATIC_DIR / "index.html", headers=_ASK_AGAIN)
+    return FileResponse(STATIC_DIR / "index.html", headers=_NO_CACHE)
 
 
 @_router.get("/static/plotly.min.js")
@@ -51,17 +51,21 @@ async def plotly() -> Response:
 
 
 @_router.post("/v1/views/{name}")
-async def view(name: str, document: Document, service: TheService, work: Work) -> Response:
+async def view(name: str, document: JsonBody, service: ServiceDep, pools: PoolsDep) -> Response:
     asked = _ViewRequest.parse(document)
-    scenario = await confined(asked.scenario, service)
-    runner = work.slow if name in _SLOW_VIEWS else work.on(scenario, len(SCHEDULES))
+    scenario = await parse_scenario(asked.scenario, service)
+    pool = pools.slow if name in _SLOW_VIEWS else pools.for_scenario(scenario, len(SCHEDULES))
     file = None if asked.plan_id is None else await service.plans.file(asked.plan_id)
-    return await runner.reply(tasks.dashboard_view, name, scenario, asked.options, file)
+    return await pool.respond(tasks.dashboard_view, name, scenario, asked.options, file)
 
 
 @_router.get("/v1/runs/{run_id}/view")
-async def run_view(run_id: str, window: WindowQuery, service: TheService, work: Work) -> Response:
+async def run_view(
+    run_id: str, window: WindowQuery, service: ServiceDep, pools: PoolsDep
+) -> Response:
     run = await service.runs.get(run_id)
     check_measured(run)
     folder, file = service.folder.run_dir(run.id), await service.plans.file(run.plan_id)
-    return await work.on_plan(file).reply(tasks.dashboard_run_view, folder, file, window.given())
+    return await pools.for_plan(file).respond(
+        tasks.dashboard_run_view, folder, file, window.given()
+    )

@@ -6,9 +6,18 @@ from fastapi import APIRouter, Query, Request, Response
 
 from pipeloom.api import examples
 from pipeloom.api.limits import MAX_UPLOAD_BYTES
-from pipeloom.api.openapi import FILE_REPLY, TRACE_BODY, json_body
-from pipeloom.api.replies.catalogue import ConvertedConfig, Presets
-from pipeloom.api.replies.results import (
+from pipeloom.api.openapi import FILE_RESPONSE, TRACE_BODY, json_body
+from pipeloom.api.routes.dependencies import (
+    JsonBody,
+    ScenarioBody,
+    ServiceDep,
+    WindowQuery,
+    read_body,
+)
+from pipeloom.api.routes.dispatch import PoolsDep
+from pipeloom.api.routes.responses import file_response
+from pipeloom.api.schemas.catalogue import ConvertedConfig, Presets
+from pipeloom.api.schemas.results import (
     AnalysisReply,
     ComparisonReply,
     InferenceReply,
@@ -16,8 +25,6 @@ from pipeloom.api.replies.results import (
     ResultReply,
     SearchReply,
 )
-from pipeloom.api.routes.inputs import Document, ScenarioBody, TheService, WindowQuery, read_body
-from pipeloom.api.routes.work import Work, file_reply
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_AMOUNT, MAX_GPUS
@@ -28,6 +35,7 @@ from pipeloom.simulator.results.overlap_report import POLICIES, policy_named
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.searching import MAX_TOP
 from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.scenario import Scenario
 
 router = APIRouter(prefix="/v1", tags=["planning"])
@@ -42,16 +50,16 @@ Target = Annotated[
 
 
 @router.post("/simulate", response_model=ResultReply | InferenceReply, openapi_extra=_EITHER_MODE)
-async def simulate(scenario: ScenarioBody, work: Work, jobs: _Jobs = True) -> Response:
+async def simulate(scenario: ScenarioBody, pools: PoolsDep, jobs: _Jobs = True) -> Response:
     """Predict a training step or, with `mode: inference`, a generation."""
-    return await work.on(scenario).reply(tasks.simulation, scenario, jobs)
+    return await pools.for_scenario(scenario).respond(tasks.simulation, scenario, jobs)
 
 
 @router.post("/compare", response_model=ComparisonReply, openapi_extra=SCENARIO_BODY)
 async def compare(
     scenario: ScenarioBody,
-    work: Work,
-    service: TheService,
+    pools: PoolsDep,
+    service: ServiceDep,
     schedules: Annotated[
         str | None,
         Query(
@@ -67,14 +75,14 @@ async def compare(
     for name in names or ():
         service.folder.locate(name, "schedules")
     with_auto = AUTO.lower() in map(str.lower, names or ())
-    runner = work.on(scenario, len(names or SCHEDULES), with_auto)
-    return await runner.reply(tasks.comparison, scenario, names, jobs)
+    pool = pools.for_scenario(scenario, len(names or SCHEDULES), with_auto)
+    return await pool.respond(tasks.comparison, scenario, names, jobs)
 
 
 @router.post("/timeline", response_model=TimelineDocument, openapi_extra=_EITHER_MODE)
-async def timeline(scenario: ScenarioBody, window: WindowQuery, work: Work) -> Response:
+async def timeline(scenario: ScenarioBody, window: WindowQuery, pools: PoolsDep) -> Response:
     """Predict every job, transfer, idle span and memory change of a step or a generation."""
-    return await work.on(scenario).reply(tasks.timeline, scenario, window)
+    return await pools.for_scenario(scenario).respond(tasks.timeline, scenario, window)
 
 
 @router.post(
@@ -82,7 +90,7 @@ async def timeline(scenario: ScenarioBody, window: WindowQuery, work: Work) -> R
 )
 async def overlap(
     scenario: ScenarioBody,
-    work: Work,
+    pools: PoolsDep,
     policy: Annotated[str, Query(json_schema_extra={"enum": [*POLICIES]})] = "best",
     window_us: Annotated[
         float | None,
@@ -93,7 +101,9 @@ async def overlap(
     if policy_named(policy) != "paddle" and window_us is not None:
         raise InputError("window_us belongs to policy paddle alone.", "window_us")
     window_us = WINDOW_US if window_us is None else window_us
-    return await work.on(scenario, len(POLICIES)).reply(tasks.overlap, scenario, policy, window_us)
+    return await pools.for_scenario(scenario, len(POLICIES)).respond(
+        tasks.overlap, scenario, policy, window_us
+    )
 
 
 @router.post(
@@ -101,9 +111,10 @@ async def overlap(
 )
 async def search(
     scenario: ScenarioBody,
-    work: Work,
+    pools: PoolsDep,
     gpus: Annotated[
-        int | None, Query(ge=1, le=MAX_GPUS, description="Default: pp × tp × dp.", examples=[8])
+        int | None,
+        Query(ge=1, le=MAX_GPUS, description=f"Default: {' × '.join(AXES)}.", examples=[8]),
     ] = None,
     framework: Annotated[
         str | None,
@@ -116,34 +127,36 @@ async def search(
     top: Annotated[int, Query(ge=1, le=MAX_TOP, description="How many results to list.")] = 10,
 ) -> Response:
     """Find the best layouts and schedules. Keys that the scenario sets stay fixed."""
-    return await work.slow.reply(tasks.layout_search, scenario, gpus, framework, top)
+    return await pools.slow.respond(tasks.layout_search, scenario, gpus, framework, top)
 
 
-@router.post("/export", response_class=Response, responses=FILE_REPLY, openapi_extra=SCENARIO_BODY)
-async def export(scenario: ScenarioBody, to: Target, work: Work) -> Response:
+@router.post(
+    "/export", response_class=Response, responses=FILE_RESPONSE, openapi_extra=SCENARIO_BODY
+)
+async def export(scenario: ScenarioBody, to: Target, pools: PoolsDep) -> Response:
     """Download a scenario's plan, as a plan file or in another tool's format."""
-    return file_reply(await work.on(scenario).run(tasks.exported, scenario, to))
+    return file_response(await pools.for_scenario(scenario).run(tasks.exported, scenario, to))
 
 
 @router.post("/analyze", response_model=AnalysisReply, openapi_extra=TRACE_BODY)
 async def analyze(
     request: Request,
     window: WindowQuery,
-    work: Work,
+    pools: PoolsDep,
     view: Annotated[bool, Query(include_in_schema=False)] = False,
 ) -> Response:
     """Explain a measured step from its Chrome or Kineto traces, which may be gzipped."""
     body = await read_body(request, MAX_UPLOAD_BYTES)
     content_type = request.headers.get("content-type", "")
-    return await work.slow.reply(
+    return await pools.slow.respond(
         tasks.analysis, content_type, body, window.given() if view else None
     )
 
 
 @router.get("/presets", response_model=Presets)
-async def presets(service: TheService, work: Work) -> Response:
+async def presets(service: ServiceDep, pools: PoolsDep) -> Response:
     """List the names that a scenario can use, and what this machine can run."""
-    return await work.quick.reply(tasks.presets, service.machine)
+    return await pools.quick.respond(tasks.presets, service.machine)
 
 
 @router.post(
@@ -151,6 +164,6 @@ async def presets(service: TheService, work: Work) -> Response:
     response_model=ConvertedConfig,
     openapi_extra=json_body(None, examples.CONFIGS),
 )
-async def model_from_config(config: Document, work: Work) -> Response:
+async def model_from_config(config: JsonBody, pools: PoolsDep) -> Response:
     """Turn a Hugging Face config.json into a scenario's inline `model`."""
-    return await work.quick.reply(tasks.inline_model, config)
+    return await pools.quick.respond(tasks.inline_model, config)

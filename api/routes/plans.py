@@ -2,11 +2,12 @@
 
 from fastapi import APIRouter, Response
 
-from pipeloom.api.openapi import FILE_REPLY, links_to
-from pipeloom.api.replies.stored import PlanPage, PlanWithFile, StoredPlan
-from pipeloom.api.routes.inputs import PagingQuery, ScenarioBody, TheService, WindowQuery
+from pipeloom.api.openapi import FILE_RESPONSE, links_to
+from pipeloom.api.routes.dependencies import PagingQuery, ScenarioBody, ServiceDep, WindowQuery
+from pipeloom.api.routes.dispatch import PoolsDep
 from pipeloom.api.routes.planning import SCENARIO_BODY, Target
-from pipeloom.api.routes.work import Work, file_reply, json_reply
+from pipeloom.api.routes.responses import file_response, json_response
+from pipeloom.api.schemas.stored import PlanPage, PlanWithFile, StoredPlan
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.engine.timeline_file import TimelineDocument
 
@@ -20,21 +21,21 @@ router = APIRouter(prefix="/v1/plans", tags=["plans"])
     responses={201: links_to("plan_id", "get_plan", "get_plan_timeline", "export_plan")},
     openapi_extra=SCENARIO_BODY,
 )
-async def create_plan(scenario: ScenarioBody, service: TheService, work: Work) -> Response:
+async def create_plan(scenario: ScenarioBody, service: ServiceDep, pools: PoolsDep) -> Response:
     """Make a scenario's plan, and store it for runs."""
-    made = await work.on(scenario).run(tasks.new_plan, scenario)
+    made = await pools.for_scenario(scenario).run(tasks.new_plan, scenario)
     plan = await service.plans.add(made.file, made.summary)
-    return json_reply(plan, 201, f"/v1/plans/{plan['id']}")
+    return json_response(plan, 201, f"/v1/plans/{plan['id']}")
 
 
 @router.get("", response_model=PlanPage)
-async def list_plans(paging: PagingQuery, service: TheService) -> Response:
+async def list_plans(paging: PagingQuery, service: ServiceDep) -> Response:
     """List stored plans, newest first."""
-    return json_reply((await service.plans.page(paging))._asdict())
+    return json_response((await service.plans.page(paging))._asdict())
 
 
 @router.get("/{plan_id}", response_model=PlanWithFile)
-async def get_plan(plan_id: str, service: TheService) -> Response:
+async def get_plan(plan_id: str, service: ServiceDep) -> Response:
     """Return a stored plan and its prediction."""
     summary, file = await service.plans.summary(plan_id), await service.plans.file(plan_id)
     # The file may be many megabytes, so it is spliced in unparsed.
@@ -44,15 +45,15 @@ async def get_plan(plan_id: str, service: TheService) -> Response:
 
 @router.get("/{plan_id}/timeline", response_model=TimelineDocument)
 async def get_plan_timeline(
-    plan_id: str, window: WindowQuery, service: TheService, work: Work
+    plan_id: str, window: WindowQuery, service: ServiceDep, pools: PoolsDep
 ) -> Response:
     """Predict a stored plan's step."""
     file = await service.plans.file(plan_id)
-    return await work.on_plan(file).reply(tasks.timeline, file, window)
+    return await pools.for_plan(file).respond(tasks.timeline, file, window)
 
 
-@router.get("/{plan_id}/export", response_class=Response, responses=FILE_REPLY)
-async def export_plan(plan_id: str, to: Target, service: TheService, work: Work) -> Response:
+@router.get("/{plan_id}/export", response_class=Response, responses=FILE_RESPONSE)
+async def export_plan(plan_id: str, to: Target, service: ServiceDep, pools: PoolsDep) -> Response:
     """Download a stored plan, as a plan file or in another tool's format."""
     file = await service.plans.file(plan_id)
-    return file_reply(await work.on_plan(file).run(tasks.exported, file, to))
+    return file_response(await pools.for_plan(file).run(tasks.exported, file, to))

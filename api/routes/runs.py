@@ -9,14 +9,15 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from pipeloom.api import examples
 from pipeloom.api.limits import MAX_LOG_BYTES
-from pipeloom.api.openapi import EVENTS_REPLY, json_body, links_to
+from pipeloom.api.openapi import EVENTS_RESPONSE, json_body, links_to
 from pipeloom.api.problems import ProblemError
-from pipeloom.api.replies.stored import RunPage, RunReply
-from pipeloom.api.routes.inputs import Document, PagingQuery, TheService, WindowQuery
-from pipeloom.api.routes.work import Work, json_reply
+from pipeloom.api.routes.dependencies import JsonBody, PagingQuery, ServiceDep, WindowQuery
+from pipeloom.api.routes.dispatch import PoolsDep
+from pipeloom.api.routes.responses import json_response
 from pipeloom.api.runs.events import LAST_ID, run_events
-from pipeloom.api.runs.execution import LOG
+from pipeloom.api.runs.process import LOG
 from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.schemas.stored import RunPage, RunReply
 from pipeloom.api.store.runs import Run, Status
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.engine.timeline_file import TimelineDocument
@@ -24,19 +25,19 @@ from pipeloom.simulator.results.run_folder import RunFolder
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
-_TAKE_A_RUN = ("get_run", "get_run_events", "get_run_log", "get_run_timeline", "cancel_run")
+_RUN_OPERATIONS = ("get_run", "get_run_events", "get_run_log", "get_run_timeline", "cancel_run")
 
 
 @router.post(
     "",
     status_code=202,
     response_model=RunReply,
-    responses={202: links_to("run_id", *_TAKE_A_RUN)},
+    responses={202: links_to("run_id", *_RUN_OPERATIONS)},
     openapi_extra=json_body(RunRequest, examples.RUNS),
 )
 async def create_run(
-    document: Document,
-    service: TheService,
+    document: JsonBody,
+    service: ServiceDep,
     idempotency_key: Annotated[
         str | None,
         Header(
@@ -49,37 +50,37 @@ async def create_run(
 ) -> Response:
     """Queue a run of a stored plan."""
     run = await service.run_queue.submit(RunRequest.parse(document), idempotency_key)
-    return json_reply(run._asdict(), 202, f"/v1/runs/{run.id}")
+    return json_response(run._asdict(), 202, f"/v1/runs/{run.id}")
 
 
 @router.get("", response_model=RunPage)
 async def list_runs(
     paging: PagingQuery,
-    service: TheService,
+    service: ServiceDep,
     status: Status | None = None,
     plan_id: str | None = None,
 ) -> Response:
     """List runs, newest first. Their results leave out the lists with an entry per step."""
     runs, next_cursor = await service.runs.page(paging, status, plan_id)
-    return json_reply({"items": [run._asdict() for run in runs], "next_cursor": next_cursor})
+    return json_response({"items": [run._asdict() for run in runs], "next_cursor": next_cursor})
 
 
 @router.get("/{run_id}", response_model=RunReply)
-async def get_run(run_id: str, service: TheService) -> Response:
+async def get_run(run_id: str, service: ServiceDep) -> Response:
     """Return a run's status and, once it has ended, its result."""
-    return json_reply((await service.runs.get(run_id))._asdict())
+    return json_response((await service.runs.get(run_id))._asdict())
 
 
 @router.post("/{run_id}/cancel", response_model=RunReply)
-async def cancel_run(run_id: str, service: TheService) -> Response:
+async def cancel_run(run_id: str, service: ServiceDep) -> Response:
     """Cancel a queued or running run. Replies when none of its processes is left."""
-    return json_reply((await service.run_queue.cancel(run_id))._asdict())
+    return json_response((await service.run_queue.cancel(run_id))._asdict())
 
 
-@router.get("/{run_id}/events", response_class=StreamingResponse, responses=EVENTS_REPLY)
+@router.get("/{run_id}/events", response_class=StreamingResponse, responses=EVENTS_RESPONSE)
 async def get_run_events(
     run_id: str,
-    service: TheService,
+    service: ServiceDep,
     last_event_id: Annotated[
         str,
         Header(
@@ -103,8 +104,8 @@ async def get_run_events(
 async def get_run_timeline(
     run_id: str,
     window: WindowQuery,
-    service: TheService,
-    work: Work,
+    service: ServiceDep,
+    pools: PoolsDep,
     which: tasks.Side = "measured",
 ) -> Response:
     """Return a run's median step as measured, or as predicted for the device that it ran on."""
@@ -112,13 +113,13 @@ async def get_run_timeline(
     if which == "measured":
         check_measured(run)
     folder, file = service.folder.run_dir(run.id), await service.plans.file(run.plan_id)
-    return await work.on_plan(file).reply(tasks.run_timeline, folder, file, which, window)
+    return await pools.for_plan(file).respond(tasks.run_timeline, folder, file, which, window)
 
 
 @router.get("/{run_id}/log", response_class=PlainTextResponse)
 async def get_run_log(
     run_id: str,
-    service: TheService,
+    service: ServiceDep,
     offset: Annotated[
         int,
         Query(ge=0, le=2**40, description="Bytes to skip: the last reply's Next-Offset header."),

@@ -12,23 +12,23 @@ from pipeloom.api.data_folder import DataFolder
 from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError, internal_problem
 from pipeloom.api.runs.admission import Need, admit, free_devices
-from pipeloom.api.runs.execution import Execution, input_paths, wait_until_gone
+from pipeloom.api.runs.process import RunProcess, input_paths, wait_until_gone
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import Plans
-from pipeloom.api.store.runs import Ending, Run, Runs
+from pipeloom.api.store.runs import Run, RunOutcome, Runs
 from pipeloom.simulator.base.errors import DiskFullError, InputError
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.scenario import Scenario
 
 _RETRY_S = 1.0
-_CANCELLED = Ending("cancelled")
-_INTERRUPTED = Ending("interrupted", "the service stopped while this run was in flight.")
+_CANCELLED = RunOutcome("cancelled")
+_INTERRUPTED = RunOutcome("interrupted", "the service stopped while this run was in flight.")
 
 _log = logging.getLogger(__name__)
 
 
-class _InFlight(NamedTuple):
-    execution: Execution
+class _ActiveRun(NamedTuple):
+    process: RunProcess
     task: asyncio.Task[None]
 
 
@@ -38,14 +38,14 @@ class RunQueue:
     ) -> None:
         self._folder, self._machine, self._limit = folder, machine, limit
         self._plans, self._runs = plans, runs
-        self._in_flight: dict[str, _InFlight] = {}
-        self._changing = asyncio.Lock()  # Held from reading a status to acting on it.
+        self._active: dict[str, _ActiveRun] = {}
+        self._lock = asyncio.Lock()  # Held from reading a status to acting on it.
         self._retry: asyncio.Task[None] | None = None
         self._closed = False
 
     async def open(self) -> None:
         """Take over from an earlier server, however it ended."""
-        async with self._changing:
+        async with self._lock:
             for run in await self._runs.with_status("running"):
                 await wait_until_gone(self._folder.run_dir(run.id))
                 await self._runs.end(run.id, _INTERRUPTED)
@@ -53,18 +53,18 @@ class RunQueue:
 
     async def close(self) -> None:
         """Interrupt the runs in flight. Those that wait will start under the next server."""
-        async with self._changing:
+        async with self._lock:
             self._closed = True
             if self._retry:
                 self._retry.cancel()
             await self._advance()
-            in_flight = list(self._in_flight.values())
-        for execution, _ in in_flight:
-            execution.stop(_INTERRUPTED)
-        await asyncio.gather(*(task for _, task in in_flight))
+            active = list(self._active.values())
+        for process, _ in active:
+            process.stop(_INTERRUPTED)
+        await asyncio.gather(*(task for _, task in active))
 
     async def submit(self, request: RunRequest, idempotency_key: str | None) -> Run:
-        async with self._changing:
+        async with self._lock:
             if idempotency_key and (earlier := await self._runs.with_key(idempotency_key)):
                 if earlier.request != request.changed():
                     raise ProblemError(
@@ -82,14 +82,14 @@ class RunQueue:
 
     async def cancel(self, run_id: str) -> Run:
         """Return the run once it has ended, and none of its processes is left."""
-        async with self._changing:
-            in_flight = self._in_flight.get(run_id)
+        async with self._lock:
+            active = self._active.get(run_id)
             if (await self._runs.get(run_id)).status == "queued":
                 await self._runs.end(run_id, _CANCELLED)
                 await self._advance()
-        if in_flight is not None:
-            in_flight.execution.stop(_CANCELLED)
-            await asyncio.shield(in_flight.task)
+        if active is not None:
+            active.process.stop(_CANCELLED)
+            await asyncio.shield(active.task)
         run = await self._runs.get(run_id)
         if run.status != "cancelled":
             raise ProblemError("conflict", f"run {run_id} has already ended as {run.status}.")
@@ -115,7 +115,7 @@ class RunQueue:
     async def _advance(self) -> None:
         """Store what has ended and start what is due. If the database refuses, try again later."""
         try:
-            await self._runs.save_endings()
+            await self._runs.save_outcomes()
             await self._start_due_runs()
         except (DiskFullError, ProblemError):
             if self._retry is None and not self._closed:
@@ -123,7 +123,7 @@ class RunQueue:
 
     async def _advance_later(self) -> None:
         await asyncio.sleep(_RETRY_S)
-        async with self._changing:
+        async with self._lock:
             self._retry = None
             await self._advance()
 
@@ -133,32 +133,30 @@ class RunQueue:
                 request = RunRequest.parse(run.request)
                 need = await self._admit(request)
             except (InputError, ProblemError) as refusal:
-                await self._runs.end(run.id, Ending("failed", str(refusal)))
+                await self._runs.end(run.id, RunOutcome("failed", str(refusal)))
                 continue
-            taken = {
-                device for each in self._in_flight.values() for device in each.execution.devices
-            }
+            taken = {device for each in self._active.values() for device in each.process.devices}
             devices = free_devices(self._machine, need, taken)
             if devices is None:
                 return  # Later runs wait too, or a large one might never get its turn.
             await self._runs.start(run.id)
-            execution = Execution(self._folder, run.id, devices)
-            task = asyncio.create_task(self._see_through(run.id, request, execution))
-            self._in_flight[run.id] = _InFlight(execution, task)
+            process = RunProcess(self._folder, run.id, devices)
+            task = asyncio.create_task(self._execute(run.id, request, process))
+            self._active[run.id] = _ActiveRun(process, task)
 
-    async def _see_through(self, run_id: str, request: RunRequest, execution: Execution) -> None:
+    async def _execute(self, run_id: str, request: RunRequest, process: RunProcess) -> None:
         try:
-            ending = await execution.run(await self._plans.file(request.plan_id), request)
+            outcome = await process.run(await self._plans.file(request.plan_id), request)
         except (InputError, OSError) as error:
-            ending = Ending("failed", str(error))
+            outcome = RunOutcome("failed", str(error))
         except Exception as error:
             _log.exception("Run %s failed unexpectedly.", run_id)
-            ending = Ending("failed", str(internal_problem(error)))
-        async with self._changing:
-            del self._in_flight[run_id]
+            outcome = RunOutcome("failed", str(internal_problem(error)))
+        async with self._lock:
+            del self._active[run_id]
             try:
-                await self._runs.end(run_id, ending)
+                await self._runs.end(run_id, outcome)
             except (DiskFullError, ProblemError) as error:
                 _log.error("The end of run %s is not stored yet: %s", run_id, error)
-                self._runs.unsaved[run_id] = ending
+                self._runs.unsaved[run_id] = outcome
             await self._advance()

@@ -7,7 +7,7 @@ from typing import Any
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 
-PlanSummary = dict[str, Any]  # A `replies.stored.StoredPlan`, as JSON.
+PlanSummary = dict[str, Any]  # A `schemas.stored.StoredPlan`, as JSON.
 
 _SELECT = "SELECT position, id, created_at, summary FROM plans"
 

@@ -37,7 +37,7 @@ class Run(NamedTuple):
         return self.status not in ("queued", "running")
 
 
-class Ending(NamedTuple):
+class RunOutcome(NamedTuple):
     status: Status
     error: str | None = None
     result: dict[str, Any] | None = None
@@ -46,8 +46,8 @@ class Ending(NamedTuple):
 @dataclass(frozen=True)
 class Runs:
     database: Database
-    unsaved: dict[str, Ending] = field(default_factory=dict)
-    """Endings for which the disk had no room. They are shown all the same."""
+    unsaved: dict[str, RunOutcome] = field(default_factory=dict)
+    """Outcomes that a full disk kept from being stored. Reads include them."""
 
     async def add(self, request: dict[str, Any], ranks: int, idempotency_key: str | None) -> Run:
         [row] = await self.database.query(
@@ -61,16 +61,16 @@ class Runs:
         sql = "UPDATE runs SET status = 'running', started_at = ? WHERE id = ?"
         await self.database.query(sql, now(), run_id)
 
-    async def end(self, run_id: str, ending: Ending) -> None:
+    async def end(self, run_id: str, outcome: RunOutcome) -> None:
         await self.database.query(
             "UPDATE runs SET status = ?, error = ?, result = ?, finished_at = ? WHERE id = ?",
-            *(ending.status, ending.error, ending.result and json.dumps(ending.result)),
+            *(outcome.status, outcome.error, outcome.result and json.dumps(outcome.result)),
             *(now(), run_id),
         )
 
-    async def save_endings(self) -> None:
-        for run_id, ending in list(self.unsaved.items()):
-            await self.end(run_id, ending)
+    async def save_outcomes(self) -> None:
+        for run_id, outcome in list(self.unsaved.items()):
+            await self.end(run_id, outcome)
             del self.unsaved[run_id]
 
     async def get(self, run_id: str) -> Run:
@@ -105,5 +105,5 @@ class Runs:
         run = run._replace(
             request=parse(row["request"]), result=row["result"] and parse(row["result"])
         )
-        ending = self.unsaved.get(run.id)
-        return run._replace(**ending._asdict()) if ending else run
+        outcome = self.unsaved.get(run.id)
+        return run._replace(**outcome._asdict()) if outcome else run

@@ -10,15 +10,15 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from pipeloom.api.children import kill_own_group
 from pipeloom.api.machine import memory_bytes
+from pipeloom.api.subprocesses import kill_own_group
 from pipeloom.api.workers import tasks  # noqa: F401 - Loaded before any task's clock starts.
-from pipeloom.api.workers.protocol import LENGTH, Outcome, frame
+from pipeloom.api.workers.protocol import LENGTH, TaskResult, frame
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import GIB, KIB
 
-_RETIRING_BYTES = 1 * GIB
-_SMALLEST_CEILING_BYTES = 4 * GIB
+_RECYCLE_BYTES = 1 * GIB
+_MIN_MEMORY_LIMIT_BYTES = 4 * GIB
 
 
 def main() -> None:
@@ -28,39 +28,39 @@ def main() -> None:
     os.dup2(2, 1)
     _limit_memory()
     inbox: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    outcome = Outcome()  # The first one says "ready".
+    threading.Thread(target=_read_tasks, args=(requests, inbox), daemon=True).start()
+    outcome = TaskResult()  # The first one says "ready".
     while True:
-        answers.write(frame(outcome._replace(retiring=_peak_bytes() > _RETIRING_BYTES)))
+        answers.write(frame(outcome._replace(recycle=_peak_bytes() > _RECYCLE_BYTES)))
         answers.flush()
         del outcome
-        outcome = _attempt(inbox.get())
+        outcome = _execute(inbox.get())
 
 
-def _listen(requests: BinaryIO, inbox: SimpleQueue[bytes]) -> None:
-    """Reads on a thread of its own, so that the server's end is seen during a task too."""
+def _read_tasks(requests: BinaryIO, inbox: SimpleQueue[bytes]) -> None:
+    """Reads on a thread of its own, to notice the server's exit during a task too."""
     while len(header := requests.read(LENGTH.size)) == LENGTH.size:
         inbox.put(requests.read(*LENGTH.unpack(header)))
     kill_own_group()
 
 
-def _attempt(task: bytes) -> Outcome:
+def _execute(task: bytes) -> TaskResult:
     try:
-        return Outcome(pickle.loads(task)())
+        return TaskResult(pickle.loads(task)())
     except InputError as error:
-        return Outcome(error=error.with_traceback(None))
+        return TaskResult(error=error.with_traceback(None))
     except MemoryError:
-        return Outcome(error=LimitError("this needs more than half of the machine's memory."))
+        return TaskResult(error=LimitError("this needs more than half of the machine's memory."))
     except Exception:
-        return Outcome(error=RuntimeError(f"in a worker:\n{traceback.format_exc()}"))
+        return TaskResult(error=RuntimeError(f"in a worker:\n{traceback.format_exc()}"))
 
 
 def _limit_memory() -> None:
     """Let a task run out of memory before the machine does."""
-    ceiling = max(memory_bytes() // 2, _SMALLEST_CEILING_BYTES)
+    limit = max(memory_bytes() // 2, _MIN_MEMORY_LIMIT_BYTES)
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if sys.platform == "linux" and (soft == resource.RLIM_INFINITY or soft > ceiling):
-        resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard))
+    if sys.platform == "linux" and (soft == resource.RLIM_INFINITY or soft > limit):
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
 def _peak_bytes() -> int:

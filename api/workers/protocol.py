@@ -1,4 +1,4 @@
-"""What the server and a worker say to each other: pickles, each after its length."""
+"""Messages between the server and a worker: length-prefixed pickles."""
 
 import pickle
 import struct
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 LENGTH = struct.Struct("!Q")
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     value: Any = None
     error: Exception | None = None
-    retiring: bool = False  # The worker has grown large, and should be replaced.
+    recycle: bool = False  # The worker has grown large, and should be replaced.
 
 
 def frame(message: object) -> bytes:

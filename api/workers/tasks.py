@@ -41,7 +41,7 @@ from pipeloom.simulator.spec.models.presets import preset_model, preset_names
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.setup import Setup
 
-Source = Scenario | bytes  # The bytes are a stored plan's file.
+ScenarioOrPlan = Scenario | bytes  # The bytes are a stored plan's file.
 Side = Literal["measured", "predicted"]
 
 
@@ -60,7 +60,7 @@ class Download(NamedTuple):
     notes: list[str]
 
 
-class MadePlan(NamedTuple):
+class NewPlan(NamedTuple):
     file: bytes
     summary: bytes  # Its simulated result, without the jobs.
 
@@ -87,12 +87,12 @@ def layout_search(scenario: Scenario, gpus: int | None, framework: str | None, t
     return encode(search(scenario, gpus, framework=framework, top=top).to_dict())
 
 
-def new_plan(scenario: Scenario) -> MadePlan:
+def new_plan(scenario: Scenario) -> NewPlan:
     result = simulate(scenario)
-    return MadePlan(encode(plan_to_dict(result.plan)), encode(result.to_dict(jobs=False)))
+    return NewPlan(encode(plan_to_dict(result.plan)), encode(result.to_dict(jobs=False)))
 
 
-def exported(source: Source, target: str) -> Download:
+def exported(source: ScenarioOrPlan, target: str) -> Download:
     if target == "plan":
         return Download(encode(plan_to_dict(_plan_of(source))), "plan.json", "application/json", [])
     found = find_target(target)
@@ -103,7 +103,7 @@ def exported(source: Source, target: str) -> Download:
     return Download(text.encode(), found.file_name, found.media_type, notes)
 
 
-def timeline(source: Source, window: Window) -> bytes:
+def timeline(source: ScenarioOrPlan, window: Window) -> bytes:
     if _is_inference(source):
         return _windowed(simulate_inference(source).timeline, window)
     resolved = resolve(source) if isinstance(source, Scenario) else source
@@ -162,11 +162,11 @@ def dashboard_run_view(folder: Path, plan_file: bytes, options: Mapping[str, Any
     return encode(run_view(_predicted_by_run(folder, plan_file), _measured(folder), options))
 
 
-def _is_inference(source: Source) -> TypeGuard[Scenario]:
+def _is_inference(source: ScenarioOrPlan) -> TypeGuard[Scenario]:
     return isinstance(source, Scenario) and source.mode == "inference"
 
 
-def _plan_of(source: Source) -> Plan:
+def _plan_of(source: ScenarioOrPlan) -> Plan:
     return make_plan(source) if isinstance(source, Scenario) else plan_from_dict(json.loads(source))
 
 

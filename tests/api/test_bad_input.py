@@ -56,7 +56,7 @@ def home(server):
         pytest.param("[" * 100_000, "over-limit", None, "nested", id="nesting"),
     ],
 )
-def test_p11_a_bad_body_is_refused_by_name(client, body, kind, key, words):
+def test_a_bad_body_is_refused_by_name(client, body, kind, key, words):
     reply = client.post("/v1/simulate", content=body)
     document = reply.json()
     assert (reply.status_code, document.get("key")) == (422, key)
@@ -147,6 +147,7 @@ def test_a_refusal_does_not_tell_whether_a_file_exists(client, home):
 
 
 def test_other_names_of_files_are_confined_too(client, home):
+    runs = client.get("/v1/runs").json()
     based = client.post("/v1/simulate", json={"device": {"base": f"{home}/device.yaml"}})
     assert "unknown preset" in problem(based, 422, "invalid-input")["detail"]
     compared = client.post("/v1/compare?schedules=1F1B,../schedule.csv", json={"micro_batches": 1})
@@ -159,14 +160,7 @@ def test_other_names_of_files_are_confined_too(client, home):
     for key in ("stages", "out", "export"):
         run = client.post("/v1/runs", json={"plan_id": plan_id, key: "module:function"})
         assert "unknown key" in problem(run, 422, "invalid-input")["detail"]
-    assert client.get("/v1/runs").json()["items"] == []
-
-
-def test_a_file_in_the_data_folder_is_never_imported(server):
-    # Only the slow lane is asked here, and this is its first request: its worker starts now.
-    (server.data_dir / "simpy.py").write_text("raise SystemExit")
-    reply = server.client.post("/v1/simulate", json={"schedule": "Auto"})
-    assert reply.status_code == 200, reply.text
+    assert client.get("/v1/runs").json() == runs
 
 
 def test_a_form_keeps_every_byte_of_every_file():

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from pipeloom.api.replies.catalogue import ConvertedConfig, Presets
-from pipeloom.api.replies.results import (
+from pipeloom.api.schemas.catalogue import ConvertedConfig, Presets
+from pipeloom.api.schemas.results import (
     AnalysisReply,
     ComparisonReply,
     InferenceReply,
@@ -14,7 +14,7 @@ from pipeloom.api.replies.results import (
     ResultReply,
     SearchReply,
 )
-from pipeloom.api.replies.stored import PlanPage, PlanWithFile, StoredPlan
+from pipeloom.api.schemas.stored import PlanPage, PlanWithFile, StoredPlan
 from pipeloom.cli.main import main
 from pipeloom.simulator import Scenario, load_plan, simulate
 from pipeloom.simulator.engine.timeline_file import TimelineDocument, timeline_from_dict
@@ -66,7 +66,7 @@ def test_a_route_replies_with_its_commands_json(
     assert reply == printed(command, scenario, *(f"--{key}={v}" for key, v in options.items()))
 
 
-def test_p7_over_http(client):
+def test_compare_gives_the_known_step_times(client):
     reply = client.post("/v1/compare?schedules=FThenB,1F1B,Eager1F1B&jobs=false", json=COSTS).json()
     assert {each["schedule"]: each["step_ms"] for each in reply["results"]} == {
         "FThenB": 36,

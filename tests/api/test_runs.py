@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from pipeloom.api.replies.stored import RunPage, RunReply
+from pipeloom.api.schemas.stored import RunPage, RunReply
 from pipeloom.simulator.engine.timeline_file import TimelineDocument
 from tests.api.replies import problem, typed
 from tests.api.serving import alive, eventually, serving
@@ -148,7 +148,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
         wait_for_a_step(client, in_flight)
         plan = client.get(f"/v1/plans/{plan_id}").json()
         processes = server.descendants()
-        assert len(processes) >= 6  # Two workers, the run and its keeper, and two ranks.
+        assert len(processes) >= 6  # Two workers, the run and its watchdog, and two ranks.
 
         server.process.kill()
         assert isinstance(search.exception(), httpx.TransportError)

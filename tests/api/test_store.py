@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeloom.api.replies.stored import PlanPage, RunPage, RunReply
+from pipeloom.api.schemas.stored import PlanPage, RunPage, RunReply
 from pipeloom.api.store.database import Database, released_migrations
 from pipeloom.simulator import InputError
 from tests.api.replies import problem, typed
@@ -129,7 +129,7 @@ def test_health_fails_once_damage_shows(file):
 def test_the_service_names_a_full_disk_and_goes_on_once_there_is_room(file):
     with serving(file.parent) as server:
         client = server.client
-        plan_id = store_plan(client)
+        plan_id = store_plan(client, TIMES | {"pp": 1})  # One rank starts soonest.
         path = path_of(rehearse(client, plan_id, 100_000))
         wait_for_a_step(client, path)
         with files_limited_to(1, server.process.pid):

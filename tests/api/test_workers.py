@@ -4,6 +4,7 @@ A named pipe stands in for long work: a worker that reads it as a config waits f
 test likes.
 """
 
+import json
 import os
 import signal
 import time
@@ -15,7 +16,9 @@ import pytest
 
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.settings import Settings
-from pipeloom.api.workers.lane import Lane
+from pipeloom.api.workers import tasks
+from pipeloom.api.workers.pool import WorkerPool
+from pipeloom.simulator import Scenario
 from tests.api.load import mixed_round
 from tests.api.replies import problem
 from tests.api.serving import alive, awaited, eventually, resident_mib, serving
@@ -26,22 +29,34 @@ SLOW_TASKS = 'pipeloom_tasks{lane="slow"}'
 
 def test_a_worker_past_the_time_limit_is_ended_and_replaced(tmp_path):
     async def check():
-        lane = Lane(Settings(workers=1, time_limit_s=1), tmp_path)
-        first = await lane.run(os.getpid)
+        pool = WorkerPool(Settings(workers=1, time_limit_s=1), tmp_path)
+        first = await pool.run(os.getpid)
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-            await lane.run(partial(divmod, 1, 0))
-        assert await lane.run(partial(print, "a task's output stays off the pipe")) is None
-        assert await lane.run(os.getpid) == first
+            await pool.run(partial(divmod, 1, 0))
+        assert await pool.run(partial(print, "a task's output stays off the pipe")) is None
+        assert await pool.run(os.getpid) == first
         with pytest.raises(ProblemError, match="time limit of 1 s"):
-            await lane.run(partial(time.sleep, 600))
+            await pool.run(partial(time.sleep, 600))
         assert not alive({first})
         with pytest.raises(ProblemError, match="killed"):
-            await lane.run(partial(signal.raise_signal, signal.SIGKILL))
-        last = await lane.run(os.getpid)
-        await lane.close()
+            await pool.run(partial(signal.raise_signal, signal.SIGKILL))
+        last = await pool.run(os.getpid)
+        await pool.close()
         assert not alive({last})
 
     awaited(check())
+
+
+def test_a_file_in_the_data_folder_is_never_imported(tmp_path):
+    async def check():
+        (tmp_path / "simpy.py").write_text("raise SystemExit")
+        pool = WorkerPool(Settings(), tmp_path)
+        try:
+            return await pool.run(partial(tasks.simulation, Scenario(pp=2), False))
+        finally:
+            await pool.close()
+
+    assert json.loads(awaited(check()))["step_ms"] == 27
 
 
 def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):
@@ -53,7 +68,7 @@ def test_searches_fill_their_own_queue_and_hold_up_nothing_else(tmp_path):
 
         with pytest.raises(httpx.ReadTimeout):
             search(timeout=0.3)
-        eventually(lambda: server.metric(SLOW_TASKS) == 0)  # Its client hung up.
+        eventually(lambda: server.metric(SLOW_TASKS) == 0)  # Its client disconnected.
 
         searches = [threads.submit(search) for _ in range(2)]
         eventually(lambda: server.metric(SLOW_TASKS) == 2)

@@ -1,4 +1,4 @@
-"""What routes take from a request: bodies, read as strictly as files, and shared parameters."""
+"""FastAPI dependencies: the service, bodies read as strictly as files, and query parameters."""
 
 import asyncio
 from collections import Counter
@@ -26,7 +26,7 @@ async def _service(request: Request) -> Service:
     return service
 
 
-TheService = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -55,20 +55,20 @@ async def _document(request: Request) -> Any:
     return parse_json(decode(body, _SOURCE), _SOURCE)
 
 
-Document = Annotated[Any, Depends(_document)]
+JsonBody = Annotated[Any, Depends(_document)]
 
 
-async def confined(document: object, service: Service) -> Scenario:
+async def parse_scenario(document: object, service: Service) -> Scenario:
     """Return a scenario that names no file outside the data folder."""
     scenario = Scenario.parse(document)
     await asyncio.to_thread(service.folder.check_scenario, scenario)
     return scenario
 
 
-async def _scenario(document: Document, service: TheService) -> Scenario:
+async def _scenario(document: JsonBody, service: ServiceDep) -> Scenario:
     if isinstance(document, dict):
         document.pop("$schema", None)  # As in a scenario's file.
-    return await confined(document, service)
+    return await parse_scenario(document, service)
 
 
 ScenarioBody = Annotated[Scenario, Depends(_scenario)]

@@ -6,11 +6,11 @@ import subprocess
 import sys
 import threading
 
-from pipeloom.api.children import kill_own_group
+from pipeloom.api.subprocesses import kill_own_group
 
 
 def _watch_server() -> None:
-    os.read(0, 1)  # The server never writes, so this returns only at its end.
+    os.read(0, 1)  # The server never writes, so this returns only when it exits.
     kill_own_group()
 
 

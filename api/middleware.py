@@ -1,4 +1,4 @@
-"""What every request passes: the guard on the way in, headers and metrics on the way out."""
+"""The middleware of every request: security checks and headers, metrics, error responses."""
 
 import logging
 import time
@@ -7,16 +7,16 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipeloom.api.guard import SAFETY_HEADERS, check_request
 from pipeloom.api.problems import ProblemError, as_problem, internal_problem, problem_response
+from pipeloom.api.security import SECURITY_HEADERS, check_request
 from pipeloom.api.service import Service
 from pipeloom.simulator.base.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 
-class Gate:
-    """ASGI middleware. It also turns whatever a route raises into a problem document."""
+class RequestMiddleware:
+    """Turns whatever a route raises into a problem document."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -24,13 +24,13 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        metrics, began_s, has_replied = self._service.metrics, time.perf_counter(), False
+        metrics, began_s, response_started = self._service.metrics, time.perf_counter(), False
 
-        async def reply(message: Message) -> None:
-            nonlocal has_replied
+        async def send_with_headers(message: Message) -> None:
+            nonlocal response_started
             if message["type"] == "http.response.start":
-                has_replied = True
-                MutableHeaders(scope=message).update(SAFETY_HEADERS)
+                response_started = True
+                MutableHeaders(scope=message).update(SECURITY_HEADERS)
                 route = getattr(scope.get("route"), "path", "other")
                 seconds = time.perf_counter() - began_s
                 metrics.count_request(scope["method"], route, message["status"], seconds)
@@ -38,7 +38,7 @@ class Gate:
 
         try:
             check_request(self._service.settings, scope["path"], Headers(scope=scope))
-            return await self._app(scope, receive, reply)
+            return await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             return None
         except (InputError, ProblemError) as error:
@@ -47,6 +47,6 @@ class Gate:
             _log.exception("%s %r failed unexpectedly.", scope["method"], scope["path"])
             problem = internal_problem(error)
         metrics.problems.labels(problem.kind).inc()
-        if not has_replied:
-            await problem_response(problem)(scope, receive, reply)
+        if not response_started:
+            await problem_response(problem)(scope, receive, send_with_headers)
         return None

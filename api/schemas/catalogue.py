@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pipeloom.api.replies import Reply
+from pipeloom.api.schemas import Reply
 from pipeloom.simulator.spec.models.model import InlineModel, Model
 from pipeloom.simulator.spec.scenario import DType
 

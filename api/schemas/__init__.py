@@ -1,6 +1,6 @@
-"""The types of the replies, for the OpenAPI document.
+"""The response models, for the OpenAPI document.
 
-They describe replies and never build them: a command's JSON passes through untouched, and tests
+They describe responses and never build them: a command's JSON passes through untouched, and tests
 hold each type equal to it. Clients should expect new fields.
 """
 

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive the server.
+"""Subprocesses that cannot outlive the server.
 
 Each leads its own process group and reads a pipe from the server. The system closes that pipe
 however the server ends, `kill -9` included, and the child then kills its whole group.
@@ -21,7 +21,7 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-m", module]
 
 
-async def start_child(
+async def start_subprocess(
     command: Sequence[str],
     cwd: Path,
     stdout: int,

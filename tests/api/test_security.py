@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from starlette.datastructures import Headers
 
-from pipeloom.api.guard import check_request
 from pipeloom.api.problems import ProblemError
+from pipeloom.api.security import check_request
 from pipeloom.api.settings import Settings
 from pipeloom.simulator import InputError
 from tests.api.replies import problem

@@ -1,7 +1,6 @@
-"""How a route hands its work to a worker, and passes on what comes back."""
+"""Picks the worker pool for a request's task, and cancels the task if the client disconnects."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +9,8 @@ from typing import Annotated, ParamSpec, TypeVar
 from fastapi import Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
-from pipeloom.api.routes.inputs import TheService
-from pipeloom.api.workers.lane import Lane
-from pipeloom.api.workers.tasks import Download, encode
+from pipeloom.api.routes.dependencies import ServiceDep
+from pipeloom.api.workers.pool import WorkerPool
 from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.base.limits import MAX_JOBS, MIB
 from pipeloom.simulator.schedules import AUTO
@@ -22,47 +20,52 @@ from pipeloom.simulator.spec.scenario import Scenario
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_QUICK_JOBS = 100_000  # About a second of simulation.
-_MOST_QUICK_PLAN_BYTES = 2 * MIB
-_PATIENCE_S = 1.5  # Nearly finished work costs less than a new worker does.
+_MAX_QUICK_JOBS = 100_000  # About a second of simulation.
+_MAX_QUICK_PLAN_BYTES = 2 * MIB
+_DISCONNECT_GRACE_S = 1.5  # Nearly finished work costs less than a new worker does.
 
 
 @dataclass(frozen=True)
-class Runner:
-    lane: Lane
+class _PoolClient:
+    pool: WorkerPool
     request: Request
 
     async def run(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Return the task's value, or end the task if the client hangs up."""
+        """Return the task's value, or cancel the task if the client disconnects."""
         started = asyncio.Event()
-        work = asyncio.ensure_future(self.lane.run(partial(task, *args, **kwargs), started))
-        abandoned = asyncio.ensure_future(self._abandoned(started))
+        work = asyncio.ensure_future(self.pool.run(partial(task, *args, **kwargs), started))
+        disconnected = asyncio.ensure_future(self._disconnected(started))
         try:
-            await asyncio.wait([work, abandoned], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnected], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 return work.result()
             raise ClientDisconnect
         finally:
             work.cancel()
-            abandoned.cancel()
+            disconnected.cancel()
 
-    async def reply(self, task: Callable[P, bytes], *args: P.args, **kwargs: P.kwargs) -> Response:
+    async def respond(
+        self, task: Callable[P, bytes], *args: P.args, **kwargs: P.kwargs
+    ) -> Response:
         return Response(await self.run(task, *args, **kwargs), media_type="application/json")
 
-    async def _abandoned(self, started: asyncio.Event) -> None:
+    async def _disconnected(self, started: asyncio.Event) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
         if started.is_set():
-            await asyncio.sleep(_PATIENCE_S)
+            await asyncio.sleep(_DISCONNECT_GRACE_S)
 
 
-class _Work:
-    def __init__(self, service: TheService, request: Request) -> None:
-        self.quick, self.slow = Runner(service.quick, request), Runner(service.slow, request)
+class _Pools:
+    def __init__(self, service: ServiceDep, request: Request) -> None:
+        self.quick = _PoolClient(service.quick_pool, request)
+        self.slow = _PoolClient(service.slow_pool, request)
         self._time_limit_s = service.settings.time_limit_s
 
-    def on(self, scenario: Scenario, plans: int = 1, with_auto: bool = False) -> Runner:
-        """Pick the lane for making and simulating `plans` plans of a scenario."""
+    def for_scenario(
+        self, scenario: Scenario, plans: int = 1, with_auto: bool = False
+    ) -> _PoolClient:
+        """Pick the pool for making and simulating `plans` plans of a scenario."""
         if with_auto or scenario.schedule.lower() == AUTO.lower():
             self._check_budget(scenario)
             return self.slow
@@ -71,12 +74,12 @@ class _Work:
         jobs = _job_count(scenario)
         if scenario.mode == "inference":  # Its best micro-batch size may be as small as 1.
             plans *= scenario.micro_batch_size
-        is_quick = plans * jobs <= _MOST_QUICK_JOBS or jobs > MAX_JOBS  # A refusal is quick too.
+        is_quick = plans * jobs <= _MAX_QUICK_JOBS or jobs > MAX_JOBS  # A refusal is quick too.
         return self.quick if is_quick else self.slow
 
-    def on_plan(self, plan_file: bytes) -> Runner:
-        """Pick the lane for opening and simulating a stored plan."""
-        return self.quick if len(plan_file) <= _MOST_QUICK_PLAN_BYTES else self.slow
+    def for_plan(self, plan_file: bytes) -> _PoolClient:
+        """Pick the pool for opening and simulating a stored plan."""
+        return self.quick if len(plan_file) <= _MAX_QUICK_PLAN_BYTES else self.slow
 
     def _check_budget(self, scenario: Scenario) -> None:
         budget_s = scenario.auto_budget_s
@@ -97,20 +100,8 @@ def _job_count(scenario: Scenario) -> int:
     return passes * stages * (micro_batches or 4 * scenario.pp)
 
 
-async def _work(service: TheService, request: Request) -> _Work:
-    return _Work(service, request)
+async def _pools(service: ServiceDep, request: Request) -> _Pools:
+    return _Pools(service, request)
 
 
-Work = Annotated[_Work, Depends(_work)]
-
-
-def json_reply(document: object, status: int = 200, location: str | None = None) -> Response:
-    headers = {"Location": location} if location else None
-    return Response(encode(document), status, headers, "application/json")
-
-
-def file_reply(download: Download) -> Response:
-    headers = {"Content-Disposition": f'attachment; filename="{download.file_name}"'}
-    if download.notes:
-        headers["Pipeloom-Notes"] = json.dumps(download.notes)
-    return Response(download.content, headers=headers, media_type=download.media_type)
+PoolsDep = Annotated[_Pools, Depends(_pools)]

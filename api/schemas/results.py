@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pipeloom.api.replies import Reply
+from pipeloom.api.schemas import Reply
 from pipeloom.simulator.spec.scenario import Scenario
 
 

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pipeloom.api.replies import Reply
-from pipeloom.api.replies.results import Prediction
 from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.schemas import Reply
+from pipeloom.api.schemas.results import Prediction
 from pipeloom.api.store.runs import Status
 from pipeloom.simulator.spec.scenario import Scenario
 

@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeloom.api.children import python_command, signal_group, start_child
 from pipeloom.api.data_folder import DataFolder
 from pipeloom.api.runs.admission import CPU
 from pipeloom.api.runs.request import RunRequest
-from pipeloom.api.store.runs import Ending
+from pipeloom.api.store.runs import RunOutcome
+from pipeloom.api.subprocesses import python_command, signal_group, start_subprocess
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import KIB
 from pipeloom.simulator.base.storage import write_atomically, writing
@@ -29,39 +29,41 @@ _GRACE_S = 5.0
 _POLL_S = 0.02
 
 
-class Execution:
+class RunProcess:
     def __init__(self, folder: DataFolder, run_id: str, devices: list[str]) -> None:
         self.devices = devices
         self._folder = folder
         self._out = folder.run_dir(run_id)
-        self._stopped: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self._stopped: asyncio.Future[RunOutcome] = asyncio.get_running_loop().create_future()
 
-    def stop(self, ending: Ending) -> None:
-        """Make `run` end its processes and return `ending`."""
+    def stop(self, outcome: RunOutcome) -> None:
+        """Make `run` end its processes and return `outcome`."""
         if not self._stopped.done():
-            self._stopped.set_result(ending)
+            self._stopped.set_result(outcome)
 
-    async def run(self, plan_file: bytes, request: RunRequest) -> Ending:
+    async def run(self, plan_file: bytes, request: RunRequest) -> RunOutcome:
         """Return how the run ended, once none of its processes is left."""
         await asyncio.to_thread(write_atomically, self._out / _PLAN, plan_file)
         process = await self._start(request)
         exited = asyncio.ensure_future(process.wait())
         either: list[asyncio.Future[Any]] = [exited, self._stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        ended_alone = exited.done()
-        if not ended_alone:
+        exited_by_itself = exited.done()
+        if not exited_by_itself:
             signal_group(process, signal.SIGTERM)
             await asyncio.wait([exited], timeout=_GRACE_S)
         signal_group(process, signal.SIGKILL)
         code = await exited
         await wait_until_gone(self._out)
         return (
-            await asyncio.to_thread(self._ending, code) if ended_alone else self._stopped.result()
+            await asyncio.to_thread(self._outcome, code)
+            if exited_by_itself
+            else self._stopped.result()
         )
 
     async def _start(self, request: RunRequest) -> Process:
         command = [
-            *python_command("pipeloom.api.runs.keeper"),
+            *python_command("pipeloom.api.runs.watchdog"),
             *python_command("pipeloom.cli"),
             *("run", str(self._out / _PLAN), "--json"),
             *request.flags(out=self._out, **input_paths(self._folder, request)),
@@ -72,12 +74,12 @@ class Execution:
         with log:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             environment = {"CUDA_VISIBLE_DEVICES": gpus}
-            return await start_child(command, self._folder.root, DEVNULL, log, environment)
+            return await start_subprocess(command, self._folder.root, DEVNULL, log, environment)
 
-    def _ending(self, code: int) -> Ending:
+    def _outcome(self, code: int) -> RunOutcome:
         result = RunFolder(self._out).result()  # A failed verification has one too.
         if code == 0:
-            return Ending("succeeded", result=result)
+            return RunOutcome("succeeded", result=result)
         with (self._out / LOG).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - 8 * KIB))
             tail = "\n" + log.read().decode(errors="replace")
@@ -85,7 +87,7 @@ class Execution:
         error = message.strip() if found else f"the run ended with status {code}. See its log."
         if code == 2 and not (found and message.endswith("\n")):  # A refusal always says why.
             error = f"{self._out / LOG}: cannot be written. The disk or your quota may be full."
-        return Ending("failed", error, result)
+        return RunOutcome("failed", error, result)
 
 
 def input_paths(folder: DataFolder, request: RunRequest) -> dict[str, Path]:

@@ -1,7 +1,7 @@
-"""A lane is a few workers and the queue in front of them.
+"""A pool of worker processes, with a bounded queue and a time limit for each task.
 
-The standard library's pools cannot end one task that has run too long, so this one owns its
-processes.
+The standard library's pools cannot stop a running task. Pebble's can, but it fails for good when an
+idle worker is killed, and it recycles workers only by task count, not by memory.
 """
 
 import asyncio
@@ -12,38 +12,38 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from pipeloom.api.children import python_command, signal_group, start_child
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.settings import Settings
-from pipeloom.api.workers.protocol import LENGTH, Outcome, frame
+from pipeloom.api.subprocesses import python_command, signal_group, start_subprocess
+from pipeloom.api.workers.protocol import LENGTH, TaskResult, frame
 
 T = TypeVar("T")
 
 
-class Lane:
+class WorkerPool:
     def __init__(self, settings: Settings, cwd: Path) -> None:
-        self.admitted = 0  # Tasks that run or wait.
+        self.pending = 0  # Tasks that run or wait.
         self._settings = settings
         self._cwd = cwd
-        self._turns = asyncio.Semaphore(settings.workers)
+        self._semaphore = asyncio.Semaphore(settings.workers)
         self._workers: set[Process] = set()
         self._idle: list[Process] = []  # A stack: the last one used has the warmest caches.
         self._closed = False
 
     async def run(self, task: Callable[[], T], started: asyncio.Event | None = None) -> T:
-        """Return what a picklable task returns in a worker. Cancelling ends that worker."""
-        if self.admitted >= self._settings.workers + self._settings.queue_limit:
+        """Return what a picklable task returns in a worker. Cancelling kills that worker."""
+        if self.pending >= self._settings.workers + self._settings.queue_limit:
             raise ProblemError(
-                "busy", f"{self.admitted} requests like this are under way. Try again shortly."
+                "busy", f"{self.pending} requests like this are under way. Try again shortly."
             )
-        self.admitted += 1
+        self.pending += 1
         try:
-            async with self._turns:
+            async with self._semaphore:
                 if started is not None:
                     started.set()
-                outcome = await self._attempt(task)
+                outcome = await self._execute(task)
         finally:
-            self.admitted -= 1
+            self.pending -= 1
         if outcome.error is not None:
             raise outcome.error
         value: T = outcome.value
@@ -54,10 +54,10 @@ class Lane:
         for worker in self._workers:
             signal_group(worker, signal.SIGKILL)
         while self._idle:
-            await self._end(self._idle.pop())
+            await self._kill(self._idle.pop())
 
-    async def _attempt(self, task: Callable[[], object]) -> Outcome:
-        worker, is_new = await self._take()
+    async def _execute(self, task: Callable[[], object]) -> TaskResult:
+        worker, is_new = await self._acquire()
         reusable = False
         try:
             if is_new:
@@ -65,7 +65,7 @@ class Lane:
             async with asyncio.timeout(self._settings.time_limit_s):
                 await _send(worker, task)
                 outcome = await _receive(worker)
-            reusable = not outcome.retiring
+            reusable = not outcome.recycle
             return outcome
         except TimeoutError:
             raise ProblemError(
@@ -82,20 +82,22 @@ class Lane:
             if reusable:
                 self._idle.append(worker)
             else:
-                await self._end(worker)
+                await self._kill(worker)
 
-    async def _take(self) -> tuple[Process, bool]:
+    async def _acquire(self) -> tuple[Process, bool]:
         self._check_open()
         while self._idle:
             worker = self._idle.pop()
             if worker.returncode is None:
                 return worker, False
             self._workers.remove(worker)
-        worker = await start_child(python_command("pipeloom.api.workers"), self._cwd, stdout=PIPE)
+        worker = await start_subprocess(
+            python_command("pipeloom.api.workers"), self._cwd, stdout=PIPE
+        )
         self._workers.add(worker)
         return worker, True
 
-    async def _end(self, worker: Process) -> None:
+    async def _kill(self, worker: Process) -> None:
         self._workers.remove(worker)
         signal_group(worker, signal.SIGKILL)
         await worker.communicate()
@@ -111,8 +113,8 @@ async def _send(worker: Process, task: object) -> None:
     await worker.stdin.drain()
 
 
-async def _receive(worker: Process) -> Outcome:
+async def _receive(worker: Process) -> TaskResult:
     assert worker.stdout is not None
     (size,) = LENGTH.unpack(await worker.stdout.readexactly(LENGTH.size))
-    outcome: Outcome = pickle.loads(await worker.stdout.readexactly(size))
+    outcome: TaskResult = pickle.loads(await worker.stdout.readexactly(size))
     return outcome
