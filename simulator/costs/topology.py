@@ -61,12 +61,14 @@ def pp_group(setup: Setup, rank: int, other: int) -> Group:
 
 def norm_group(setup: Setup) -> Group:
     """Return the GPUs that each hold a different part of the gradient."""
-    axes = tuple(axis for axis, _ in setup.mesh if setup.zero or axis not in REPLICA_AXES)
-    group = axis_group(setup, axes)
-    if group.size == setup.tp or setup.gpus <= setup.gpus_per_node:
-        return group
+    mesh = setup.mesh
+    size = mesh.size() // (1 if setup.zero else mesh.size(REPLICA_AXES))
+    if size == setup.tp:
+        return tp_group(setup)
+    if mesh.size() <= setup.gpus_per_node:
+        return _inside_node(setup, size)
     # Only latency counts for one number. It is taken as a tree over the tensor-parallel groups.
-    return _between_nodes(setup, group.size, min(setup.tp, setup.gpus_per_node))
+    return _between_nodes(setup, size, min(setup.tp, setup.gpus_per_node))
 
 
 def _inside_node(setup: Setup, size: int) -> Group:

@@ -1,6 +1,7 @@
 """The mesh: the axes along which ranks are arranged, and the groups that they form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import gcd, prod
 from typing import Any, Literal, NamedTuple, Self
 
@@ -9,6 +10,7 @@ from pipeloom.simulator.base.errors import InputError
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
 Purpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
 Axes = str | tuple[str, ...]  # One axis or several, as a `DeviceMesh` is indexed.
+_Sizes = tuple[tuple[str, int], ...]
 
 # An axis is declared here. Its size is the scenario's key of the same name.
 Axis = Literal["pp", "dp", "tp"]
@@ -40,16 +42,20 @@ class Mesh(tuple[tuple[str, int], ...]):
 
     def __init__(self, axes: Iterable[tuple[str, int]]) -> None:
         self._dims = _dims_of(self, stride=1)
+        self._size = prod(size for _, size in self)
+        self._merged_by_axes: dict[Axes, list[_Dim]] = {}
 
-    @classmethod
-    def of(cls, keys: Mapping[str, Any]) -> Self:
+    @staticmethod
+    def of(keys: Mapping[str, Any]) -> "Mesh":
         """Return the mesh of a scenario's keys. An axis that they lack has size 1."""
-        mesh = cls([(axis, keys.get(axis) or 1) for axis in AXES])
-        for old, (rest, *new) in REGROUPINGS.items():
-            mesh = mesh.regroup(old, rest, [(axis, keys.get(axis) or 1) for axis in new])
-        return mesh
 
-    def regroup(self, old: tuple[str, ...], rest: str, new: list[tuple[str, int]]) -> Self:
+        def sizes(axes: Sequence[str]) -> _Sizes:
+            return tuple([(axis, keys.get(axis) or 1) for axis in axes])
+
+        regroupings = [(old, new[0], sizes(new[1:])) for old, new in REGROUPINGS.items()]
+        return _cached_mesh(sizes(AXES), *regroupings)
+
+    def regroup(self, old: tuple[str, ...], rest: str, new: Sequence[tuple[str, int]]) -> Self:
         """Add another arrangement of the adjacent axes `old`: `new`, and outside them `rest`."""
         given = Mesh([(axis, self.size(axis)) for axis in old])
         left, remainder = divmod(given.size(), Mesh(new).size())
@@ -66,9 +72,7 @@ class Mesh(tuple[tuple[str, int], ...]):
 
     def size(self, axes: Axes | None = None) -> int:
         """Return the number of ranks in a group, or in the whole mesh."""
-        if axes is None:
-            return prod(size for _, size in self)
-        return prod(dim.size for dim in self._merged(axes))
+        return self._size if axes is None else prod([dim.size for dim in self._merged(axes)])
 
     def coordinate(self, rank: int, axis: str) -> int:
         stride, size = self._dims[axis]
@@ -139,6 +143,8 @@ class Mesh(tuple[tuple[str, int], ...]):
 
     def _merged(self, axes: Axes) -> list[_Dim]:
         """Return the axes' dimensions innermost first, adjacent ones merged and size 1 dropped."""
+        if axes in self._merged_by_axes:
+            return self._merged_by_axes[axes]
         merged: list[_Dim] = []
         for dim in sorted(self._dims[axis] for axis in ([axes] if isinstance(axes, str) else axes)):
             if dim.size == 1:
@@ -149,12 +155,21 @@ class Mesh(tuple[tuple[str, int], ...]):
                 merged[-1] = _Dim(merged[-1].stride, merged[-1].size * dim.size)
             else:
                 merged.append(dim)
+        self._merged_by_axes[axes] = merged
         return merged
 
 
 def ranks_per_node(ranks: int, gpus_per_node: int) -> int:
     """Return the most that a node can take, given that torchrun starts as many on every node."""
     return next(count for count in range(min(ranks, gpus_per_node), 0, -1) if ranks % count == 0)
+
+
+@lru_cache(maxsize=256)  # A search asks for each of its few meshes thousands of times.
+def _cached_mesh(axes: _Sizes, *regroupings: tuple[tuple[str, ...], str, _Sizes]) -> Mesh:
+    mesh = Mesh(axes)
+    for regrouping in regroupings:
+        mesh = mesh.regroup(*regrouping)
+    return mesh
 
 
 def _dims_of(axes: Iterable[tuple[str, int]], stride: int) -> dict[str, _Dim]:
