@@ -16,7 +16,7 @@ _COLOURS = {
     "I": ("#e69f00", "#f0c566"),
     "W": ("#33b18f", "#80ceb9"),
 }
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 _LABEL_WIDTH = 10
 _COLUMNS_TO_NUMBER = 2  # Where jobs are narrower, the few numbers that fit are clutter.
 LEGEND = (
@@ -29,28 +29,28 @@ def timeline_chart(timeline: Timeline, width: int, axis_ms: float | None = None)
     columns = max(20, width - _LABEL_WIDTH)
     column_ms = (axis_ms or timeline.step_ms) / columns
     ranks = len(timeline.jobs)
-    shown = sorted({round(row * (ranks - 1) / (_MOST_ROWS - 1)) for row in range(_MOST_ROWS)})
+    shown = sorted({round(row * (ranks - 1) / (_MAX_ROWS - 1)) for row in range(_MAX_ROWS)})
     drawn = round(timeline.step_ms / column_ms) if column_ms else 0
     typical_ms = median(span.end_ms - span.start_ms for span in timeline.jobs[0])
     numbered = typical_ms >= _COLUMNS_TO_NUMBER * column_ms
-    moments_ms = [(column + 0.5) * column_ms for column in range(drawn)]
+    times_ms = [(column + 0.5) * column_ms for column in range(drawn)]
     chart = Text(no_wrap=True)
     for rank in shown:
         chart.append(f"rank {rank}".ljust(_LABEL_WIDTH - 1) + " ", "dim")
         spans: list[JobSpan | ClosingSpan] = [*timeline.jobs[rank], *timeline.closing[rank]]
-        chart.append(_row(spans, moments_ms, numbered))
+        chart.append(_row(spans, times_ms, numbered))
         chart.append("\n")
     end = duration(timeline.step_ms)
     chart.append(" " * _LABEL_WIDTH + "0" + end.rjust(max(drawn - 1, len(end) + 1)), "dim")
     return chart
 
 
-def _row(spans: Sequence[JobSpan | ClosingSpan], moments_ms: list[float], numbered: bool) -> Text:
+def _row(spans: Sequence[JobSpan | ClosingSpan], times_ms: list[float], numbered: bool) -> Text:
     starts = [span.start_ms for span in spans]
     row, previous, label = Text(), None, ""
-    for moment_ms in moments_ms:
-        index = bisect_right(starts, moment_ms) - 1
-        span = spans[index] if index >= 0 and moment_ms < spans[index].end_ms else None
+    for time_ms in times_ms:
+        index = bisect_right(starts, time_ms) - 1
+        span = spans[index] if index >= 0 and time_ms < spans[index].end_ms else None
         if span is None:
             row.append("·", "dim")
         elif isinstance(span, ClosingSpan):
@@ -58,7 +58,7 @@ def _row(spans: Sequence[JobSpan | ClosingSpan], moments_ms: list[float], number
         else:
             _, kind, micro_batch = span.job
             if span is not previous:
-                room = sum(moment_ms <= later < span.end_ms for later in moments_ms)
+                room = sum(time_ms <= later < span.end_ms for later in times_ms)
                 label = f"{kind}{micro_batch}".ljust(room, "-")
                 label = label if numbered and len(label) == room else kind * room
             row.append(label[0], f"black on {_COLOURS[kind][micro_batch % 2]}")

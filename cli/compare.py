@@ -58,7 +58,7 @@ def command(
 
 @contextmanager
 def _progress(title: str, scenario: Scenario) -> Iterator[Callable[[int, int], None]]:
-    """Work that ends within a second or so shows none."""
+    """Show no progress for work that ends within a second or so."""
     setup = resolve(scenario)
     if setup.stage_count * setup.micro_batches <= _QUICK_PASSES and setup.schedule != AUTO:
         yield lambda *_: None

@@ -17,7 +17,7 @@ from pipeloom.simulator import InputError
 from pipeloom.simulator.base.wording import duration
 
 if TYPE_CHECKING:
-    from pipeloom.executor.inference.command import Prepared
+    from pipeloom.executor.inference.resolver import Resolved
 
 _KEYS = (
     "model",
@@ -50,7 +50,7 @@ def command(
     ] = None,
     max_new_tokens: Annotated[int | None, _option(_TEXT, "Per prompt. Default: 64.")] = None,
     ignore_end: Annotated[
-        bool, _option(_TEXT, "Go on past the model's end token.", "--ignore-end")
+        bool, _option(_TEXT, "Continue past the model's end token.", "--ignore-end")
     ] = False,
     stream: Annotated[bool, _option(_TEXT, "Print tokens as they are chosen.", "--stream")] = False,
     temperature: Annotated[float | None, _option(_SAMPLING, "Divides the logits.")] = None,
@@ -77,36 +77,36 @@ def command(
     if not prompts:
         raise InputError("there are no prompts. Give --prompt TEXT or --prompts-file FILE.")
     # These import torch.
-    from pipeloom.executor.inference.command import Request, prepare
+    from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
     from pipeloom.executor.inference.sampling import Sampling
 
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    request = Request.parse(
+    options = GenerateOptions.parse(
         {"prompts": prompts, "max_new_tokens": max_new_tokens, "sampling": Sampling.parse(sampling)}
         | {"ignore_end": ignore_end, "stream": stream, "checkpoint": checkpoint, "timeout": timeout}
     )
-    _generate(prepare(source.plan_or_scenario(), request), as_json)
+    _generate(resolve_generation(source.plan_or_scenario(), options), as_json)
 
 
-def _generate(prepared: "Prepared", as_json: bool) -> None:
-    from pipeloom.executor.inference.command import execute
+def _generate(resolved: "Resolved", as_json: bool) -> None:
+    from pipeloom.executor.inference.launcher import launch_generation
     from pipeloom.executor.launch import torchrun_rank
 
-    work, tokenizer, notes = prepared
-    rank, request, setup = torchrun_rank(), work.request, work.plan.setup
+    config, tokenizer, notes = resolved
+    rank, options, setup = torchrun_rank(), config.options, config.plan.setup
     for note in notes if not rank else ():
         log(f"Note: {note}")
     with ExitStack() as stack:
         out = sys.stdout
         if rank == 0:  # This process is about to be a rank, whose stdout goes to stderr.
             out = stack.enter_context(copy_of_stdout())
-        ending = work.end_tokens, work.max_new_tokens
-        transcript = Transcript(out, request.prompts, tokenizer.decode, *ending)
-        outcome = execute(work, _log_token if as_json else transcript.add)
+        ending = config.end_tokens, config.max_new_tokens
+        transcript = Transcript(out, options.prompts, tokenizer.decode, *ending)
+        outcome = launch_generation(config, _log_token if as_json else transcript.add)
         if outcome is None:
             return
         (texts, token_ids, elapsed_ms), backend = outcome
-        for number, tokens in enumerate(token_ids if not (as_json or request.stream) else ()):
+        for number, tokens in enumerate(token_ids if not (as_json or options.stream) else ()):
             transcript.add(number, *tokens)
     count = sum(map(len, token_ids))
     tokens_per_s = 1e3 * count / elapsed_ms
@@ -121,14 +121,14 @@ def _generate(prepared: "Prepared", as_json: bool) -> None:
             "texts": texts,
             "token_ids": token_ids,
             "finish_reasons": [
-                "end" if ids[-1] in work.end_tokens else "length" for ids in token_ids
+                "end" if ids[-1] in config.end_tokens else "length" for ids in token_ids
             ],
-            "prompt_tokens": [*map(len, work.prompts)],
+            "prompt_tokens": [*map(len, config.prompts)],
             "elapsed_ms": elapsed_ms,
             "tokens_per_s": tokens_per_s,
             "backend": backend,
             "micro_batch_size": setup.micro_batch_size,
-            "layer_split": list(work.plan.layer_split),
+            "layer_split": list(config.plan.layer_split),
             "notes": notes,
         }
     )

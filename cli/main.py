@@ -44,7 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
             print_last(json.dumps({"ok": False, "error": str(error)}), sys.stdout)
         print_last(f"Error: {error}", sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         discard_output(sys.stdout)
 
 

@@ -1,4 +1,4 @@
-"""Where words go: answers to stdout, progress and logs to stderr."""
+"""Terminal output: results go to stdout, progress and logs to stderr."""
 
 import json
 import sys

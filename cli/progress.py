@@ -13,7 +13,7 @@ _LOGGED_STEPS = 5
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
-    """Yield a function that takes the share that is done, and words that say of what."""
+    """Yield a function that takes the fraction that is done, and a description of the work."""
     if sys.stderr.isatty():
         words = bars.TextColumn("{task.description}", markup=False)
         columns = bars.BarColumn(), bars.TaskProgressColumn(), words

@@ -41,7 +41,7 @@ def _prompt_in(entry: object, place: str) -> str:
 
 
 class Transcript:
-    """Writes each prompt and its continuation. Later prompts' text waits for its turn."""
+    """Writes each prompt and its continuation. They are written in the prompts' order."""
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class Transcript:
         self._out, self._prompts, self._decode = out, prompts, decode
         self._end_tokens, self._max_new_tokens = end_tokens, max_new_tokens
         self._tokens: list[list[int]] = [[] for _ in prompts]
-        self._turn = 0
-        self._written = 0  # Characters of the prompt whose turn it is, and of its continuation.
+        self._current = 0
+        self._written = 0  # Characters of the current prompt, and of its continuation.
 
     def add(self, number: int, *tokens: int) -> None:
         self._tokens[number] += tokens
-        while number == self._turn < len(self._prompts) and self._tokens[number]:
+        while number == self._current < len(self._prompts) and self._tokens[number]:
             own = self._tokens[number]
             has_end = own[-1] in self._end_tokens
             is_done = has_end or len(own) == self._max_new_tokens
@@ -72,5 +72,5 @@ class Transcript:
             self._written = len(text)
             if not is_done:
                 return
-            number = self._turn = number + 1
+            number = self._current = number + 1
             self._written = 0

@@ -53,7 +53,7 @@ def discard_output(stream: TextIO) -> None:
 
 @contextmanager
 def reporting_full_disk() -> Iterator[None]:
-    """Raise `DiskFullError` if a full disk strikes the block or its buffered output."""
+    """Raise `DiskFullError` if the disk fills up in the block, or when its output is flushed."""
     out, err = _NamedStream(sys.stdout, "stdout"), _NamedStream(sys.stderr, "stderr")
     with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
         try:

@@ -1,8 +1,8 @@
-"""A checkpoint holds all that a run needs to go on, in a form that knows no layout.
+"""Saves, finds, verifies and loads checkpoints.
 
-It is written under a hidden name and renamed once every rank's part is on disk, so a folder named
-`step-...` is always whole. `writer` is imported on use, since torch's part of it would add a
-second to the start of every run.
+A checkpoint is written under a hidden name and renamed once every rank's part is on disk, so a
+folder named `step-...` is always complete. `writer` is imported on use, since
+torch.distributed.checkpoint would add a second to the start of every run.
 """
 
 import shutil
@@ -65,19 +65,19 @@ def find_checkpoint(run_folder: StrPath) -> Checkpoint:
 
 
 def verify_checkpoint(checkpoint: Checkpoint) -> None:
-    """Check each file against its checksum. All ranks call this, and share the files out."""
+    """Check each file against its checksum. All ranks call this, and each checks some files."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    faults = []
+    problems = []
     for name, expected in sorted(checkpoint.manifest.file_sha256.items())[rank::ranks]:
         try:
             if file_sha256(checkpoint.path / name) != expected:
-                faults.append(f"{name} does not match its checksum")
+                problems.append(f"{name} does not match its checksum")
         except OSError as error:
-            faults.append(f"{name} cannot be read: {error.strerror}")
+            problems.append(f"{name} cannot be read: {error.strerror}")
     if ranks > 1:
-        faults = [fault for found in gather_objects(faults) for fault in found]
-    if faults:
-        raise checkpoint.damaged(faults[0])
+        problems = [problem for found in gather_objects(problems) for problem in found]
+    if problems:
+        raise checkpoint.damaged(problems[0])
 
 
 def save_checkpoint(
@@ -91,37 +91,37 @@ def save_checkpoint(
     from pipeloom.executor.checkpoints.writer import write_sharded
 
     path = folder.checkpoint_path(progress.step)
-    draft = path.with_name(_UNFINISHED)
-    _remove_draft(draft)  # Left by a run that was killed.
+    unfinished = path.with_name(_UNFINISHED)
+    _remove_unfinished(unfinished)  # Left by a run that was killed.
     try:
-        files = write_sharded(draft, tensors)
+        files = write_sharded(unfinished, tensors)
     except (InputError, RunError):
-        _remove_draft(draft)  # It may be what fills the disk.
+        _remove_unfinished(unfinished)  # It may be what fills the disk.
         raise
     by_rank = gather_objects({file.name: file_sha256(file) for file in files})
     if dist.get_rank() != 0:
         return
     checksums = dict(sorted(entry for own in by_rank for entry in own.items()))
     try:
-        if unseen := [name for name in checksums if not (draft / name).exists()]:
+        if unseen := [name for name in checksums if not (unfinished / name).exists()]:
             raise RunError(
                 f"{path} could not be saved: rank 0 does not see {unseen[0]}. All nodes must share "
                 "this folder."
             )
         with writing(path):
-            sizes = {name: (draft / name).stat().st_size for name in checksums}
+            sizes = {name: (unfinished / name).stat().st_size for name in checksums}
             manifest = Manifest(
                 progress=progress, settings=settings, file_bytes=sizes, file_sha256=checksums
             )
-            write_manifest(draft, manifest)
-            folder.commit_checkpoint(draft, path, keep)
+            write_manifest(unfinished, manifest)
+            folder.commit_checkpoint(unfinished, path, keep)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _remove_draft(draft: Path) -> None:
+def _remove_unfinished(unfinished: Path) -> None:
     if dist.get_rank() == 0:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
     dist.barrier()
 
 

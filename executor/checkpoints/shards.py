@@ -1,7 +1,7 @@
-"""A shard is the part of one of the model's tensors that a rank answers for.
+"""Parameter shards: the part of each parameter or buffer that a rank updates and saves.
 
-It knows the tensor's name and shape in the unsharded model, and where the rank's part lies in it.
-Checkpoints, the optimizer, verification and export go by shards, so none knows the layout.
+A shard has the tensor's name and shape in the unsharded model, and its own offsets in that tensor.
+Checkpoints, the optimizer, verification and export work on shards, so none depends on the layout.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ Tied = Sequence[Sequence[tuple[int, str]]]
 
 
 class Piece(NamedTuple):
-    """A box of a whole tensor. `values` is a view, so writing to it changes the rank's tensor."""
+    """A rectangular slice of a whole tensor. `values` is a view of the rank's tensor."""
 
     offsets: tuple[int, ...]
     values: Tensor

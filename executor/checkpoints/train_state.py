@@ -1,4 +1,4 @@
-"""What decides a run's numbers besides its plan, and how far it has come. Checkpoints keep both."""
+"""The training settings and the progress counters that a checkpoint stores beside its tensors."""
 
 import math
 
@@ -7,13 +7,13 @@ from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.run_options import LrSchedule, Seed, Steps, StepsOrZero
 
 _FINE_TUNING_LR = 1e-4
-_HIGHEST_LR = 1e-3
+_MAX_DEFAULT_LR = 1e-3
 _LR_TIMES_HIDDEN = 0.25  # Near the rates of the GPT-3 paper's table, which fall with the width.
-_FINAL_LR_SHARE = 0.1
+_MIN_LR_RATIO = 0.1
 
 # Low enough that a short fp16 run does not spend its first steps on overflows.
-_FIRST_LOSS_SCALE = 2.0**12
-_STEPS_TO_DOUBLE_SCALE = 200
+_INITIAL_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_WINDOW = 200
 
 
 class TrainingSettings(Schema):
@@ -22,7 +22,7 @@ class TrainingSettings(Schema):
     data_digest: str | None = None
     """Tells whether `data` still holds the same tokens."""
     stages: str | None = None
-    lr: Amount = _HIGHEST_LR
+    lr: Amount = _MAX_DEFAULT_LR
     clip_norm: Amount = 1.0
     """0 clips nothing."""
     weight_decay: Amount = 0.01
@@ -40,16 +40,16 @@ class TrainingSettings(Schema):
         peak_step = max(self.warmup_steps, 1)
         done = min(1.0, (step - peak_step) / max(1, self.decay_steps - peak_step))
         left = 1 - done if self.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.lr * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * left)
+        return self.lr * (_MIN_LR_RATIO + (1 - _MIN_LR_RATIO) * left)
 
 
 class Progress(Schema):
-    """Every random number of a run follows from its seed and these counts."""
+    """With the seed, these counters determine every random number, so no RNG state is saved."""
 
     step: int = 0
     sequences: int = 0
     """The position in the data."""
-    loss_scale: float = _FIRST_LOSS_SCALE
+    loss_scale: float = _INITIAL_LOSS_SCALE
     """Read under fp16 only."""
     finite_steps: int = 0
     """How many steps in a row have had a finite gradient."""
@@ -57,7 +57,7 @@ class Progress(Schema):
     def after_step(self, sequences: int, finite: bool, scales_loss: bool) -> "Progress":
         finite_steps = self.finite_steps + 1 if finite else 0
         loss_scale = self.loss_scale
-        if scales_loss and finite_steps % _STEPS_TO_DOUBLE_SCALE == 0:
+        if scales_loss and finite_steps % _LOSS_SCALE_WINDOW == 0:
             loss_scale *= 2 if finite else 0.5
         return Progress(
             step=self.step + 1,
@@ -68,5 +68,5 @@ class Progress(Schema):
 
 
 def default_lr(model: Model | None, pretrained: bool) -> float:
-    from_scratch = _HIGHEST_LR if model is None else _LR_TIMES_HIDDEN / model.hidden
-    return min(from_scratch, _FINE_TUNING_LR if pretrained else _HIGHEST_LR)
+    from_scratch = _MAX_DEFAULT_LR if model is None else _LR_TIMES_HIDDEN / model.hidden
+    return min(from_scratch, _FINE_TUNING_LR if pretrained else _MAX_DEFAULT_LR)

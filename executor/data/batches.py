@@ -1,7 +1,7 @@
 """Which samples make up a step. That depends on the seed and the global batch, never the layout.
 
 A run numbers its samples from 0. A step takes the next `global_batch_size` numbers, and each
-data-parallel replica an equal run of those.
+data-parallel replica an equal slice of those.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 
 from pipeloom.simulator.spec.setup import Setup
 
-_GOLDEN_SHARE = (math.sqrt(5) - 1) / 2
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 @runtime_checkable
@@ -44,7 +44,7 @@ def sample_index(number: int, size: int, seed: int) -> int:
     each other. Unlike a shuffled list, they take no memory, however large the file.
     """
     epoch, place = divmod(number, size)
-    stride = round(size * _GOLDEN_SHARE)
+    stride = round(size * _GOLDEN_RATIO)
     while math.gcd(stride, size) != 1:
         stride += 1
     start = int(random.Random(f"{seed} {epoch}").random() * size)

@@ -1,6 +1,6 @@
 """The forward step: a batch in, its logits out.
 
-Every rank checks the whole call before it sends anything, so all refuse it alike and can go on.
+Every rank checks the arguments before it sends anything, so an error leaves the pipeline usable.
 """
 
 from functools import partial
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pipeloom.executor.inference.stream import Pass, Stream
+from pipeloom.executor.inference.scheduler import ForwardPass, PassScheduler
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.models.model import Model
 
@@ -16,11 +16,13 @@ from pipeloom.simulator.spec.models.model import Model
 class KeyValueCache:
     """This rank's caches for a batch, one for each micro-batch. Made by `make_cache`."""
 
-    def __init__(self, stream: Stream, cuts: list[slice], max_length: int) -> None:
-        self.batch_size = cuts[-1].stop
+    def __init__(self, scheduler: PassScheduler, slices: list[slice], max_length: int) -> None:
+        self.batch_size = slices[-1].stop
         self.max_length = max_length
-        self._stream = stream
-        self._caches = [stream.make_caches(cut.stop - cut.start, max_length) for cut in cuts]
+        self._scheduler = scheduler
+        self._caches = [
+            scheduler.make_caches(rows.stop - rows.start, max_length) for rows in slices
+        ]
 
     @property
     def length(self) -> int:
@@ -32,33 +34,33 @@ class KeyValueCache:
         return sum(cache.nbytes for caches in self._caches for cache in caches.values())
 
     def clear(self) -> None:
-        """Make room for other sequences."""
+        """Empty the cache, so that it can take other sequences."""
         for caches in self._caches:
             for cache in caches.values():
                 cache.clear()
 
 
-def cut_batch(batch: int, size: int) -> list[slice]:
+def micro_batch_slices(batch: int, size: int) -> list[slice]:
     """Return the rows of each micro-batch. The last may have fewer."""
     return [slice(start, min(start + size, batch)) for start in range(0, batch, size)]
 
 
 def forward_step(
-    stream: Stream,
-    cuts: list[slice],
+    scheduler: PassScheduler,
+    slices: list[slice],
     tokens: Tensor,
     positions: Tensor | None,
     mask: Tensor | None,
     cache: KeyValueCache | None,
 ) -> Tensor | None:
-    tokens, device = tokens.to(stream.device, torch.long), stream.device
+    tokens, device = tokens.to(scheduler.device, torch.long), scheduler.device
     positions = None if positions is None else positions.to(device, torch.long).expand_as(tokens)
     mask = None if mask is None else mask.to(device)
     logits: Tensor | None = None
 
     def keep(rows: slice, part: Tensor) -> None:
         nonlocal logits
-        if len(cuts) == 1:
+        if len(slices) == 1:
             logits = part
             return
         if logits is None:
@@ -66,7 +68,7 @@ def forward_step(
         logits[rows] = part
 
     passes = (
-        Pass(
+        ForwardPass(
             f"micro-batch {number} of shape {list(tokens[rows].shape)}",
             tokens[rows],
             None if positions is None else positions[rows],
@@ -74,14 +76,14 @@ def forward_step(
             cache._caches[number] if cache else {},
             partial(keep, rows),
         )
-        for number, rows in enumerate(cuts)
+        for number, rows in enumerate(slices)
     )
-    stream.run(passes, lead=stream.depth)
+    scheduler.run(passes, max_lead=scheduler.depth)
     return logits
 
 
 def check_step(
-    stream: Stream,
+    scheduler: PassScheduler,
     model: Model,
     tokens: Tensor,
     positions: Tensor | None,
@@ -92,7 +94,7 @@ def check_step(
         raise InputError(f"tokens should be a tensor of [batch, tokens], not {_described(tokens)}.")
     batch, length = tokens.shape
     if cache is not None:
-        _check_room(stream, cache, batch, length)
+        _check_room(scheduler, cache, batch, length)
     total = length + (cache.length if cache else 0)
     _check_shape("positions", positions, [(batch, length), (1, length)])
     _check_shape("mask", mask, [(batch, length), (batch, total)])
@@ -109,8 +111,8 @@ def check_step(
         )
 
 
-def _check_room(stream: Stream, cache: KeyValueCache, batch: int, length: int) -> None:
-    if not isinstance(cache, KeyValueCache) or cache._stream is not stream:
+def _check_room(scheduler: PassScheduler, cache: KeyValueCache, batch: int, length: int) -> None:
+    if not isinstance(cache, KeyValueCache) or cache._scheduler is not scheduler:
         raise InputError("cache should come from this pipeline's make_cache.")
     if batch != cache.batch_size:
         raise InputError(f"this cache is for {cache.batch_size} sequences, not {batch}.")

@@ -15,12 +15,17 @@ from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.faults import Activity
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
-from pipeloom.executor.inference.decoding import Rules, decode
-from pipeloom.executor.inference.forward import KeyValueCache, check_step, cut_batch, forward_step
+from pipeloom.executor.inference.decoding import DecodeOptions, decode
+from pipeloom.executor.inference.forward import (
+    KeyValueCache,
+    check_step,
+    forward_step,
+    micro_batch_slices,
+)
 from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
+from pipeloom.executor.inference.scheduler import PassScheduler
 from pipeloom.executor.inference.stages import build_stages, find_run_checkpoint
-from pipeloom.executor.inference.stream import Stream
 from pipeloom.executor.launch.local_device import local_device
 from pipeloom.executor.models import Tokenizer, find_tokenizer
 from pipeloom.executor.models.pretrained import runnable_model
@@ -41,7 +46,7 @@ class Generation(NamedTuple):
 
 
 class InferencePipeline:
-    """Every rank makes one together, after `init_process_group`. One rank alone needs no group.
+    """All ranks construct it together, after `init_process_group`. One process needs no group.
 
     Args:
         plan: A training plan, or a scenario of either mode. It needs a `model`.
@@ -66,27 +71,30 @@ class InferencePipeline:
         strict: bool = False,
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> None:
-        self._alone = not dist.is_initialized()
-        default = "cuda" if not self._alone and world_has_nccl() else "cpu"
+        self._single_process = not dist.is_initialized()
+        default = "cuda" if not self._single_process and world_has_nccl() else "cpu"
         self.device = torch.empty(0, device=device or default).device  # With the GPU's index.
         self._plan = plan = _as_plan(plan, self.device)
         self._model = runnable_model(plan.setup)
         size = plan.setup.micro_batch_size if micro_batch_size is None else micro_batch_size
         self._size = _count("micro_batch_size", size)
         saved = None if checkpoint is None else find_run_checkpoint(checkpoint)
-        self._agree({"size": size, "seed": seed, "checkpoint": saved and saved.path.name})
-        groups = self._groups = (
-            None if self._alone else Groups(rank_grid(plan.setup, mesh), self.device, timeout_s)
+        self._check_ranks_agree(
+            {"size": size, "seed": seed, "checkpoint": saved and saved.path.name}
         )
+        groups = None
+        if not self._single_process:
+            groups = Groups(rank_grid(plan.setup, mesh), self.device, timeout_s)
+        self._groups = groups
         rank = groups.pp.position if groups else 0
         peers = groups.tp.group if groups and plan.setup.tp > 1 else None
         own = build_stages(plan, rank, peers, self.device, seed, saved)
-        self._stream = Stream(plan, own, groups, strict)
+        self._scheduler = PassScheduler(plan, own, groups, strict)
 
     def make_cache(self, batch_size: int, max_length: int) -> KeyValueCache:
         """Allocate this rank's keys and values for `max_length` tokens a sequence, with padding."""
-        cuts = self._cuts(_count("batch_size", batch_size))
-        return KeyValueCache(self._stream, cuts, _count("max_length", max_length))
+        slices = self._micro_batch_slices(_count("batch_size", batch_size))
+        return KeyValueCache(self._scheduler, slices, _count("max_length", max_length))
 
     def forward(
         self,
@@ -102,8 +110,9 @@ class InferencePipeline:
         all so far. `positions` default to counting the tokens that are not padding. With a `cache`,
         the tokens follow those of its earlier calls.
         """
-        check_step(self._stream, self._model, tokens, positions, mask, cache)
-        return forward_step(self._stream, self._cuts(len(tokens)), tokens, positions, mask, cache)
+        check_step(self._scheduler, self._model, tokens, positions, mask, cache)
+        slices = self._micro_batch_slices(len(tokens))
+        return forward_step(self._scheduler, slices, tokens, positions, mask, cache)
 
     def generate(
         self,
@@ -119,7 +128,7 @@ class InferencePipeline:
     ) -> Generation:
         """Continue each prompt: greedily, unless `temperature`, `top_k` or `top_p` is given.
 
-        Every rank passes all prompts, which the replicas share out, and gets all results.
+        Every rank passes all prompts, which are split among the replicas, and gets all results.
         `end_tokens` default to the model's. `on_token(prompt's index, token)` is called as each
         token is chosen, on one rank of the last stage.
         """
@@ -131,13 +140,13 @@ class InferencePipeline:
         check_prompts(encoded, _count("max_new_tokens", max_new_tokens), self._model)
         ends = set(tokenizer.end_tokens if end_tokens is None else end_tokens)
         asked = {"prompts": encoded, "max_new_tokens": max_new_tokens, "end_tokens": sorted(ends)}
-        self._agree(asked | dict(sampling))
+        self._check_ranks_agree(asked | dict(sampling))
         start_s, setup = time.perf_counter(), self._plan.setup
         replica = self._groups.dp.position if self._groups else 0
         own = {number: encoded[number] for number in range(replica, len(encoded), setup.dp)}
         in_flight = setup.micro_batches if setup.pp > 1 else 1
-        rules = Rules(max_new_tokens, sampling, ends, on_token)
-        new = decode(self._stream, own, rules, self._size, in_flight)
+        options = DecodeOptions(max_new_tokens, sampling, ends, on_token)
+        new = decode(self._scheduler, own, options, self._size, in_flight)
         if setup.dp > 1:
             new = {number: ids for theirs in gather_objects(new) for number, ids in theirs.items()}
         elapsed_ms = 1e3 * (time.perf_counter() - start_s)
@@ -148,17 +157,17 @@ class InferencePipeline:
     @property
     def activity(self) -> Activity | None:
         """What this rank is doing or waiting for; None between calls. Any thread may read it."""
-        return self._stream.activity
+        return self._scheduler.activity
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return find_tokenizer(self._plan.setup)
 
-    def _cuts(self, batch: int) -> list[slice]:
-        return cut_batch(batch, self._size if self._plan.setup.pp > 1 else batch)
+    def _micro_batch_slices(self, batch: int) -> list[slice]:
+        return micro_batch_slices(batch, self._size if self._plan.setup.pp > 1 else batch)
 
-    def _agree(self, options: Mapping[str, object]) -> None:
-        if not self._alone or self._plan.setup.gpus > 1:
+    def _check_ranks_agree(self, options: Mapping[str, object]) -> None:
+        if not self._single_process or self._plan.setup.gpus > 1:
             check_same_plan(self._plan, options)
 
 

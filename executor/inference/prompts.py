@@ -31,7 +31,7 @@ def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, model: 
     for number, prompt in enumerate(prompts, 1):
         name = f"prompt {number} of {len(prompts)}"
         if not prompt:
-            raise InputError(f"{name} is empty. The model needs a token to go on from.", "prompt")
+            raise InputError(f"{name} is empty. The model needs at least one token.", "prompt")
         if not 0 <= min(prompt) <= max(prompt) < model.vocab:
             raise InputError(f"{name} has a token outside 0 to {model.vocab - 1}.", "prompt")
         if len(prompt) + max_new_tokens > model.context:

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from pipeloom.simulator.base.schema import AS_NUMBER, Amount, Count, Schema
+from pipeloom.simulator.spec.run_options import Seed
 
 
 class Sampling(Schema):
@@ -17,17 +18,17 @@ class Sampling(Schema):
     temperature: Amount | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1), AS_NUMBER] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
 
     @property
     def is_greedy(self) -> bool:
         return self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None,) * 3
 
-    def draws_for(self, prompt: int) -> Random:
-        """Each prompt has its own, so that neither the layout nor its neighbours change it."""
+    def generator_for(self, prompt: int) -> Random:
+        """Each prompt has its own, so its tokens depend on neither the layout nor the batch."""
         return Random(f"{self.seed}/{prompt}")
 
-    def choose(self, logits: Tensor, draws: Sequence[Random]) -> Tensor:
+    def sample(self, logits: Tensor, generators: Sequence[Random]) -> Tensor:
         """Map [batch, vocab] logits to [batch] tokens."""
         if self.is_greedy:
             return logits.argmax(-1)
@@ -40,6 +41,6 @@ class Sampling(Schema):
         if self.top_p:
             weights = weights.masked_fill(weights.cumsum(-1) - weights >= self.top_p, 0)
         edges = weights.cumsum(-1)
-        points = edges.new_tensor([[1 - row.random()] for row in draws]) * edges[:, -1:]
+        points = edges.new_tensor([[1 - each.random()] for each in generators]) * edges[:, -1:]
         picked = torch.searchsorted(edges, points).clamp_(max=edges.size(-1) - 1)
         return (picked if tokens is None else tokens.gather(-1, picked)).squeeze(-1)

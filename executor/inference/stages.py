@@ -1,10 +1,16 @@
 """Builds a rank's stages, with the model's own weights or a checkpoint's."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
+from pipeloom.executor.checkpoints.checkpoint import (
+    Checkpoint,
+    find_checkpoint,
+    load_weights,
+    verify_checkpoint,
+)
+from pipeloom.executor.checkpoints.shards import whole_shard
 from pipeloom.executor.models import TransformerStage
 from pipeloom.executor.models.builder import build_part
 from pipeloom.executor.parallel.tensor.peers import Group
@@ -12,14 +18,8 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.plan.plan import Plan
 
-if TYPE_CHECKING:
-    from pipeloom.executor.checkpoints.checkpoint import Checkpoint
 
-
-def find_run_checkpoint(run_folder: StrPath) -> "Checkpoint":
-    # torch's checkpoint library takes long to import.
-    from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
-
+def find_run_checkpoint(run_folder: StrPath) -> Checkpoint:
     checkpoint = find_checkpoint(run_folder)
     if checkpoint.settings.stages:
         raise InputError(
@@ -35,7 +35,7 @@ def build_stages(
     group: Group | None,
     device: torch.device,
     seed: int,
-    checkpoint: "Checkpoint | None",
+    checkpoint: Checkpoint | None,
 ) -> dict[int, TransformerStage]:
     setup = replace(plan.setup, sequence_parallel=False)  # One token cannot be sharded.
     fresh = checkpoint is None
@@ -45,9 +45,6 @@ def build_stages(
         if part.rank == rank
     }
     if checkpoint is not None:
-        from pipeloom.executor.checkpoints.checkpoint import load_weights, verify_checkpoint
-        from pipeloom.executor.checkpoints.shards import whole_shard
-
         verify_checkpoint(checkpoint)
         named = (pair for stage in stages.values() for pair in stage.named_parameters())
         load_weights(checkpoint, [whole_shard(*pair) for pair in named])

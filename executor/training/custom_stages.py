@@ -41,13 +41,13 @@ def load_custom_stages(name: str, plan: Plan, mesh: DeviceMesh | None) -> Custom
     try:
         inspect.signature(function).bind(plan, mesh)
     except TypeError:
-        raise _refusal(name, "should take two arguments, the plan and the mesh") from None
+        raise _stages_error(name, "should take two arguments, the plan and the mesh") from None
     try:
         described = function(plan, mesh)
     except InputError:
         raise
     except Exception as error:
-        raise _refusal(name, f"raised {type(error).__name__}: {error}") from error
+        raise _stages_error(name, f"raised {type(error).__name__}: {error}") from error
     return _checked(name, described)
 
 
@@ -82,7 +82,7 @@ def check_custom_stages_follow_plan(pipeline: Pipeline) -> None:
 
 
 def warn_of_untrained_weights(pipeline: Pipeline) -> None:
-    """After a step. They stay untrained, as a network inside a loss is often meant to."""
+    """Call it after a step. Only a warning, since a network inside a loss is often frozen."""
     in_stages = set(pipeline.parameters())
     weights = (p for p in pipeline.parameters(outside=True) if p not in in_stages)
     if shapes := [list(weight.shape) for weight in weights if weight.grad is not None]:
@@ -97,38 +97,42 @@ def warn_of_untrained_weights(pipeline: Pipeline) -> None:
 def _checked(name: str, described: object) -> CustomStages:
     if not isinstance(described, Mapping):
         found = type(described).__name__
-        raise _refusal(name, f"should return a dict with build_stage and loss_fn, not a {found}")
+        raise _stages_error(
+            name, f"should return a dict with build_stage and loss_fn, not a {found}"
+        )
     known = [field.name for field in fields(CustomStages)]
     for key in described.keys() - known:
         hint = suggest(str(key), known)
         raise InputError(f"--stages {name}: returned the unknown key '{key}'. {hint}", "stages")
     for key in ("build_stage", "loss_fn"):
         if not callable(described.get(key)):
-            raise _refusal(name, f"should return a function under '{key}'")
-    own = CustomStages(**described)
-    if own.count is not None and not callable(own.count):
-        raise _refusal(name, "should return a function of the target under 'count'")
-    if own.dataset is not None and not (isinstance(own.dataset, Dataset) and len(own.dataset)):
-        raise _refusal(name, "should return a dataset that has a length and is not empty")
-    return own
+            raise _stages_error(name, f"should return a function under '{key}'")
+    stages = CustomStages(**described)
+    if stages.count is not None and not callable(stages.count):
+        raise _stages_error(name, "should return a function of the target under 'count'")
+    if stages.dataset is not None and not (
+        isinstance(stages.dataset, Dataset) and len(stages.dataset)
+    ):
+        raise _stages_error(name, "should return a dataset that has a length and is not empty")
+    return stages
 
 
 def _find_function(name: str) -> Callable[..., Any]:
     module_name, _, function_name = name.rpartition(":")
     if not module_name or not function_name:
-        raise _refusal(name, "should read module:function, or path/to/file.py:function")
+        raise _stages_error(name, "should read module:function, or path/to/file.py:function")
     folder = Path.cwd()
     if module_name.endswith(".py"):
         file = Path(module_name).expanduser().resolve()
         if not file.is_file():
-            raise _refusal(name, "there is no such file")
+            raise _stages_error(name, "there is no such file")
         folder, module_name = file.parent, file.stem
     if str(folder) not in sys.path:  # As `python -m` and `python file.py` do.
         sys.path.insert(0, str(folder))
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise _refusal(name, f"cannot be imported: {type(error).__name__}: {error}") from error
+        raise _stages_error(name, f"cannot be imported: {type(error).__name__}: {error}") from error
     function: Callable[..., Any] | None = getattr(module, function_name, None)
     if not callable(function):
         hint = suggest(function_name, (key for key, item in vars(module).items() if callable(item)))
@@ -136,5 +140,5 @@ def _find_function(name: str) -> Callable[..., Any]:
     return function
 
 
-def _refusal(name: str, problem: str) -> InputError:
+def _stages_error(name: str, problem: str) -> InputError:
     return InputError(f"--stages {name}: {problem}.", "stages")

@@ -21,7 +21,7 @@ def lock_folders(options: RunOptions) -> Iterator[list[str]]:
             _check_writable(folder, key)
             if not stack.enter_context(lock_folder(folder, key)):
                 notes.append(
-                    f"The file system of {folder} has no locks, so nothing keeps a second run out."
+                    f"The file system of {folder} has no locks, so a second run could write there."
                 )
         yield notes
 
@@ -43,9 +43,9 @@ def check_folders(run: RunConfig) -> None:
         _check_writable(folder, key)
     may_replace = options.overwrite or run.continues_in_place
     if run.folder and not may_replace and (found := run.folder.contents()):
-        go_on = f" --resume {options.out} to go on with it," if run.folder.checkpoints() else ""
+        resume = f" --resume {options.out} to continue it," if run.folder.checkpoints() else ""
         raise InputError(
-            f"{found[0]} exists, and this run would replace it. Give another --out,{go_on} or "
+            f"{found[0]} exists, and this run would replace it. Give another --out,{resume} or "
             "--overwrite.",
             "out",
         )

@@ -12,7 +12,7 @@ from pipeloom.executor.training.summary import Summary, summarize
 
 
 def launch_run(run: RunConfig, on_event: Callable[[Started | Metrics], None]) -> Summary | None:
-    """Return None on the ranks of torchrun that do not answer."""
+    """Return None on torchrun's ranks other than 0."""
     outcome = launch(
         run_on_rank,
         (run,),

@@ -1,4 +1,4 @@
-"""What each rank does with a run, from top to bottom. Rank 0 keeps the run's folder."""
+"""The training, evaluation and rehearsal loops of one rank. Rank 0 writes the run's folder."""
 
 import time
 from collections import deque
@@ -22,24 +22,26 @@ from pipeloom.executor.training.trainer import Evaluator, Trainer
 from pipeloom.simulator.base.errors import RunError
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.results.run_folder import RunRecord
+from pipeloom.simulator.spec.mesh import AXES
+from pipeloom.simulator.spec.run_options import CommonOptions
 
-_SHARED_FLAGS = {"verify", "rehearse", "eval", "checkpoint_every", "no_save"}
-_MOST_TIMELINES = 20
-_MOST_RECORDED_JOBS = 200_000
+_MAY_DIFFER_BY_NODE = {"timeout", "no_profile", "keep_checkpoints"}
+_MAX_TIMELINES = 20
+_MAX_RECORDED_JOBS = 200_000
 _CHECKPOINTS_KEPT = 2
-_MOST_SKIPS_IN_A_ROW = 30  # More than a loss scale needs to find its level.
+_MAX_CONSECUTIVE_SKIPS = 30  # More than dynamic loss scaling needs to settle.
 
 
 def run_on_rank(world: World, run: RunConfig) -> Outcome:
     """Only rank 0's outcome is complete."""
     _check_ranks_agree(run)
-    sessions = {"training": _train, "evaluation": _evaluate, "rehearsal": _rehearse}
+    loops = {"training": _train, "evaluation": _evaluate, "rehearsal": _rehearse}
     # Only after a collective, which shows that the run's own lock is still held.
     with share_locks(run.options):
         if run.checkpoint:
             world.doing("verifying the checkpoint", open_ended=True)
             verify_checkpoint(run.checkpoint)
-        return sessions[run.options.kind](world, run)
+        return loops[run.options.kind](world, run)
 
 
 def _train(world: World, run: RunConfig) -> Outcome:
@@ -89,7 +91,7 @@ def _rehearse(world: World, run: RunConfig) -> Outcome:
 def _steps(
     world: World, run: RunConfig, verb: str, take_step: Callable[[int], Metrics]
 ) -> Iterator[tuple[int, Metrics]]:
-    """Take the run's steps, and publish each one's metrics."""
+    """Run the steps, and report each one's metrics."""
     dist.barrier()  # An earlier run's folder is touched only once no rank can refuse this run.
     folder = run.folder if world.rank == 0 and run.steps else None
     if folder:
@@ -102,8 +104,8 @@ def _steps(
     for step in run.steps:
         world.doing(f"{verb} step {step}")
         start_s = time.perf_counter()
-        figures = take_step(step)
-        row = {"step": step, "step_ms": 1000 * (time.perf_counter() - start_s)} | figures
+        measured = take_step(step)
+        row = {"step": step, "step_ms": 1000 * (time.perf_counter() - start_s)} | measured
         if folder:
             folder.append_metrics(row)
         if world.rank == 0:
@@ -123,39 +125,40 @@ def _save_if_due(world: World, run: RunConfig, trainer: Trainer, step: int) -> N
 
 
 def _check_not_diverged(metrics: list[Metrics]) -> None:
-    latest = metrics[-_MOST_SKIPS_IN_A_ROW:]
-    if sum(row["grad_norm"] is None for row in latest) == _MOST_SKIPS_IN_A_ROW:
+    latest = metrics[-_MAX_CONSECUTIVE_SKIPS:]
+    if sum(row["grad_norm"] is None for row in latest) == _MAX_CONSECUTIVE_SKIPS:
         raise RunError(diverged(latest[0]["step"]))
 
 
 def _timelines_kept(run: RunConfig) -> int:
     jobs = run.plan.setup.dp * sum(map(len, run.plan.jobs))
-    return max(1, min(_MOST_TIMELINES, _MOST_RECORDED_JOBS // jobs))
+    return max(1, min(_MAX_TIMELINES, _MAX_RECORDED_JOBS // jobs))
 
 
 def _gather_replicas(
     world: World, run: RunConfig, timelines: dict[int, Timeline]
 ) -> dict[int, list[Timeline]]:
-    setup = run.plan.setup
-    speakers = range(0, setup.dp * setup.tp, setup.tp)  # The first rank of each replica.
+    first_ranks = run.mesh.group("dp", 0)  # The first rank of each replica.
     gathered: list[Any] = [None] * world.size
-    own = timelines if world.rank in speakers else None
+    own = timelines if world.rank in first_ranks else None
     dist.gather_object(own, gathered if world.rank == 0 else None)
     if world.rank != 0:
         return {}
-    return {step: [gathered[rank][step] for rank in speakers] for step in timelines}
+    return {step: [gathered[rank][step] for rank in first_ranks] for step in timelines}
 
 
 def _check_ranks_agree(run: RunConfig) -> None:
     """Under torchrun, each rank has read its own node's files and flags."""
     plan, options = run.plan, run.options
     if options.rehearse:
-        plan = replace(plan, setup=replace(plan.setup, dp=1, tp=1))
-    flags = run.settings.model_dump(exclude={"data", "stages"}) | {
+        one_pipeline: dict[str, Any] = {axis: 1 for axis in AXES if axis != "pp"}
+        plan = replace(plan, setup=replace(plan.setup, **one_pipeline))
+    resolved = run.settings.model_dump(exclude={"data", "stages"}) | {
         "steps": run.last_step,
         "checkpoint": run.start,
         "the checkpoint's checksum": run.checkpoint and run.checkpoint.manifest.sha256,
         "out": bool(options.folder),
         "export": bool(options.export),
     }
-    check_same_plan(plan, options.model_dump(include=_SHARED_FLAGS) | flags)
+    given = options.model_dump(include=CommonOptions.model_fields.keys() - _MAY_DIFFER_BY_NODE)
+    check_same_plan(plan, given | resolved)

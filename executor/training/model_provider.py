@@ -1,4 +1,4 @@
-"""A provider is a run's model, loss and data on one rank, whether built in or the user's own."""
+"""Provides a rank's stages, loss and dataset, for the built-in model or for `--stages`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,14 +31,14 @@ class ModelProvider(Protocol):
     def build_stage(self, index: int) -> nn.Module: ...
 
     def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
-        """Make the next step's random numbers follow from the replica's first sample number."""
+        """Seed the next step's dropout from the replica's first sample number."""
 
 
 def model_provider(run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> ModelProvider:
     """Without a mesh, return the whole model as one process holds it."""
     if run.settings.stages is None:
         return _BuiltIn(run, mesh, device)
-    return _Own(run.settings.stages, run, mesh, device)
+    return _Custom(run.settings.stages, run, mesh, device)
 
 
 class _BuiltIn:
@@ -61,14 +61,14 @@ class _BuiltIn:
         plan, seed, fresh = run.plan, run.settings.seed, run.checkpoint is None
         if self._is_whole:
             return build_whole(plan, seed=seed, device=device, initialize=fresh)
-        seeds_masters = fresh and run.options.kind == "training"
+        keeps_fp32_masters = fresh and run.options.kind == "training"
         stage = build_stage(
             plan,
             index,
             group=self._group,
             seed=seed,
             device=device,
-            dtype=torch.float32 if seeds_masters else None,
+            dtype=torch.float32 if keeps_fp32_masters else None,
             initialize=fresh,
         )
         for parameter in stage.parameters():
@@ -96,24 +96,24 @@ def _counted_targets(targets: Tensor) -> Tensor:
     return (targets != IGNORED).sum()
 
 
-class _Own:
+class _Custom:
     def __init__(
         self, name: str, run: RunConfig, mesh: DeviceMesh | None, device: torch.device
     ) -> None:
         self._seed, self._device = run.settings.seed, device
         self._pp_rank = mesh.get_local_rank("pp") if mesh else 0
         self._seed_torch("description")
-        self._own = own = load_custom_stages(name, run.plan, mesh)
-        dataset = run.tokens if own.dataset is None else own.dataset
+        self._custom = custom = load_custom_stages(name, run.plan, mesh)
+        dataset = run.tokens if custom.dataset is None else custom.dataset
         assert dataset is not None
         self.stage_count = len(run.plan.stages)
-        self.loss_fn, self.tied, self.dataset = own.loss_fn, own.tied, dataset
-        self.count = own.count
+        self.loss_fn, self.tied, self.dataset = custom.loss_fn, custom.tied, dataset
+        self.count = custom.count
         self.unrounded: dict[Tensor, Tensor] = {}
 
     def build_stage(self, index: int) -> nn.Module:
         self._seed_torch("stage", index)
-        stage: object = self._own.build_stage(index)
+        stage: object = self._custom.build_stage(index)
         if not isinstance(stage, nn.Module):
             found = type(stage).__name__
             raise InputError(f"build_stage({index}) should return an nn.Module, not a {found}.")

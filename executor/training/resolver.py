@@ -26,8 +26,8 @@ from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
 
-_STEPS = 10
-_REHEARSED_STEPS = 5
+_DEFAULT_STEPS = 10
+_DEFAULT_REHEARSAL_STEPS = 5
 _BYTE_VOCAB = 256
 
 
@@ -35,54 +35,54 @@ def resolve_run(source: Scenario | Plan, options: RunOptions) -> RunConfig:
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
         run = RunConfig(
-            plan, options, TrainingSettings(), Progress(), options.steps or _REHEARSED_STEPS
+            plan, options, TrainingSettings(), Progress(), options.steps or _DEFAULT_REHEARSAL_STEPS
         )
     else:
-        run = _with_model(source, options)
+        run = _resolve_with_model(source, options)
     if not torchrun_rank():  # Rank 0 writes them, and may have begun by the time another looks.
         check_folders(run)
     return run
 
 
 def source_to_resume(options: RunOptions, flags: Mapping[str, Any]) -> Scenario | Plan:
-    """Return what to run when flags alone, without a model, come with `--resume`."""
-    earlier = _earlier(options).plan()
+    """Return what `--resume` runs when no file or model is given: the earlier plan, with flags."""
+    earlier = _resumed_folder(options).plan()
     return resume.changed_scenario(earlier, flags) if flags else earlier
 
 
-def _earlier(options: RunOptions) -> RunFolder:
+def _resumed_folder(options: RunOptions) -> RunFolder:
     assert options.resume is not None
     return RunFolder(options.resume.expanduser())
 
 
-def _with_model(source: Scenario | Plan, options: RunOptions) -> RunConfig:
+def _resolve_with_model(source: Scenario | Plan, options: RunOptions) -> RunConfig:
     checkpoint = find_checkpoint(options.resume) if options.resume else None
-    earlier = _earlier(options).plan() if checkpoint else None
+    earlier = _resumed_folder(options).plan() if checkpoint else None
     if earlier and isinstance(source, Scenario):
         source = resume.completed_scenario(earlier, source)
     plan = plan_for_this_machine(source)
     setup = plan.setup
     settings = _settings(options, checkpoint)
     if earlier and checkpoint:
-        had_own_stages, has_own = bool(checkpoint.settings.stages), bool(settings.stages)
-        resume.check_same_model(earlier.setup, setup, had_own_stages, has_own)
-    own_data = None
+        was_custom, is_custom = bool(checkpoint.settings.stages), bool(settings.stages)
+        resume.check_same_model(earlier.setup, setup, was_custom, is_custom)
+    custom_dataset = None
     if settings.stages:
         if not options.stages:
-            resume.check_stages_lie_outside(settings.stages, _earlier(options).path)
-        own_data = load_custom_stages(settings.stages, plan, None).dataset
+            resume.check_stages_lie_outside(settings.stages, _resumed_folder(options).path)
+        custom_dataset = load_custom_stages(settings.stages, plan, None).dataset
     else:
         _check_built_in_model(plan, options)
     if checkpoint is None:
         pretrained = not settings.stages and check_weights(setup)
         lr = default_lr(setup.model, pretrained) if options.lr is None else options.lr
         settings = settings.model_copy(update={"lr": lr})
-    if own_data is not None and options.data:
+    if custom_dataset is not None and options.data:
         raise InputError("--data does not go with stages that bring their own dataset.", "data")
-    tokens = _tokens(setup, settings, options) if own_data is None else None
+    tokens = _tokens(setup, settings, options) if custom_dataset is None else None
     digest = tokens.digest if isinstance(tokens, TokenWindows) else None
     start = checkpoint.progress if checkpoint and not options.eval else Progress()
-    last_step = _last_step(setup, options, start, own_data or tokens)
+    last_step = _last_step(setup, options, start, custom_dataset or tokens)
     settings = _with_decay(settings.model_copy(update={"data_digest": digest}), options, last_step)
     run = RunConfig(plan, options, settings, start, last_step, tokens, checkpoint)
     return replace(run, notes=tuple(_check_resumed(run, earlier)))
@@ -127,7 +127,7 @@ def _check_built_in_model(plan: Plan, options: RunOptions) -> None:
         draft = draft_of(replace(plan, setup=replace(setup, costs=None)))
         weights_gib = (rank.resident_gib["weights"] for rank in draft.costs.ranks)
         per_pipeline_gib = sum(weights_gib if options.eval else peak_memory_gib(draft))
-        check_memory(setup, per_pipeline_gib * setup.tp * setup.dp)
+        check_memory(setup, per_pipeline_gib * (setup.gpus // setup.pp))
 
 
 def _tokens(setup: Setup, settings: TrainingSettings, options: RunOptions) -> Dataset:
@@ -154,8 +154,8 @@ def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Data
         one_pass = -(-len(dataset) // setup.global_batch_size)
         return min(options.steps or one_pass, one_pass)
     if not start.step:
-        return options.steps or _STEPS
-    last_step = options.steps or _earlier(options).record().steps
+        return options.steps or _DEFAULT_STEPS
+    last_step = options.steps or _resumed_folder(options).record().steps
     if last_step < start.step or (last_step == start.step and not options.export):
         raise InputError(
             f"{options.resume} is already at step {start.step}. --steps is the total to reach, so "
@@ -166,15 +166,15 @@ def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Data
 
 
 def _check_resumed(run: RunConfig, earlier: Plan | None) -> list[str]:
-    """Return notes on what the user has changed. What changed behind their back is refused."""
+    """Return notes on what the user has changed. Refuse a data file that has changed."""
     if earlier is None or run.checkpoint is None:
         return []
     before, settings = run.checkpoint.settings, run.settings
     same_file = run.options.data is None
     if same_file and settings.data_digest != before.data_digest:
         raise InputError(
-            f"{settings.data} no longer gives the tokens that the earlier run trained on. To go on "
-            "with it anyway, name it with --data.",
+            f"{settings.data} no longer gives the tokens that the earlier run trained on. To use "
+            "it anyway, name it with --data.",
             "data",
         )
     if run.options.eval:

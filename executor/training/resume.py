@@ -1,4 +1,4 @@
-"""What `--resume` takes over from the earlier run, and what it refuses to change."""
+"""What `--resume` inherits from the earlier run, and what it refuses to change."""
 
 from collections.abc import Mapping
 from importlib.machinery import all_suffixes
@@ -9,28 +9,27 @@ from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.spec.scenario import Scenario
-from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.setup import DEVICE_KEYS, Setup
 
 # A resolved scenario spells these out for its own layout, so they do not carry over to another.
 _LAYOUT_KEYS = {"pp", "virtual_stages", "schedule"}
-_FOLLOW_THE_LAYOUT = ("virtual_stages", "layer_split", "slow_ranks", "slow_links")
-_FOLLOW_THE_DEVICE = ("memory_gib", "gpus_per_node", "inter_node_gbit_s")
+_LAYOUT_DEPENDENT_KEYS = ("virtual_stages", "layer_split", "slow_ranks", "slow_links")
 
 
 def changed_scenario(earlier: Plan, flags: Mapping[str, Any]) -> Scenario:
     """Return the earlier run's scenario under new flags, with the same global batch."""
     scenario = earlier.scenario.replace(global_batch_size=earlier.setup.global_batch_size)
     if flags.keys() & _LAYOUT_KEYS:
-        scenario = scenario.replace(**dict.fromkeys(_FOLLOW_THE_LAYOUT))
+        scenario = scenario.replace(**dict.fromkeys(_LAYOUT_DEPENDENT_KEYS))
         if earlier.setup.model is None:  # Costs are per stage.
             scenario = scenario.replace(costs=None)
     if "device" in flags:
-        scenario = scenario.replace(**dict.fromkeys(_FOLLOW_THE_DEVICE))
+        scenario = scenario.replace(**dict.fromkeys(DEVICE_KEYS))
     return scenario.replace(**flags)
 
 
 def completed_scenario(earlier: Plan, scenario: Scenario) -> Scenario:
-    """Fill in the keys that shape the data and the numbers, where a scenario leaves them out."""
+    """Take the batch size, sequence length and dtype from `earlier`, where they are not given."""
     given = scenario.model_fields_set
     kept = earlier.scenario.model_dump(include={"seq_len", "dtype"} - given, exclude_unset=True)
     if not given & {"micro_batches", "global_batch_size"}:
@@ -38,13 +37,13 @@ def completed_scenario(earlier: Plan, scenario: Scenario) -> Scenario:
     return scenario.replace(**kept)
 
 
-def check_same_model(earlier: Setup, setup: Setup, had_own_stages: bool, has_own: bool) -> None:
-    if had_own_stages != has_own:
+def check_same_model(earlier: Setup, setup: Setup, was_custom: bool, is_custom: bool) -> None:
+    if was_custom != is_custom:
         raise InputError(
             "--stages does not go with this --resume: that run trained the built-in model.",
             "stages",
         )
-    if has_own:  # Their tensors are compared with the checkpoint's as they are read.
+    if is_custom:  # Their tensors are compared with the checkpoint's as they are read.
         return
     if earlier.model is None or setup.model is None:
         raise InputError("--resume needs the earlier run's model, and this plan has none.", "model")
@@ -82,7 +81,7 @@ def check_stages_lie_outside(stages: str, run_folder: Path) -> None:
 def notes_on_changes(
     earlier: Setup, setup: Setup, earlier_settings: TrainingSettings, settings: TrainingSettings
 ) -> list[str]:
-    """Name what makes this run's numbers differ from those of a run that never stopped."""
+    """List the changes that make this run's losses differ from an uninterrupted run's."""
     keys = ("global_batch_size", "seq_len", "dtype")
     before = {key: getattr(earlier, key) for key in keys} | dict(earlier_settings)
     now = {key: getattr(setup, key) for key in keys} | dict(settings)

@@ -1,14 +1,13 @@
 """A run's checked options with every default filled in: all that a rank needs to know."""
 
 from dataclasses import dataclass
-from math import prod
 
 from pipeloom.executor.checkpoints.checkpoint import Checkpoint
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.batches import Dataset
-from pipeloom.executor.launch.task import Mesh
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.run_options import RunOptions
 
 
@@ -25,13 +24,13 @@ class RunConfig:
 
     @property
     def mesh(self) -> Mesh:
-        """A rehearsal needs one pipeline, since its peers would only sleep alike."""
+        """A rehearsal runs one pipeline, since the others would only repeat its sleeps."""
         setup = self.plan.setup
-        return (("pp", setup.pp),) if self.options.rehearse else setup.mesh
+        return Mesh([("pp", setup.pp)]) if self.options.rehearse else setup.mesh
 
     @property
     def ranks(self) -> int:
-        return prod(size for _, size in self.mesh)
+        return self.mesh.size()
 
     @property
     def steps(self) -> range:

@@ -15,8 +15,8 @@ from pipeloom.simulator.planning.drafts import draft_jobs
 from pipeloom.simulator.results.result import simulate, simulate_draft
 from pipeloom.simulator.results.run_folder import median_timeline
 
-_FINAL_SKIPS_THAT_FAIL = 3
-_LARGEST_EXPONENT = 700  # Of a float.
+_FINAL_SKIPS_THAT_FAIL = 3  # A run that ends with this many skipped updates has diverged.
+_MAX_EXPONENT = 700  # `math.exp` overflows a little above it.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Summary:
 
     @property
     def error(self) -> str | None:
-        """Why the run counts as failed, although every rank came to its end."""
+        """Why the run counts as failed, although every rank finished."""
         verification = self.outcome.verification
         if verification and not verification.passed:
             return (
@@ -127,7 +127,7 @@ class Summary:
 
 
 def summarize(run: RunConfig, outcome: Outcome) -> Summary:
-    """Return the summary, which also completes the run's folder."""
+    """Return the summary, and write it to the run's folder."""
     summary = Summary(run, outcome)
     if run.folder and outcome.metrics:
         run.folder.finish(summary.to_dict(), outcome.timelines)
@@ -140,7 +140,7 @@ def _mean_loss(metrics: list[Metrics]) -> dict[str, float | None]:
     loss = sum(mean * (weight or 0) for mean, weight in losses) / (count or math.nan)
     return {
         "loss": loss if math.isfinite(loss) else None,
-        "perplexity": math.exp(loss) if loss < _LARGEST_EXPONENT else None,
+        "perplexity": math.exp(loss) if loss < _MAX_EXPONENT else None,
         "count": count,
     }
 

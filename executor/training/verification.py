@@ -37,19 +37,19 @@ def verify_gradients(
         world.doing(f"comparing the gradient of {name}")
         whole = expected.pop(name) if name in expected else torch.zeros(shape, device=world.device)
         dist.broadcast(whole, 0)
-        largest = max(largest, _largest(whole))
+        largest = max(largest, _max_abs(whole))
         for shard in (shard for shard in trainable if shard.name == name):
             grad = (
                 torch.zeros_like(shard.tensor) if shard.tensor.grad is None else shard.tensor.grad
             )
             for piece in shard.pieces(shard.rows_of(grad)):
-                worst = max(worst, (_largest(piece.values - piece.part_of(whole)), name))
+                worst = max(worst, (_max_abs(piece.values - piece.part_of(whole)), name))
     difference, name = max(gather_objects(worst))
     error = difference / largest if 0 < largest < math.inf else math.inf if difference else 0.0
     return Verification(error, name, TOLERANCES[run.plan.setup.dtype])
 
 
-def _largest(values: Tensor) -> float:
+def _max_abs(values: Tensor) -> float:
     largest = float(values.abs().max()) if values.numel() else 0.0
     return math.inf if math.isnan(largest) else largest
 
@@ -82,7 +82,7 @@ def _accumulate(
     device: torch.device,
     loss_scale: float,
 ) -> float:
-    """Run the global batch, a micro-batch at a time. Return `.grad` over the mean's gradient."""
+    """Run the global batch, a micro-batch at a time. Return the scale of the gradients."""
     setup, first = run.plan.setup, run.start.sequences
     eager = replace(setup, recompute="none", compile=False)
     plain = replace(run.plan, setup=eager, programs=((),) * setup.pp)

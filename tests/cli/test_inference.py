@@ -146,7 +146,7 @@ def test_eval_reports_the_loss_and_perplexity_of_transformers(tmp_path):
 def test_bad_input_is_refused_before_any_rank_starts(
     pipeloom, tmp_path, monkeypatch, words, message
 ):
-    monkeypatch.setattr("pipeloom.executor.inference.command.launch", None)
+    monkeypatch.setattr("pipeloom.executor.inference.launcher.launch", None)
     (tmp_path / "blank.txt").write_text("\n \n")
     (tmp_path / "bad.jsonl").write_text('"a"\n{"text": "b"}\n')
     outcome = pipeloom("generate --json", words.format(folder=tmp_path))
@@ -154,11 +154,13 @@ def test_bad_input_is_refused_before_any_rank_starts(
 
 
 def test_a_training_scenario_gives_its_layout_and_says_what_is_not_used():
-    from pipeloom.executor.inference.command import Request, prepare
+    from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
 
     keys = {"pp": 2, "schedule": "ZBV", "layer_split": [2, 2, 2, 2], "global_batch_size": 8}
-    work, _, notes = prepare(Scenario(model="tiny", **keys), Request(prompts=["a"] * 5))
-    assert work.plan.placement == (0, 1) and work.plan.setup.micro_batch_size == 3
+    config, _, notes = resolve_generation(
+        Scenario(model="tiny", **keys), GenerateOptions(prompts=["a"] * 5)
+    )
+    assert config.plan.placement == (0, 1) and config.plan.setup.micro_batch_size == 3
     assert notes[0] == "Only training uses schedule, global_batch_size, layer_split."
 
 

@@ -70,7 +70,7 @@ def test_layouts_match_transformers_on_the_last_stage_alone(saved, size, layouts
 
 def rows_seen(source):
     pipeline, rows = InferencePipeline(source), []
-    (stage,) = pipeline._stream.stages.values()
+    (stage,) = pipeline._scheduler.stages.values()
     stage.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     pipeline.forward(TOKENS)
     return rows, pipeline.make_cache(6, 12).nbytes

@@ -78,7 +78,7 @@ def passes_run_while_a_token_is_held(folder):
             assert time.monotonic() < deadline, "the first stage waited for another's tokens"
             time.sleep(0.01)
 
-    (stage,) = pipeline._stream.stages.values()
+    (stage,) = pipeline._scheduler.stages.values()
     stage.register_forward_hook(count)
     pipeline.generate([[1], [2], [3], [4]], 3, on_token=hold)
     return len(passes)
@@ -90,7 +90,7 @@ def test_a_micro_batch_waits_only_for_its_own_tokens(tmp_path):
 
 def most_caches_alive():
     pipeline = InferencePipeline(scenario(GPT, pp=2, micro_batch_size=1, micro_batches=3))
-    (stage,) = pipeline._stream.stages.values()
+    (stage,) = pipeline._scheduler.stages.values()
     alive, counts, make_cache = WeakSet(), [], stage.make_cache
 
     def counted(*sizes):
@@ -146,7 +146,7 @@ def test_tokens_are_drawn_from_the_distribution_of_transformers(keys):
     for key, value in keys.items():
         expected = warpers[key](value)(None, expected)
     shares, sampling, rows = expected.softmax(-1)[0], Sampling(**keys), 10_000
-    chosen = sampling.choose(logits.expand(rows, -1), [sampling.draws_for(0)] * rows)
+    chosen = sampling.sample(logits.expand(rows, -1), [sampling.generator_for(0)] * rows)
     counts = Counter(chosen.tolist())
     assert all(shares[token] > 0 for token in counts)
     assert [counts[token] / rows for token in range(12)] == pytest.approx(
@@ -157,7 +157,7 @@ def test_tokens_are_drawn_from_the_distribution_of_transformers(keys):
 @pytest.mark.parametrize("keys", [{}, {"temperature": 0, "top_k": 2}, {"temperature": 1e-300}])
 def test_no_temperature_is_greedy(keys):
     sampling = Sampling(**keys)
-    assert sampling.choose(torch.tensor([[0.0, 90.1, 90]]), [sampling.draws_for(0)]) == 1
+    assert sampling.sample(torch.tensor([[0.0, 90.1, 90]]), [sampling.generator_for(0)]) == 1
 
 
 def on_cuda(folder, keys):

@@ -1,9 +1,9 @@
-"""Streams passes through the stages, in an order of transfers that cannot deadlock.
+"""Schedules forward passes over the stages, in an order of transfers that cannot deadlock.
 
-Count time in ticks. At most one pass enters at each, and stage `s` runs it `s` ticks later. Within
-a tick the stages go in order, each followed by the transfer of its output. Every rank runs its part
-of that one order, so it completes even when every operation blocks, and a receive is posted before
-the job that runs while its message is made. Ticks are no barriers: a rank waits only for messages.
+At each tick at most one pass starts, and stage `s` runs it `s` ticks later. Within a tick the
+stages go in order, each followed by the transfer of its output. Every rank runs its part of that
+global order, so it completes even if every operation blocks, and each receive is posted early
+enough to overlap with compute. Ticks are not barriers: a rank waits only for its receives.
 """
 
 from collections import deque
@@ -25,8 +25,8 @@ from pipeloom.simulator.plan.plan import Plan
 
 
 @dataclass(eq=False)
-class Pass:
-    """One micro-batch's way through all stages. Every rank describes it alike."""
+class ForwardPass:
+    """One micro-batch's forward through all stages. Every rank builds the same one."""
 
     name: str
     tokens: Tensor
@@ -35,14 +35,14 @@ class Pass:
     caches: Mapping[int, Cache]  # By stage. Empty for no cache.
     finish: Callable[[Tensor], Tensor | None]  # Takes the logits, on the last stage.
     # If set, `finish` gets only the last token's logits, and the tokens that it returns go to
-    # every rank: the first stage embeds them, and the others must know if the sequences go on.
-    chooses: bool = False
-    # Waits for what the stage before a stage made. After the last stage, that is the tokens.
+    # every rank: the first stage embeds them, and the others must know which sequences end.
+    samples: bool = False
+    # By stage, a function that waits for its input. After the last stage, for the sampled tokens.
     inputs: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
 
 
-class Stream:
-    """Every rank of the world makes one together. A process that is alone has no `groups`."""
+class PassScheduler:
+    """All ranks construct it together. A single process has no `groups`."""
 
     def __init__(
         self,
@@ -55,15 +55,17 @@ class Stream:
         self.activity: Activity | None = None
         self._groups, self._strict, self._placement = groups, strict, plan.placement
         self._rank = groups.pp.position if groups else 0
-        self._listeners = [rank for rank in range(plan.setup.pp) if rank != self._placement[-1]]
+        self._token_receivers = [
+            rank for rank in range(plan.setup.pp) if rank != self._placement[-1]
+        ]
         last = self.depth - 1
-        self._watched = sorted({last, *stages, *(index - 1 for index in stages if index)})
+        self._involved_stages = sorted({last, *stages, *(index - 1 for index in stages if index)})
         self._sending: deque[tuple[int, Callable[[], Tensor]]] = deque()
         self._tick = 0
         self._stage = next(iter(stages.values()))
         if groups is not None:
             links = {ends for ends in pairwise(self._placement) if ends[0] != ends[1]}
-            links |= {(self._placement[-1], rank) for rank in self._listeners}
+            links |= {(self._placement[-1], rank) for rank in self._token_receivers}
             wire = Wire(groups, scatter_gather=plan.setup.scatter_gather)
             self._transport = Transport(groups, links, wire)
 
@@ -74,31 +76,31 @@ class Stream:
     def make_caches(self, batch: int, max_length: int) -> dict[int, Cache]:
         return {index: stage.make_cache(batch, max_length) for index, stage in self.stages.items()}
 
-    def chosen(self, done: Pass) -> Tensor:
-        """Wait for the tokens of a pass that entered at least `depth` ticks before the next."""
+    def sampled_tokens(self, done: ForwardPass) -> Tensor:
+        """Wait for the tokens of a pass that started at least `depth` ticks before the next."""
         return done.inputs.pop(self.depth)()
 
-    def run(self, entering: Iterator[Pass | None], lead: int) -> None:
-        """`entering` gives each tick's pass. A rank runs at most `lead` ticks ahead of the next."""
-        under_way: dict[int, Pass | None] = {}
+    def run(self, passes: Iterator[ForwardPass | None], max_lead: int) -> None:
+        """Start one of `passes` per tick. A rank is at most `max_lead` ticks ahead of the next."""
+        in_flight: dict[int, ForwardPass | None] = {}
         pulled, ended = 0, False
         with self._running():
             for self._tick in count():
-                for index in self._watched:
-                    entered = self._tick - index
-                    # Asked for only now, since the answer may wait for tokens.
-                    while pulled <= entered and not ended:
+                for index in self._involved_stages:
+                    started = self._tick - index
+                    # Fetched as late as possible, since that may wait for sampled tokens.
+                    while pulled <= started and not ended:
                         try:
-                            under_way[pulled] = next(entering)
+                            in_flight[pulled] = next(passes)
                             pulled += 1
                         except StopIteration:
                             ended = True
-                    if current := under_way.get(entered):
-                        self._visit(current, index)
-                under_way.pop(self._tick - self.depth + 1, None)
-                if ended and not under_way:
+                    if current := in_flight.get(started):
+                        self._run_stage(current, index)
+                in_flight.pop(self._tick - self.depth + 1, None)
+                if ended and not in_flight:
                     break
-                self._await_sends(self._tick - lead)
+                self._await_sends(self._tick - max_lead)
             self._await_sends(self._tick)
 
     @contextmanager
@@ -110,12 +112,12 @@ class Stream:
         finally:
             self.activity = None
 
-    def _visit(self, current: Pass, index: int) -> None:
-        """Take this rank's part in one stage's job, and in the transfer of its output."""
+    def _run_stage(self, current: ForwardPass, index: int) -> None:
+        """Run the stage and send its output if it is on this rank, else post any receive."""
         is_last, source = index == self.depth - 1, self._placement[index]
         targets = [self._placement[index + 1]] if not is_last else []
-        if is_last and current.chooses:
-            targets = [*self._listeners, source]
+        if is_last and current.samples:
+            targets = [*self._token_receivers, source]
         what = f"the output of stage {index} for {current.name}"
         if source != self._rank:
             if self._rank in targets:
@@ -130,7 +132,7 @@ class Stream:
             else:
                 self._sending.append((self._tick, self._post(Outgoing(target, output, what))))
 
-    def _compute(self, current: Pass, index: int) -> Tensor | None:
+    def _compute(self, current: ForwardPass, index: int) -> Tensor | None:
         inputs = current.inputs.pop(index)() if index else current.tokens
         self.activity = Activity(f"running stage {index} on {current.name}")
         stage = self.stages[index]
@@ -139,11 +141,11 @@ class Stream:
             positions=current.positions,
             mask=current.mask,
             cache=current.caches.get(index),
-            last_only=current.chooses,
+            last_only=current.samples,
         )
         return current.finish(stage.whole_logits(output)) if stage.stage.has_head else output
 
-    def _output_spec(self, current: Pass, is_last: bool) -> TensorSpec:
+    def _output_spec(self, current: ForwardPass, is_last: bool) -> TensorSpec:
         if is_last:
             return TensorSpec((len(current.tokens),), torch.long)
         stage = self._stage
@@ -151,7 +153,7 @@ class Stream:
         return TensorSpec((*current.tokens.shape, stage.model.hidden), dtype)
 
     def _post(self, part: Outgoing | Incoming) -> Callable[[], Tensor]:
-        """Start a transfer, and return what waits for it."""
+        """Start a transfer, and return a function that waits for it."""
         assert self._groups is not None and part.peer is not None
         verb = "sending" if isinstance(part, Outgoing) else "waiting for"
         activity = Activity(f"{verb} {part.identity}", (self._groups.pp.ranks[part.peer],))

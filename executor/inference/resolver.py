@@ -1,20 +1,15 @@
-"""What `pipeloom generate` does. All that can be refused is refused before any rank starts."""
+"""Resolves the input of `pipeloom generate`. Bad input is refused here, before any rank starts."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from pydantic import Field
-
-from pipeloom.executor.inference.pipeline import Generation, InferencePipeline
 from pipeloom.executor.inference.prompts import check_prompts, encode_prompts
 from pipeloom.executor.inference.sampling import Sampling
 from pipeloom.executor.inference.stages import find_run_checkpoint
-from pipeloom.executor.launch import World, launch, torchrun_rank
+from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.launch.local_device import (
     check_memory,
-    is_cpu,
     local_device,
     plan_for_this_machine,
 )
@@ -23,7 +18,7 @@ from pipeloom.executor.models import Tokenizer, check_weights, find_tokenizer
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.models.tokenizer import BYTES
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.base.schema import AS_NUMBER, Count, Schema
+from pipeloom.simulator.base.schema import Count, Schema
 from pipeloom.simulator.inference.costs import rank_memory
 from pipeloom.simulator.inference.stages import (
     TRAINING_KEYS,
@@ -35,14 +30,15 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
 from pipeloom.simulator.spec.models.lookup import model_origin
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.run_options import Timeout
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import DEFAULT_SEQ_LEN, Setup
 
-_NEW_TOKENS = 64
-_LARGEST_DEFAULT_SIZE = 16
+_DEFAULT_NEW_TOKENS = 64
+_MAX_DEFAULT_MICRO_BATCH = 16
 
 
-class Request(Schema):
+class GenerateOptions(Schema):
     """The command's own flags."""
 
     prompts: tuple[str, ...]
@@ -51,42 +47,42 @@ class Request(Schema):
     ignore_end: bool = False
     checkpoint: Path | None = None
     stream: bool = False
-    timeout: Annotated[float, Field(ge=1, le=1e6), AS_NUMBER] = STALL_TIMEOUT_S
+    timeout: Timeout = STALL_TIMEOUT_S
 
 
-class Work(NamedTuple):
+class GenerateConfig(NamedTuple):
     """What every rank is given."""
 
     plan: Plan
-    request: Request
+    options: GenerateOptions
     prompts: list[list[int]]
     max_new_tokens: int
     end_tokens: frozenset[int]
 
 
-class Prepared(NamedTuple):
-    work: Work
+class Resolved(NamedTuple):
+    config: GenerateConfig
     tokenizer: Tokenizer
     notes: list[str]
 
 
-def prepare(source: Scenario | Plan, request: Request) -> Prepared:
+def resolve_generation(source: Scenario | Plan, options: GenerateOptions) -> Resolved:
     notes: list[str] = []
-    if isinstance(source, Scenario) and not request.checkpoint and _names_a_run(source):
-        request = request.model_copy(update={"checkpoint": Path(str(source.model))})
+    if isinstance(source, Scenario) and not options.checkpoint and _names_a_run(source):
+        options = options.model_copy(update={"checkpoint": Path(str(source.model))})
         source = source.replace(model=None)
-    trained = _trained(request.checkpoint) if request.checkpoint else None
+    trained = _trained_plan(options.checkpoint) if options.checkpoint else None
     if isinstance(source, Plan):
         source = plan_for_this_machine(source)
-        setup, new_tokens = source.setup, request.max_new_tokens or _NEW_TOKENS
+        setup, new_tokens = source.setup, options.max_new_tokens or _DEFAULT_NEW_TOKENS
     else:
         setup = _resolve(source, trained, notes)
-        new_tokens = request.max_new_tokens or source.new_tokens or _NEW_TOKENS
+        new_tokens = options.max_new_tokens or source.new_tokens or _DEFAULT_NEW_TOKENS
     model = runnable_model(setup)
     if trained is not None:
         _check_same_model(model, runnable_model(trained.setup))
     tokenizer = find_tokenizer(setup)
-    prompts = encode_prompts(request.prompts, tokenizer)
+    prompts = encode_prompts(options.prompts, tokenizer)
     check_prompts(prompts, new_tokens, model)
 
     lengths, per_replica = [*map(len, prompts)], -(-len(prompts) // setup.dp)
@@ -94,7 +90,7 @@ def prepare(source: Scenario | Plan, request: Request) -> Prepared:
         plan = source
     else:
         if "micro_batch_size" not in source.model_fields_set:
-            size = min(-(-per_replica // setup.pp), _LARGEST_DEFAULT_SIZE)
+            size = min(-(-per_replica // setup.pp), _MAX_DEFAULT_MICRO_BATCH)
             setup = replace(setup, micro_batch_size=size)
         typical = sum(lengths) // len(lengths)
         plan = plan_inference(replace(setup, prompt_len=typical, new_tokens=new_tokens))
@@ -104,43 +100,8 @@ def prepare(source: Scenario | Plan, request: Request) -> Prepared:
         notes.append("This model has no weights of its own, so it gets seeded random ones.")
     elif trained is None and tokenizer.name == BYTES:
         notes.append("This model has no tokenizer.json, so each byte is a token.")
-    ends = frozenset() if request.ignore_end else tokenizer.end_tokens
-    return Prepared(Work(plan, request, prompts, new_tokens, ends), tokenizer, notes)
-
-
-def execute(work: Work, on_token: Callable[[int, int], None]) -> tuple[Generation, str] | None:
-    """Return the result and the backend, or None on the ranks of torchrun that do not answer."""
-    setup = work.plan.setup
-    return launch(
-        _generate_on_rank,
-        (work,),
-        mesh=setup.mesh,
-        timeout_s=work.request.timeout,
-        cpu_only=is_cpu(setup.device),
-        on_event=lambda event: on_token(*event),
-    )
-
-
-def _generate_on_rank(world: World, work: Work) -> tuple[Generation, str]:
-    request = work.request
-    world.doing("loading the model", open_ended=True)
-    pipeline = InferencePipeline(
-        work.plan,
-        checkpoint=request.checkpoint,
-        device=world.device,
-        seed=request.sampling.seed,
-        timeout_s=world.group_timeout_s,
-    )
-    world.activity = lambda: pipeline.activity
-    world.doing("generating")
-    generation = pipeline.generate(
-        work.prompts,
-        work.max_new_tokens,
-        **dict(request.sampling),
-        end_tokens=work.end_tokens,
-        on_token=(lambda *event: world.report(event)) if request.stream else None,
-    )
-    return generation, str(world.backend)
+    ends = frozenset() if options.ignore_end else tokenizer.end_tokens
+    return Resolved(GenerateConfig(plan, options, prompts, new_tokens, ends), tokenizer, notes)
 
 
 def _names_a_run(scenario: Scenario) -> bool:
@@ -148,13 +109,13 @@ def _names_a_run(scenario: Scenario) -> bool:
     return isinstance(name, str) and model_origin(name) == "folder" and is_run_folder(name)
 
 
-def _trained(run_folder: Path) -> Plan:
+def _trained_plan(run_folder: Path) -> Plan:
     find_run_checkpoint(run_folder)
     return RunFolder(run_folder.expanduser()).plan()
 
 
 def _resolve(scenario: Scenario, trained: Plan | None, notes: list[str]) -> Setup:
-    """A training scenario gives its model and its layout."""
+    """Of a training scenario, only the model and the layout are used."""
     model = None
     if scenario.model is None:
         if trained is None:
@@ -200,6 +161,6 @@ def _check_memory(plan: Plan, prompts: int, longest: int, new_tokens: int) -> No
     pipeline_gib = sum(sum(rank_memory(at_most, stage)) for stage in plan.stages)
     check_memory(
         setup,
-        pipeline_gib * setup.tp * setup.dp,
+        pipeline_gib * (setup.gpus // setup.pp),
         "Lower --micro-batch-size, --micro-batches, --max-new-tokens or the model's size",
     )
