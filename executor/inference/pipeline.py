@@ -84,7 +84,7 @@ class InferencePipeline:
         )
         groups = None
         if not self._single_process:
-            groups = Groups(rank_grid(plan.setup, mesh), self.device, timeout_s)
+            groups = Groups(plan.setup.mesh, self.device, timeout_s, rank_grid(plan.setup, mesh))
         self._groups = groups
         rank = groups.pp.position if groups else 0
         peers = groups.tp.group if groups and plan.setup.tp > 1 else None
