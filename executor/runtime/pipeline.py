@@ -10,34 +10,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from pipeloom.executor.autograd.weight_grads import WeightGrads
-from pipeloom.executor.base.trees import Tree, to_device
 from pipeloom.executor.comm.agreement import check_same_plan
-from pipeloom.executor.comm.collectives import largest_of_all
 from pipeloom.executor.comm.faults import Activity, naming_faults
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, build_mesh, rank_grid
-from pipeloom.executor.comm.transport import Transport, Wire
-from pipeloom.executor.parallel.data.weight_gather import WeightGather
-from pipeloom.executor.parallel.tied import as_members, find_ties
-from pipeloom.executor.runtime.gradients.step_gradients import Gradients
-from pipeloom.executor.runtime.interpreter import (
-    Instruction,
-    Interpreter,
-    instructions,
-    links_of,
-    with_earlier_receives,
-)
+from pipeloom.executor.parallel.data.buckets import rows_of_shard
+from pipeloom.executor.parallel.tied import as_members
+from pipeloom.executor.runtime.collectives import peers_in
+from pipeloom.executor.runtime.gradients.norm import global_grad_norm
 from pipeloom.executor.runtime.measured_timeline import measure_timeline
-from pipeloom.executor.runtime.passes.absent_grads import AbsentGrads
-from pipeloom.executor.runtime.passes.batch_graph import StepBatch
-from pipeloom.executor.runtime.passes.batches import split_batch
-from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction, StepLoss, Totals
-from pipeloom.executor.runtime.passes.shapes import ShapeMemory
-from pipeloom.executor.runtime.passes.stages import StageRunner, deferring, in_eval_mode
-from pipeloom.executor.runtime.passes.worker import Passes, Workshop
+from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction, Totals
+from pipeloom.executor.runtime.rank_state import RankState
 from pipeloom.executor.runtime.recording import Recording
-from pipeloom.executor.runtime.stage_modules import build_stages, move_to_device, stages_problem
+from pipeloom.executor.runtime.stage_modules import build_stages, move_to_device
+from pipeloom.executor.runtime.step import StepRunner
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.plan.plan import Plan
@@ -84,40 +70,19 @@ class Pipeline:
         check_same_plan(plan, options)
         grid = rank_grid(setup, mesh)
         self.plan = plan
-        place: list[int] = (grid == dist.get_rank()).nonzero()[0].tolist()
-        self.rank, replica, _ = place
+        place = grid.flatten().tolist().index(dist.get_rank())
+        self.rank = setup.mesh.coordinate(place, "pp")
         own_loss = loss_fn if plan.stages[-1].rank == self.rank else None
-        tp_ranks = grid[self.rank, replica].tolist()
+        tp_ranks = grid.flatten()[setup.mesh.group("tp", place)].tolist()
         self.stages = build_stages(plan, self.rank, build_stage, own_loss, tp_ranks)
         self.device = move_to_device(self.stages, device)
-        weight_grads = WeightGrads()
-        runners = {
-            index: StageRunner(plan, index, module, self.device, weight_grads)
-            for index, module in self.stages.items()
-        }
         self.mesh = build_mesh(setup, self.device.type, timeout_s) if mesh is None else mesh
-        self._groups = groups = Groups(grid, self.device, timeout_s)
-        self.backend = str(groups.backend)
-        # Sequence shards are 1/tp of the tensor already.
-        scatters = setup.scatter_gather and not setup.sequence_parallel
-        wire = Wire(groups, setup.fp32_residual, scatters)
-        self._transport = Transport(groups, links_of(plan), wire)
-        self._unchecked_wire = wire if scatters and setup.tp > 1 else None
-        ties = find_ties(plan, groups, self.stages, members)
-        self._gradients = gradients = Gradients(
-            plan, groups, self.stages, own_loss, ties, weight_grads, shard_gradients
-        )
-        self._gather = WeightGather(groups.dp)
-        absent = AbsentGrads(plan, groups.pp)
-        self._shop = Workshop(plan, runners, loss_fn, weight_grads, gradients, absent, self._gather)
-        self._count_fn = count
-        self._guesses_count = False  # Whether the loss was seen to need a `count=` that it lacks.
-        self._changed_in_place: dict[str, set[str]] = {"step": set(), "evaluate": set()}
-        self._shapes = {use: ShapeMemory(groups.pp, use, strict) for use in ("step", "evaluate")}
-        self._programs: dict[str, tuple[object, list[Instruction]]] = {}
+        self._groups = Groups(setup.mesh, self.device, timeout_s, grid)
+        self.backend = str(self._groups.backend)
+        self._state = RankState(plan, self._groups, self.stages, loss_fn, members, shard_gradients)
+        self._steps = StepRunner(self._state, count, strict, record)
         dtypes = (parameter.dtype for parameter in self.parameters())
         self._loss_dtype = reduce(torch.promote_types, dtypes, torch.float32).to_real()
-        self.recording = Recording(self.device, record)
         self.count = torch.zeros((), device=self.device)
 
     def step(self, inputs: Any, targets: Any = None, *, loss_scale: float | Tensor = 1.0) -> Tensor:
@@ -127,25 +92,21 @@ class Pipeline:
         or in a tuple or dict, or lists of ready micro-batches. The backwards run at `loss_scale`
         times the gradient, and `.grad` gets the result divided by it.
         """
-        gradients = self._gradients
-        is_scaled = isinstance(loss_scale, Tensor) or loss_scale != 1
         with self._naming_faults():
-            self._adopt_new_parameters()
-            with gradients.step():
-                with torch.enable_grad(), deferring(self._shop.runners.values()):
-                    loss = self._run_program("step", inputs, targets, loss_scale, is_scaled)
-                gradients.reduce(self.recording)
-                totals = self._share(loss)
-                gradients.reduce_outside(self.recording)
-                if is_scaled or self._count_fn is None:
-                    gradients.scale(totals.grad_factor)
-        return totals.mean.to(self._loss_dtype)
+            return self._mean(self._steps.train(inputs, targets, loss_scale))
+
+    def finish_step(self, optimizer_step: Callable[[Tensor], object]) -> Tensor:
+        """Run the rest of the plan, and return the gradient's norm.
+
+        That is the norm, `optimizer_step` with it, and under `zero` the gather of the weights.
+        """
+        with self._naming_faults():
+            return self._steps.update(optimizer_step)
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Tensor:
         """Return the loss as `step` does, from the forwards alone, in evaluation mode."""
-        with self._naming_faults(), torch.no_grad(), in_eval_mode(self.stages.values()):
-            loss = self._run_program("evaluate", inputs, targets)
-            return self._share(loss).mean.to(self._loss_dtype)
+        with self._naming_faults():
+            return self._mean(self._steps.evaluate(inputs, targets))
 
     def parameters(self, *, outside: bool = False) -> list[nn.Parameter]:
         """Return the parameters that this rank's stages have now, each once.
@@ -154,7 +115,7 @@ class Pipeline:
         step has given a gradient.
         """
         own = (parameter for stage in self.stages.values() for parameter in stage.parameters())
-        others: list[Any] = self._gradients.outside.parameters() if outside else []
+        others: list[Any] = self._state.outside.parameters() if outside else []
         return list(dict.fromkeys([*own, *others]))
 
     def grad_norm(self, *, outside: bool = False) -> Tensor:
@@ -162,11 +123,16 @@ class Pipeline:
 
         Tied and replicated parameters count once.
         """
-        return self._gradients.norm(self.parameters(outside=outside))
+        return global_grad_norm(
+            self.parameters(outside=outside), self._state.parameters, self._groups
+        )
 
     def owned_rows(self, parameter: Tensor) -> slice:
         """Return the rows whose gradient is here. With `shard_gradients`, the others are 0."""
-        return self._gradients.owned_rows(parameter)
+        state = self._state
+        if parameter not in state.parameters and parameter in set(state.outside.parameters()):
+            return rows_of_shard(parameter, 0, 1)
+        return state.parameters.owned_rows(parameter)
 
     def gather_parameters(self, *, wait: bool = True) -> None:
         """With `shard_gradients`, give every replica the rows that the others have updated.
@@ -174,24 +140,18 @@ class Pipeline:
         Without `wait`, the gather runs on under the next forward. Call `wait_for_parameters`
         before any use of the weights other than `step`, `evaluate` or a stage's state dict.
         """
-        self._gather.wait()
-        if not self._gradients.sharded:
-            return
-        buckets = self._gradients.parameters.weight_buckets()
-        if wait:
-            self._gather.run(buckets)
-        else:
-            self._gather.start(buckets, self.stages.values())
+        self._state.gather_parameters(wait)
 
     def wait_for_parameters(self) -> None:
         """Finish `gather_parameters(wait=False)`. Each rank may call this by itself."""
-        self._gather.wait()
+        self._state.gather.wait()
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         """Add what happens inside, such as the "optimizer", to the last step's timeline."""
-        peers = {"grad_norm": self._groups.pp.peers, "parameters": self._groups.dp.peers}
-        with self._naming_faults(), self.recording.during("closing", name, peers.get(name, ())):
+        action = self._steps.step_end.known.get(name)
+        peers = peers_in(action, self._state) if action else ()
+        with self._naming_faults(), self.recording.during("closing", name, peers):
             yield
 
     def timeline(self, recording: Recording | None = None) -> Timeline:
@@ -205,6 +165,11 @@ class Pipeline:
         return measure_timeline(self.plan, self._groups, recording)
 
     @property
+    def recording(self) -> Recording:
+        """The times of the last step. Each step makes a new one."""
+        return self._steps.recording
+
+    @property
     def activity(self) -> Activity | None:
         """What this rank is doing or waiting for; None between steps. Any thread may read it."""
         return self.recording.activity(self.plan, self._groups.pp.ranks)
@@ -212,85 +177,15 @@ class Pipeline:
     @property
     def micro_batch(self) -> int | None:
         """The micro-batch that one of the user's stages is computing or recomputing right now."""
-        running = (runner.micro_batch for runner in self._shop.runners.values())
+        running = (runner.micro_batch for runner in self._state.runners.values())
         return next((index for index in running if index is not None), None)
 
     def _naming_faults(self) -> AbstractContextManager[None]:
         return naming_faults(str(self._groups), lambda: self.activity)
 
-    def _adopt_new_parameters(self) -> None:
-        if (found := self._gradients.parameters.changes()) is None:
-            return
-        if problem := stages_problem(self.stages, self._groups.tp.ranks):
-            raise InputError(problem)
-        self._gather.wait()
-        for runner in self._shop.runners.values():
-            runner.adopt_parts()
-        self._gradients.adopt(found)
-
-    def _run_program(
-        self,
-        use: str,
-        inputs: Tree,
-        targets: Tree,
-        loss_scale: float | Tensor = 1.0,
-        is_scaled: bool = False,
-    ) -> StepLoss:
-        groups, shapes = self._groups, self._shapes[use]
-        self.recording = Recording(self.device, self.recording.timed)
-        trains, last_rank = use == "step", self.plan.stages[-1].rank
-        batch = StepBatch(self.plan, self.rank, inputs, targets, self._changed_in_place[use])
-        micro_batches = split_batch(
-            to_device(inputs, self.device) if 0 in self.stages else inputs,
-            to_device(targets, self.device) if last_rank == self.rank else targets,
-            self.plan.setup.micro_batches,
-        )
-        modes = [stage.training for stage in self.stages.values()]
-        autocasts = torch.is_autocast_enabled(self.device.type)
-        state = self._gradients.parameters.trainable, modes, autocasts, self._shop.absent.surprises
-        first = self.plan.jobs[self.rank][0]
-        with self.recording.during("meeting", f"waiting to start {first}", groups.pp.peers):
-            shapes.begin_step(inputs, micro_batches, state)
-        with self.recording.during("meeting", "waiting for the other replicas", groups.dp.peers):
-            count = self._count_fn if trains else None
-            loss = StepLoss(groups, last_rank, micro_batches, loss_scale, count)
-            if not self._gather.pending:  # Else its sum is queued behind the whole gather.
-                loss.await_count()
-        # Walking each forward's graph takes time, so it is done where a leaf's gradient may change.
-        finds_leaves = trains and (
-            shapes.strict or is_scaled or self._guesses_count or groups.dp.size > 1
-        )
-        self._gradients.outside.add_batch(batch.trained)
-        if finds_leaves:
-            self._gradients.outside.add_held_by_loss()
-        batch.begin(micro_batches, shapes.strict)
-        program = self._program(use, list(micro_batches), shapes.strict)
-        wire, self._unchecked_wire = self._unchecked_wire, None
-        passes = Passes(self._shop, program, batch, shapes, loss, wire, finds_leaves)
-        Interpreter(self.plan, self._transport, passes, self.recording, shapes.strict).run(program)
-        passes.finish()
-        if trains:
-            self._guesses_count |= loss.guessed
-            if shapes.strict:
-                self._guesses_count = any(
-                    largest_of_all([self._guesses_count], groups.pp.host_group)
-                )
-        return loss
-
-    def _program(self, use: str, micro_batches: list[int], strict: bool) -> list[Instruction]:
-        if use not in self._programs or self._programs[use][0] != (micro_batches, strict):
-            kept = instructions(self.plan, self.rank, set(micro_batches), use == "evaluate")
-            early = not strict and self._groups.backend.name == "gloo"
-            program = with_earlier_receives(kept) if early else list(kept)
-            self._programs[use] = (micro_batches, strict), program
-        return self._programs[use][1]
-
-    def _share(self, loss: StepLoss) -> Totals:
-        peers = self._groups.pp.peers + self._groups.dp.peers
-        with self.recording.during("meeting", "waiting for the loss after its last job", peers):
-            totals = loss.finish()
+    def _mean(self, totals: Totals) -> Tensor:
         self.count = totals.counted
-        return totals
+        return totals.mean.to(self._loss_dtype)
 
 
 def _check_runnable(plan: Plan) -> None:

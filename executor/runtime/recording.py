@@ -1,7 +1,7 @@
 """A recording is the list of moments at which a rank began something, in one step.
 
 It is cheap enough to be always on: a clock reading on a CPU, and on CUDA an event that no step
-awaits. `measuring.py` turns the ranks' recordings into a timeline; fault messages read the end.
+awaits. `measured_timeline.py` joins the ranks' recordings; fault messages read the end.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from pipeloom.simulator.plan.actions import input_of, output_of
 from pipeloom.simulator.plan.plan import Plan
 
 # A state's subject: the job that is running or has just finished; the message that is awaited; the
-# name of a closing span, or of an exchange that is no work, with the ranks that take part in it.
-State = Literal["running", "finished", "receiving", "sending", "closing", "meeting", "idle"]
+# name of a closing span, or of a wait for other ranks, with the ranks that take part in it.
+State = Literal["running", "finished", "receiving", "sending", "closing", "waiting", "idle"]
 _Entry = tuple[State, Any, Any]  # With its subject, and the clock's stamp.
 
 
@@ -71,7 +71,7 @@ def _describe(
 ) -> Activity | None:
     if state == "idle":
         return None
-    if state in ("closing", "meeting"):
+    if state in ("closing", "waiting"):
         name, peers = subject
         return Activity(f"in the {name} phase" if state == "closing" else name, peers)
     if state == "running":

@@ -7,7 +7,7 @@ simulated link would deliver it, and its receiver is held until then.
 import os
 import time
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,20 +18,23 @@ from pipeloom.executor.comm.faults import Activity, naming_faults
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transfer, Transport
-from pipeloom.executor.runtime.interpreter import Fetch, Interpreter, instructions, links_of
+from pipeloom.executor.runtime.interpreter import Fetch, Interpreter, run_step_end
 from pipeloom.executor.runtime.measured_timeline import clock_offset_ms, measure_timeline
+from pipeloom.executor.runtime.program import StepEnd, instructions, links_of
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.base.errors import RunError
 from pipeloom.simulator.engine.scorer import job_durations
+from pipeloom.simulator.engine.step_end import closing_ms
 from pipeloom.simulator.engine.timeline import OPTIMIZER, Timeline
-from pipeloom.simulator.plan.actions import Message
-from pipeloom.simulator.plan.collectives import Optimizer, closing_steps
+from pipeloom.simulator.plan.actions import Message, pipeline_members
+from pipeloom.simulator.plan.collectives import Collective, GroupAction
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.spec.mesh import Mesh
 
-_NOTE = TensorSpec((4,), torch.float64)  # When it is due, then the message's three parts.
+_PAYLOAD = TensorSpec((4,), torch.float64)  # When it is due, then the message's three parts.
 _EARLY_MS = 0.15
 
 
@@ -39,19 +42,23 @@ class Rehearsal:
     """Each of `pp` ranks makes one. Tensor- and data-parallel peers would only do the same."""
 
     def __init__(self, plan: Plan, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
-        check_same_plan(replace(plan, setup=replace(plan.setup, dp=1, tp=1)), {})
+        mesh = Mesh.of({"pp": plan.setup.pp})
+        sizes: dict[str, Any] = dict(mesh)
+        check_same_plan(replace(plan, setup=replace(plan.setup, **sizes)), {})
         self.plan = plan
         self._draft = draft_of(plan)
-        grid = torch.arange(plan.setup.pp).view(-1, 1, 1)
-        self._groups = groups = Groups(grid, torch.device("cpu"), timeout_s)
+        self._groups = groups = Groups(mesh, torch.device("cpu"), timeout_s)
         self._clock = _Clock(clock_offset_ms(groups.pp))
         self._transport = _HeldTransport(groups, plan, self._draft, self._clock)
         self._sleeper = _Sleeper(self._draft)
         self._program = [*instructions(plan, groups.pp.position, range(plan.setup.micro_batches))]
-        self._closing = [
-            (action, ranks, groups.among(sorted(ranks), use="rehearsal"))
-            for action, ranks in closing_steps(plan.setup, plan.stages)
-        ]
+        self._step_end = StepEnd(plan, groups.pp.position)
+        # The optimizer needs no barrier: the gradient norm has brought all ranks there.
+        self._joint: dict[GroupAction, tuple[list[int], dist.ProcessGroup]] = {
+            action: (ranks, groups.among(ranks, use="rehearsal"))
+            for action, ranks in pipeline_members(plan.programs).items()
+            if isinstance(action, Collective)
+        }
         self._recording = Recording(groups.device)
 
     @property
@@ -63,32 +70,31 @@ class Rehearsal:
         pipeline = self._groups.pp
         recording = self._recording = Recording(self._groups.device)
         with naming_faults(str(self._groups), lambda: self.activity):
-            with recording.during("meeting", "waiting to start", pipeline.peers):
+            with recording.during("waiting", "waiting to start", pipeline.peers):
                 dist.barrier(pipeline.host_group)
             interpreter = Interpreter(
-                self.plan, self._transport, self._sleeper, recording, strict=False
+                self.plan,
+                self._transport,
+                self._sleeper,
+                self._sleep_through,
+                recording,
+                strict=False,
             )
             interpreter.run(self._program)
-            self._close(recording)
+            run_step_end(self._step_end.actions, self._sleep_through)
             return measure_timeline(self.plan, self._groups, recording)
 
-    def _close(self, recording: Recording) -> None:
-        rank = self._groups.pp.position
-        cost = self._draft.costs.ranks[rank]
-        for action, ranks, group in self._closing:
-            if rank not in ranks:
-                continue
-            if isinstance(action, Optimizer):  # The gradient norm has brought all ranks here.
-                name, ms = OPTIMIZER, cost.optimizer_ms
-            else:
-                name, ms = action.purpose, cost.collective_ms.get(action.purpose, 0.0)
-                if action.joins_pipeline:
-                    peers = tuple(peer for peer in ranks if peer != rank)
-                    with recording.during("meeting", f"waiting in the {name} phase", peers):
-                        dist.barrier(group)
-            if ms or name == OPTIMIZER:
-                with recording.during("closing", name):
-                    _sleep(ms)
+    def _sleep_through(self, action: GroupAction) -> None:
+        name, pipeline = action.purpose, self._groups.pp
+        ranks, group = self._joint.get(action, ((), None))
+        if pipeline.position in ranks:
+            peers = tuple(peer for peer in ranks if peer != pipeline.position)
+            with self._recording.during("waiting", f"waiting in the {name} phase", peers):
+                dist.barrier(group)
+        ms = closing_ms(name, self._draft.costs.ranks[pipeline.position])
+        if ms or name == OPTIMIZER:
+            with self._recording.during("closing", name):
+                _sleep(ms)
 
 
 class _Clock:
@@ -109,7 +115,7 @@ class _Sleeper:
         self._durations = job_durations(draft)
 
     def layout(self, message: Message) -> Layout:
-        return _NOTE
+        return _PAYLOAD
 
     def run(self, job: Job, received: Tree, fetch: Fetch) -> None:
         ms = self._durations[job.stage][job.kind][job.micro_batch]
@@ -143,7 +149,7 @@ class _HeldTransport(Transport):
         if costs.links_queue:
             start_ms = max(start_ms, self._free_ms.get(send.peer, start_ms))
         due_ms = self._free_ms[send.peer] = start_ms + costs.transfer_ms[message.boundary]
-        return send._replace(tree=torch.tensor([due_ms, *_numbers(message)], dtype=_NOTE.dtype))
+        return send._replace(tree=torch.tensor([due_ms, *_numbers(message)], dtype=_PAYLOAD.dtype))
 
 
 class _HeldTransfer(Transfer):

@@ -4,6 +4,7 @@ Nothing here waits for the device: the fused kernel itself clips, and skips a no
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -53,22 +54,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
         """Update the weights, drop the gradients, and return their norm before clipping."""
-        pipeline = self._pipeline
-        pipeline.wait_for_parameters()
-        with pipeline.span("grad_norm"):
-            norm = pipeline.grad_norm()
-        with pipeline.span("optimizer"):
-            # Biases and gains do not decay.
-            matrices = [state for state in self.states if state.master.ndim > 1]
-            vectors = [state for state in self.states if state.master.ndim == 1]
-            self._update(matrices, lr, self._settings.weight_decay, norm)
-            self._update(vectors, lr, 0.0, norm)
-            self.drop_gradients()
-            self.round_masters()
-        if pipeline.plan.setup.zero and pipeline.plan.setup.dp > 1:
-            with pipeline.span("parameters"):
-                pipeline.gather_parameters(wait=not pipeline.plan.setup.dp_overlap)
-        return norm
+        return self._pipeline.finish_step(partial(self._apply, lr))
 
     def drop_gradients(self) -> None:
         for state in self.states:
@@ -84,6 +70,15 @@ class Optimizer:
         self._pipeline.wait_for_parameters()
         masters = {state.shard: state.master for state in self.states}
         return [(shard, masters.get(shard, shard.rows_of(shard.tensor))) for shard in self._shards]
+
+    def _apply(self, lr: float, norm: Tensor) -> None:
+        # Biases and gains do not decay.
+        matrices = [state for state in self.states if state.master.ndim > 1]
+        vectors = [state for state in self.states if state.master.ndim == 1]
+        self._update(matrices, lr, self._settings.weight_decay, norm)
+        self._update(vectors, lr, 0.0, norm)
+        self.drop_gradients()
+        self.round_masters()
 
     def _update(self, states: Sequence[AdamState], lr: float, decay: float, norm: Tensor) -> None:
         clip_norm = self._settings.clip_norm

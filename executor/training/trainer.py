@@ -35,7 +35,7 @@ class RankModel:
         mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
         self.dp_rank = mesh.get_local_rank("dp")
         self.provider = provider = model_provider(run, mesh, world.device)
-        shards_optimizer = bool(setup.zero) and setup.dp > 1 and run.options.kind == "training"
+        shards_optimizer = bool(setup.zero) and run.options.kind == "training"
         self.pipeline = pipeline = Pipeline(
             run.plan,
             provider.build_stage,

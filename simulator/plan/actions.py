@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast, get_args
 
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.plan.collectives import Collective, Optimizer, Purpose
+from pipeloom.simulator.plan.collectives import Collective, GroupAction, Optimizer, Purpose
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.spec.mesh import Axis, CollectiveKind
 
@@ -96,6 +96,16 @@ def transfers_in(action: Action) -> tuple[Send | Receive, ...]:
     if type(action) is Send or type(action) is Receive:
         return (action,)
     return action.parts if isinstance(action, Fused) else ()
+
+
+def pipeline_members(programs: Sequence[Sequence[Action]]) -> dict[GroupAction, list[int]]:
+    """Return the ranks of each action that joins pipeline ranks: those whose programs list it."""
+    members: dict[GroupAction, list[int]] = {}
+    for rank, program in enumerate(programs):
+        for action in dict.fromkeys(own for own in program if isinstance(own, GroupAction)):
+            if action.joins_pipeline:
+                members.setdefault(action, []).append(rank)
+    return members
 
 
 def parse_action(text: str, placement: Sequence[int]) -> Action:

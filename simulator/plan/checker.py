@@ -17,6 +17,7 @@ from pipeloom.simulator.plan.actions import (
     Send,
     input_of,
     output_of,
+    pipeline_members,
     transfers_in,
 )
 from pipeloom.simulator.plan.collectives import (
@@ -126,11 +127,7 @@ class _Replay:
 
     def __init__(self, programs: Sequence[Sequence[Action]]) -> None:
         self._queues = [deque(filter(None, map(_blocking_parts, own))) for own in programs]
-        self._members: dict[GroupAction, set[int]] = {}
-        for rank, queue in enumerate(self._queues):
-            for parts in queue:
-                if isinstance(parts[0], GroupAction):
-                    self._members.setdefault(parts[0], set()).add(rank)
+        self._members = pipeline_members(programs)
         self._absent = {action: set(ranks) for action, ranks in self._members.items()}
 
     def run(self) -> None:

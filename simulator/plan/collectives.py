@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from pipeloom.simulator.schedules.stages import Stage
-from pipeloom.simulator.spec.mesh import Axis, CollectiveKind
+from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axis, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
 Purpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
-
-# The axes along which a dense weight is replicated, and each copy sees other tokens.
-DATA_AXES: tuple[Axis, ...] = ("dp",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +48,16 @@ ClosingStep = tuple[GroupAction, Sequence[int]]  # With the pipeline ranks that 
 
 def _step_end(setup: Setup, stages: Sequence[Stage]) -> list[ClosingStep]:
     everyone, ends = range(setup.pp), (stages[0].rank, stages[-1].rank)
-    replicated = setup.dp > 1
+    replicated = setup.mesh.size(REPLICA_AXES) > 1
     sharded = replicated and setup.zero
     reduction: CollectiveKind = "reduce_scatter" if sharded else "all_reduce"
     tied = setup.model and setup.model.tied_embeddings and ends[0] != ends[1]
     return [
-        (Collective("gradients", reduction, DATA_AXES), everyone if replicated else ()),
+        (Collective("gradients", reduction, REPLICA_AXES), everyone if replicated else ()),
         (Collective("tied_embedding", "all_reduce", ("pp",)), ends if tied else ()),
         (Collective("grad_norm", "all_reduce", ("pp",)), everyone),
         (Optimizer(), everyone),
-        (Collective("parameters", "all_gather", DATA_AXES), everyone if sharded else ()),
+        (Collective("parameters", "all_gather", REPLICA_AXES), everyone if sharded else ()),
     ]
 
 

@@ -1,4 +1,4 @@
-"""A bucket is a run of parameters that cross the data-parallel axis in one collective.
+"""A bucket is a run of parameters that one collective takes, over their common replicas.
 
 Its buffer has one row for each shard. Under ZeRO a replica's shard holds its run of every
 parameter's rows, cut as `torch.chunk` cuts them; otherwise there is one shard, with everything.
@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeloom.executor.autograd.local import local
 from pipeloom.executor.autograd.weight_grads import grad_dtype
 from pipeloom.executor.comm.collectives import as_summable
+from pipeloom.executor.comm.groups import AxisGroup
 
 # The default of torch's DistributedDataParallel.
 BUCKET_BYTES = 25 * 2**20
@@ -25,10 +26,15 @@ def rows_of_shard(parameter: Tensor, shard: int, shards: int) -> slice:
     return slice(min(shard * each, rows), min((shard + 1) * each, rows))
 
 
+def owned_rows(parameter: Tensor, replicas: AxisGroup, zero: bool) -> slice:
+    shard, shards = (replicas.group.rank(), replicas.size) if zero else (0, 1)
+    return rows_of_shard(parameter, shard, shards)
+
+
 class Bucket:
-    def __init__(self, parameters: Sequence[Tensor], shards: int) -> None:
-        self.parameters = parameters
-        self._shards = shards
+    def __init__(self, parameters: Sequence[Tensor], replicas: AxisGroup, zero: bool) -> None:
+        self.parameters, self.replicas, self.zero = parameters, replicas, zero
+        self._shards = shards = replicas.size if zero else 1
         self._shapes = [local(parameter).shape for parameter in parameters]
         self._widths = [
             rows_of_shard(parameter, 0, shards).stop * prod(shape[1:])
@@ -53,29 +59,29 @@ class Bucket:
             yield column.reshape(-1)[: shape.numel()].view(shape)
 
 
-def fill_buckets(parameters: Iterable[Tensor], shards: int) -> list[Bucket]:
-    """Return buckets of one type each, in the order in which they fill up."""
-    full: list[list[Tensor]] = []
-    filling: dict[object, tuple[list[Tensor], int]] = {}
-    for parameter in parameters:
-        kind = parameter.dtype, grad_dtype(parameter)
-        members, size = filling.pop(kind, ([], 0))
+def fill_buckets(parameters: Iterable[tuple[Tensor, AxisGroup]], zero: bool) -> list[Bucket]:
+    """Return buckets of one type and group each, in the order in which they fill up."""
+    full: list[Bucket] = []
+    filling: dict[object, tuple[list[Tensor], AxisGroup, int]] = {}
+    for parameter, replicas in parameters:
+        kind = parameter.dtype, grad_dtype(parameter), replicas.ranks
+        members, _, size = filling.pop(kind, ([], replicas, 0))
         members.append(parameter)
         size += local(parameter).numel() * grad_dtype(parameter).itemsize
         if size >= BUCKET_BYTES:
-            full.append(members)
+            full.append(Bucket(members, replicas, zero))
         else:
-            filling[kind] = members, size
-    return [Bucket(members, shards) for members in full + [rest for rest, _ in filling.values()]]
+            filling[kind] = members, replicas, size
+    return full + [Bucket(members, replicas, zero) for members, replicas, _ in filling.values()]
 
 
 def sum_in_buckets(
-    grads: Mapping[Tensor, Tensor], group: dist.ProcessGroup
+    grads: Mapping[Tensor, Tensor], peers: AxisGroup
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each parameter with the sum of its gradient over a group."""
-    for bucket in fill_buckets(grads, shards=1):
+    for bucket in fill_buckets(((parameter, peers) for parameter in grads), zero=False):
         buffer = bucket.pack(grads[parameter] for parameter in bucket.parameters)
-        dist.all_reduce(as_summable(buffer), group=group)
+        dist.all_reduce(as_summable(buffer), group=peers.group)
         yield from zip(bucket.parameters, bucket.unpack(buffer))
 
 

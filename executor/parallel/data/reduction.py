@@ -16,8 +16,7 @@ from torch import Tensor
 
 from pipeloom.executor.autograd.local import take_grad, unshare_grad, zero_grad_of
 from pipeloom.executor.comm.collectives import as_summable, reduce_scatter_single
-from pipeloom.executor.comm.groups import AxisGroup
-from pipeloom.executor.parallel.data.buckets import Bucket, rows_of_shard
+from pipeloom.executor.parallel.data.buckets import Bucket, owned_rows
 
 
 class _Started(NamedTuple):
@@ -27,12 +26,10 @@ class _Started(NamedTuple):
 
 
 class Reduction:
-    """When `sharded`, each replica gets the sums of its own rows, and zeros in the others."""
+    """Under ZeRO, each replica gets the sums of its own rows, and zeros in the others."""
 
-    def __init__(self, replicas: AxisGroup, buckets: Sequence[Bucket], sharded: bool) -> None:
-        self._replicas = replicas
-        self._sharded = sharded
-        self._parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self._buckets = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
         self._waiting = deque((bucket, set(bucket.parameters)) for bucket in buckets)
         self._unfinished = {p: missing for _, missing in self._waiting for p in missing}
         self._started: deque[_Started] = deque()
@@ -52,24 +49,24 @@ class Reduction:
         while self._started:
             bucket, buffer, work = self._started.popleft()
             work.wait()
-            if self._sharded:
-                shard = self._replicas.group.rank()
+            if bucket.zero:
+                shard = bucket.replicas.group.rank()
                 buffer[:shard].zero_()
                 buffer[shard + 1 :].zero_()
             sums.update(zip(bucket.parameters, bucket.unpack(buffer)))
         for parameter in late:
-            rest = _take_dense(parameter)
-            dist.all_reduce(as_summable(rest), group=self._replicas.group)
-            rows = owned_rows(parameter, self._replicas, self._sharded)
+            bucket, rest = self._buckets[parameter], _take_dense(parameter)
+            dist.all_reduce(as_summable(rest), group=bucket.replicas.group)
+            rows = owned_rows(parameter, bucket.replicas, bucket.zero)
             torch.atleast_1d(sums[parameter])[rows] += torch.atleast_1d(rest)[rows]
         return {parameter: sums[parameter] for parameter in used}
 
     def _start_next(self) -> None:
         bucket, _ = self._waiting.popleft()
         self._used.update(p for p in bucket.parameters if p.grad is not None)
-        buffer, group = bucket.pack(map(_take_dense, bucket.parameters)), self._replicas.group
+        buffer, group = bucket.pack(map(_take_dense, bucket.parameters)), bucket.replicas.group
         whole = as_summable(buffer.view(-1))
-        if self._sharded:  # In place, into this replica's row.
+        if bucket.zero:  # In place, into this replica's row.
             own = as_summable(buffer[group.rank()])
             work = reduce_scatter_single(own, whole, group=group, async_op=True)
         else:
@@ -78,19 +75,20 @@ class Reduction:
 
     def _ask_replicas(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the parameters with a gradient on any replica, and those with a late one."""
-        if not self._parameters:
-            return [], []
-        late = [parameter.grad is not None for parameter in self._parameters]
-        used = [grew or p in self._used for p, grew in zip(self._parameters, late)]
-        flags = torch.tensor([used, late], dtype=torch.uint8)
-        dist.all_reduce(flags, dist.ReduceOp.MAX, self._replicas.host_group)
-        used, late = flags.tolist()
-        return [*compress(self._parameters, used)], [*compress(self._parameters, late)]
-
-
-def owned_rows(parameter: Tensor, replicas: AxisGroup, sharded: bool) -> slice:
-    shard, shards = (replicas.group.rank(), replicas.size) if sharded else (0, 1)
-    return rows_of_shard(parameter, shard, shards)
+        by_group: dict[dist.ProcessGroup, list[Tensor]] = {}
+        for parameter, bucket in self._buckets.items():
+            by_group.setdefault(bucket.replicas.host_group, []).append(parameter)
+        used: list[Tensor] = []
+        late: list[Tensor] = []
+        for group, parameters in by_group.items():
+            grew = [parameter.grad is not None for parameter in parameters]
+            has_grad = [own or p in self._used for p, own in zip(parameters, grew)]
+            flags = torch.tensor([has_grad, grew], dtype=torch.uint8)
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+            has_grad, grew = flags.tolist()
+            used += compress(parameters, has_grad)
+            late += compress(parameters, grew)
+        return used, late
 
 
 def _take_dense(parameter: Tensor) -> Tensor:

@@ -16,9 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from pipeloom.executor.autograd.local import local
 from pipeloom.executor.comm.collectives import all_gather_single, as_sendable
-from pipeloom.executor.comm.groups import AxisGroup
-from pipeloom.executor.parallel.data.buckets import Bucket
-from pipeloom.executor.parallel.data.reduction import owned_rows
+from pipeloom.executor.parallel.data.buckets import Bucket, owned_rows
 
 
 class _Started(NamedTuple):
@@ -28,9 +26,8 @@ class _Started(NamedTuple):
 
 
 class WeightGather:
-    def __init__(self, replicas: AxisGroup) -> None:
+    def __init__(self) -> None:
         self.pending: set[Tensor] = set()  # Parameters whose other rows are out of date.
-        self._replicas = replicas
         self._started: deque[_Started] = deque()
         self._hooks: list[RemovableHandle] = []
 
@@ -82,11 +79,11 @@ class WeightGather:
 
     def _start(self, bucket: Bucket) -> None:
         """The gather works in place: in the buffer, which a lone parameter may be itself."""
-        replicas, values = self._replicas, [*map(local, bucket.parameters)]
+        replicas, values = bucket.replicas, [*map(local, bucket.parameters)]
         if len(values) == 1:
             buffer = bucket.pack(values)
         else:
-            rows = (torch.atleast_1d(v)[owned_rows(v, replicas, sharded=True)] for v in values)
+            rows = (torch.atleast_1d(v)[owned_rows(v, replicas, zero=True)] for v in values)
             shard = bucket.pack_shard(rows)
             buffer = shard.new_empty(replicas.size, len(shard))
             buffer[replicas.group.rank()] = shard

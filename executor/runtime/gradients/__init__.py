@@ -1,1 +1,1 @@
-"""Sums gradients over data-parallel replicas, tensor-parallel peers and tied copies."""
+"""A step's gradients: their sums across ranks, their final scale, and their norm."""

@@ -16,15 +16,22 @@ from torch import Tensor, nn
 from pipeloom.executor.autograd.leaves import leaves_behind, leaves_held_by
 from pipeloom.executor.autograd.local import local, take_grad, unshare_grad, zero_grad_of
 from pipeloom.executor.comm.collectives import gather_objects, largest_of_all
-from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.comm.groups import AxisGroup
 from pipeloom.executor.parallel.data.buckets import sum_in_buckets
 from pipeloom.simulator.base.errors import InputError
 
 
 class OutsideLeaves:
-    def __init__(self, groups: Groups, loss_fn: object, in_stages: Container[Tensor]) -> None:
+    def __init__(
+        self,
+        replicas: AxisGroup,
+        device: torch.device,
+        loss_fn: object,
+        in_stages: Container[Tensor],
+    ) -> None:
         """`loss_fn` is None on a rank without the last stage."""
-        self._groups, self._loss_fn, self._in_stages = groups, loss_fn, in_stages
+        self._replicas, self._device = replicas, device
+        self._loss_fn, self._in_stages = loss_fn, in_stages
         self._weights: WeakValueDictionary[str, Tensor] = WeakValueDictionary()  # By name.
         self._numbers = count(1)  # Name the weights that were found in a graph.
         self._trained: set[str] = set()  # Those that a step has given a gradient.
@@ -72,10 +79,10 @@ class OutsideLeaves:
 
     def take_sums(self) -> dict[Tensor, Tensor]:
         """Return the step's gradients, with the weights' summed over replicas."""
-        dp, sums = self._groups.dp, {}
-        if not self._earlier and dp.size == 1:
+        replicas, sums = self._replicas, {}
+        if not self._earlier and replicas.size == 1:
             return {}
-        if dp.size > 1 and self._has_new_weights():
+        if replicas.size > 1 and self._has_new_weights():
             gc.collect()  # A layer that a forward made for itself may live on in a cycle.
         self.unshare_new_grads()
         for leaf in self._in_step.values():
@@ -83,15 +90,15 @@ class OutsideLeaves:
                 sums[leaf] = grad
         weights = dict(self._weights)
         used = [name for name, weight in weights.items() if weight in sums]
-        if dp.size > 1 and largest_of_all([len(used)], dp.host_group) != [0]:
-            used = sorted(set().union(*gather_objects(used, dp.host_group)))
+        if replicas.size > 1 and largest_of_all([len(used)], replicas.host_group) != [0]:
+            used = sorted(set().union(*gather_objects(used, replicas.host_group)))
             self._check_alike(weights, [name for name in used if name not in self._trained])
             own = {
                 weight: (sums[weight] if weight in sums else zero_grad_of(weight))
                 for weight in (weights[name] for name in used)
             }
-            on_device = {weight: grad.to(self._groups.device) for weight, grad in own.items()}
-            for weight, total in sum_in_buckets(on_device, dp.group):
+            on_device = {weight: grad.to(self._device) for weight, grad in own.items()}
+            for weight, total in sum_in_buckets(on_device, replicas):
                 sums[weight] = total.to(weight.device)
         self._trained.update(used)
         return sums
@@ -121,7 +128,7 @@ class OutsideLeaves:
         if not names:
             return
         own = [_fingerprint(weights[name]) if name in weights else None for name in names]
-        for name, *found in zip(names, *gather_objects(own, self._groups.dp.host_group)):
+        for name, *found in zip(names, *gather_objects(own, self._replicas.host_group)):
             if len(set(found)) > 1:
                 shape = next(filter(None, found))[0]
                 raise InputError(

@@ -35,16 +35,24 @@ class AbsentGrads:
         self._flagged = set(range(len(self._placement)) if strict else self._agreed)
 
     def message(
-        self, stage: int, micro_batch: int, grads: Sequence[Tensor | None], inlets: Sequence[Tensor]
+        self,
+        stage: int,
+        micro_batch: int,
+        grads: Sequence[Tensor | None],
+        input_leaves: Sequence[Tensor],
     ) -> Tree:
-        """Return what to send for the gradients of a stage's `inlets`."""
+        """Return what to send for the gradients of a stage's `input_leaves`."""
         if len(grads) == 1 and grads[0] is not None and stage not in self._flagged:
             return grads[0]
         self._announce(stage, micro_batch, grads)
-        return as_tree([i.new_zeros(i.shape) if g is None else g for i, g in zip(inlets, grads)])
+        return as_tree(
+            [i.new_zeros(i.shape) if g is None else g for i, g in zip(input_leaves, grads)]
+        )
 
     def restore(self, stage: int, micro_batch: int, message: Tree) -> Sequence[Tensor | None]:
         """Return what `stage` has sent, with None for the zeros that stand for no gradient."""
+        if type(message) is not list and stage not in self._flagged:
+            return [message]
         grads = message if type(message) is list else [message]
         if not self._has_flags(stage, len(grads)):
             return grads

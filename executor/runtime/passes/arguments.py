@@ -20,6 +20,8 @@ class CallingConvention:
         self._spreads: dict[object, bool] = {}
 
     def arguments(self, inputs: Tree) -> Arguments:
+        if type(inputs) is torch.Tensor:  # Asking whether it is a Mapping is slow.
+            return (inputs,), {}
         if isinstance(inputs, (tuple, list)):
             form: object = len(inputs)
             parts: Arguments = tuple(inputs), {}

@@ -17,11 +17,11 @@ from pipeloom.executor.base.trees import Layout, TensorSpec, Tree, leaves, map_l
 from pipeloom.simulator.base.errors import InputError
 
 
-class Tape:
-    """What one forward leaves for its backward."""
+class StageGraph:
+    """The ends of one forward's autograd graph, kept for its backward."""
 
     def __init__(self) -> None:
-        self.inlets: list[Tensor] = []
+        self.input_leaves: list[Tensor] = []
         self._copies: list[Any] = []  # Tensors. Their type leaves out `_use_count`.
         self._edges: list[GradientEdge] = []
         self._grad_specs: list[TensorSpec] = []
@@ -81,22 +81,22 @@ class Tape:
                 allow_unreachable=True,
                 accumulate_grad=True,
             )
-        return [*map(_take_grad, self.inlets)]
+        return [*map(_take_grad, self.input_leaves)]
 
     def _track(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:
             return tensor
-        self.inlets.append(tensor.detach().requires_grad_())
-        return self.inlets[-1]
+        self.input_leaves.append(tensor.detach().requires_grad_())
+        return self.input_leaves[-1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """The leaf gives up its data, and only takes the gradient."""
         if not tensor.requires_grad:
             return tensor
-        inlet = self._track(tensor)
-        copy = inlet.clone()
+        leaf = self._track(tensor)
+        copy = leaf.clone()
         self._copies.append(copy)
-        inlet.data = _zeros(tensor.shape, tensor.dtype, tensor.device)
+        leaf.data = _zeros(tensor.shape, tensor.dtype, tensor.device)
         return copy
 
 
@@ -106,8 +106,8 @@ def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-def _take_grad(inlet: Tensor) -> Tensor | None:
-    grad, inlet.grad = inlet.grad, None
+def _take_grad(leaf: Tensor) -> Tensor | None:
+    grad, leaf.grad = leaf.grad, None
     return grad
 
 

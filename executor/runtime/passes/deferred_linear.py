@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -72,7 +73,7 @@ def _forward(layer: Any, weight_grads: WeightGrads, input: Tensor) -> Tensor:  #
     if torch._C._is_any_autocast_enabled() and _is_autocast(input):
         # Cast out here, so that a second derivative finds its way back to the input.
         input = _as_type(input, torch.get_autocast_dtype(input.device.type))
-    output: Tensor = _Linear.apply(input, weight, bias, weight_grads)
+    output: Tensor = _apply_linear(unwrap_if_dead(input), weight, bias, weight_grads)
     return output
 
 
@@ -137,3 +138,7 @@ class _Linear(Function):
             grad_inputs = grad_output.matmul(_as_type(factor, grad_output.dtype))
         bias = bias if ctx.needs_input_grad[2] else None
         return grad_inputs, *weight_grads.linear(weight, bias, inputs, grad_output), None
+
+
+# `Function.apply` first prepares each argument for function transforms, which `_forward` rules out.
+_apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]

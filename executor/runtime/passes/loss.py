@@ -17,6 +17,7 @@ from torch import Tensor
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.runtime.passes.batches import MicroBatch
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.mesh import REPLICA_AXES
 
 LossFunction = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor | float]]
 CountFunction = Callable[[Any], Tensor | float]
@@ -45,6 +46,7 @@ class StepLoss:
     ) -> None:
         self.guessed = False  # Whether the loss gave a count that was not known beforehand.
         self._groups = groups
+        self._replicas = groups.along(REPLICA_AXES)
         self._rank = rank
         self._loss_scale = loss_scale.reshape(()) if isinstance(loss_scale, Tensor) else loss_scale
         self._is_declared = count is not None
@@ -61,8 +63,10 @@ class StepLoss:
             return
         with torch.no_grad():
             self._expected += sum(_declared(count(own.targets)) for own in micro_batches.values())
-        if groups.dp.size > 1:
-            self._summing = dist.all_reduce(self._expected, group=groups.dp.group, async_op=True)
+        if self._replicas.size > 1:
+            self._summing = dist.all_reduce(
+                self._expected, group=self._replicas.group, async_op=True
+            )
 
     def await_count(self) -> None:
         summing, self._summing = self._summing, None
@@ -90,12 +94,12 @@ class StepLoss:
 
     def finish(self) -> Totals:
         """Return the same totals on every rank. With nothing counted, loss and gradient are 0."""
-        pp, dp = self._groups.pp, self._groups.dp
+        pp, replicas = self._groups.pp, self._replicas
         if self._rank == pp.position:
             self.await_count()
             sums = torch.stack([self._zeros().add_(own) for own in (self._sum, self._count)])
-            if dp.size > 1:
-                dist.all_reduce(sums, group=dp.group)
+            if replicas.size > 1:
+                dist.all_reduce(sums, group=replicas.group)
             total, count = sums
             expected = self._expected
             correction = torch.ones_like(count) if self._is_declared else _divided(expected, count)
@@ -114,10 +118,10 @@ class StepLoss:
         return torch.zeros(shape, dtype=torch.float64, device=self._groups.device)
 
     def _over_replicas(self, weight: int) -> int:
-        if self._groups.dp.size == 1:
+        if self._replicas.size == 1:
             return weight
         total = torch.tensor([weight])
-        dist.all_reduce(total, group=self._groups.dp.host_group)
+        dist.all_reduce(total, group=self._replicas.host_group)
         return int(total.tolist()[0])
 
 

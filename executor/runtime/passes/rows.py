@@ -18,14 +18,14 @@ _READY = "pass lists of ready micro-batches as inputs and targets"
 
 def arrays_in(tree: Tree) -> list[Array]:
     """Return the tensors, or if there are none the NumPy arrays."""
-    if isinstance(tree, Tensor):
+    if type(tree) is Tensor:
         return [tree]
     return [*leaves(Tensor, tree)] or [*leaves(np.ndarray, tree)]
 
 
 def count_rows(inputs: Tree) -> int:
     """What is in a list counts last, since the list may have a tensor for each row."""
-    if isinstance(inputs, Tensor) and inputs.ndim > 0:
+    if type(inputs) is Tensor and inputs.ndim > 0:
         return inputs.shape[0]
     for array in (*arrays_in([*_outside_lists(inputs)]), *arrays_in(inputs)):
         if array.ndim > 0:

@@ -42,7 +42,7 @@ class StageRunner:
     ) -> None:
         self.module = module
         self.micro_batch: int | None = None  # Set while the module computes.
-        # Learnt in strict steps, which always copy: see `Tape.needed_copies`.
+        # Learnt in strict steps, which always copy: see `StageGraph.needed_copies`.
         self.needs_copies = False
         self._autocast: Callable[[], torch.autocast] | None = None
         self._built_in = hasattr(module, "recomputes")

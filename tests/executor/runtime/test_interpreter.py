@@ -5,7 +5,7 @@ from itertools import accumulate, groupby
 
 import pytest
 
-from pipeloom.executor.runtime.interpreter import instructions, with_earlier_receives
+from pipeloom.executor.runtime.program import instructions, with_earlier_receives
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.plan.actions import Fused, Receive, Send
 from pipeloom.simulator.plan.checker import check_plan

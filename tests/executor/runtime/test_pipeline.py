@@ -101,7 +101,7 @@ def _changing_lengths(plan, loss_fn):
         loss = pipeline.step(inputs, targets)
         torch.testing.assert_close(loss, whole.step(summed_squared_error, inputs, targets))
         assert_same_grads(pipeline, whole)
-        strict_steps.append(pipeline._shapes["step"].strict)
+        strict_steps.append(pipeline._steps.shapes["step"].strict)
     return strict_steps
 
 
@@ -292,7 +292,7 @@ def _most_alive(plan):
         most[0] = max(most[0], len({id(alive) for ref in storages if (alive := ref())}))
 
     pipeline = Pipeline(plan, mlp, cross_entropy)
-    pipeline._transport.__class__ = Tracking
+    pipeline._steps.transport.__class__ = Tracking
     data = batch(plan.setup.micro_batches)
     pipeline.step(*data)
     for stage in pipeline.stages.values():

@@ -220,7 +220,7 @@ def _with_extras(plan):
         pipeline.step(inputs, y)
         whole.step(squared_error, inputs, y)
         assert_same_grads(pipeline, whole)
-    return pipeline._shapes["step"].strict
+    return pipeline._steps.shapes["step"].strict
 
 
 def test_objects_arrays_and_lists_as_inputs():

@@ -1,0 +1,75 @@
+"""What a rank keeps from step to step: its stages, their parameters, and the reducers."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+from torch import nn
+
+from pipeloom.executor.autograd.weight_grads import WeightGrads
+from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.parallel.data.weight_gather import WeightGather
+from pipeloom.executor.parallel.tied import Member, find_ties
+from pipeloom.executor.runtime.gradients.outside import OutsideLeaves
+from pipeloom.executor.runtime.gradients.reducer import GradientReducer
+from pipeloom.executor.runtime.gradients.stage_parameters import StageParameters, copy_first_replica
+from pipeloom.executor.runtime.gradients.step_gradients import StepGradients
+from pipeloom.executor.runtime.passes.absent_grads import AbsentGrads
+from pipeloom.executor.runtime.passes.loss import LossFunction
+from pipeloom.executor.runtime.passes.stages import StageRunner
+from pipeloom.executor.runtime.stage_modules import stages_problem
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.mesh import REPLICA_AXES
+
+
+class RankState:
+    """Every rank of the world makes this together, which gives all copies of a weight one value."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        groups: Groups,
+        stages: Mapping[int, nn.Module],
+        loss_fn: LossFunction,
+        tied: Sequence[Sequence[Member]],
+        zero: bool,
+    ) -> None:
+        self.plan, self.groups, self.stages, self.loss_fn = plan, groups, stages, loss_fn
+        self.replicas = groups.along(REPLICA_AXES)
+        self.weight_grads = WeightGrads()
+        self.runners = {
+            index: StageRunner(plan, index, module, groups.device, self.weight_grads)
+            for index, module in stages.items()
+        }
+        ties = find_ties(plan, groups, stages, tied)
+        self.parameters = StageParameters(plan, groups, stages, ties, zero)
+        own_loss = loss_fn if len(plan.stages) - 1 in stages else None
+        self.outside = OutsideLeaves(self.replicas, groups.device, own_loss, self.parameters)
+        self.gradients = StepGradients(self.parameters, self.outside)
+        self.reducer = GradientReducer(
+            groups, stages, self.parameters, self.weight_grads, plan.setup.dp_overlap
+        )
+        self.gather = WeightGather()
+        self.absent = AbsentGrads(plan, groups.pp)
+        buffers = (stage.buffers() for stage in stages.values())
+        copy_first_replica(chain(self.outside.parameters(), *buffers), self.replicas)
+        for tie in ties:
+            tie.equalise()
+
+    def adopt_new_parameters(self) -> None:
+        if (found := self.parameters.changes()) is None:
+            return
+        if problem := stages_problem(self.stages, self.groups.tp.ranks):
+            raise InputError(problem)
+        self.gather.wait()
+        for runner in self.runners.values():
+            runner.adopt_parts()
+        self.parameters.adopt(found)
+
+    def gather_parameters(self, wait: bool) -> None:
+        self.gather.wait()
+        buckets = self.parameters.weight_buckets() if self.parameters.zero else []
+        if wait:
+            self.gather.run(buckets)
+        else:
+            self.gather.start(buckets, self.stages.values())
