@@ -1,133 +1,55 @@
-"""The attention core: from [batch, heads, tokens, head_dim] queries, keys and values to its output.
+"""The steps of each kind of attention. Every step passes the residual stream along untouched."""
 
-Every step passes the residual stream along untouched.
-"""
+from functools import singledispatch
+from typing import Any
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
-
+from pipeloom.executor.models.attention_core import core_steps
+from pipeloom.executor.models.blocks import Branch, Build, column_steps, normalize, row_steps
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
-from pipeloom.executor.models.positions import causal
-from pipeloom.executor.models.seeds import Mask, drop
-from pipeloom.executor.models.steps import Segment, Step, run_all
-from pipeloom.simulator.spec.models.model import Model
-
-_Store = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # See `Cache.store`.
+from pipeloom.executor.models.positions import rotate
+from pipeloom.executor.models.steps import Step
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.layers import AttentionSpec, GroupedQueryAttention
 
 
-def attention_steps(model: Model, layer: int, flash: bool, owner: nn.Module) -> list[Step]:
-    drops = not model.gated_mlp
-
-    def store(context: Context) -> Operands:
-        return (context.cache and partial(context.cache.store, layer),)
-
-    def mask(context: Context) -> Operands:
-        shape = (context.batch, model.heads // context.peers.size, context.tokens, context.keys)
-        dropout, device = context.dropout, context.positions.device
-        return (dropout and dropout.heads_mask(shape, f"{layer}.attention", device),)
-
-    plain = [
-        Step("attention_scores", Fusable(_scores, store, _uncached)),
-        Step("softmax", Fusable(_softmax, lambda context: (context.visible,), _uncached)),
-        *([Step("attention_dropout", Fusable(_dropout, mask, _uncached))] if drops else []),
-        Step("attention_values", Fusable(_values, fuses=_uncached)),
-    ]
-    if not flash:
-        return plain
-    fused = Fusable(_flash, lambda context: (*store(context), context.visible), _uncached)
-    if not (drops and model.dropout):
-        return [Step("attention", fused)]
-    with_dropout, without = Segment(plain, owner), Segment([Step("attention", fused)])
-
-    def attention(context: Context, *state: Tensor) -> State:
-        # A fused kernel draws its own masks, which would change with the layout.
-        return run_all([with_dropout if context.dropout else without], context, state)
-
-    return [Step("attention", attention)]
+@singledispatch
+def attention_branch(spec: AttentionSpec, layer: Any, build: Build, index: int) -> Branch:
+    """`layer`, number `index` of the model, has the spec's modules as attributes."""
+    raise InputError(f"model: the executor does not implement {type(spec).__name__}.", "model")
 
 
-def _uncached(context: Context) -> bool:
-    """With a cache, every token brings a new shape."""
-    return context.cache is None
+@attention_branch.register
+def _grouped_query(spec: GroupedQueryAttention, layer: Any, build: Build, index: int) -> Branch:
+    heads = [width // spec.head_dim // build.peers.size for width in spec.qkv_sections]
+
+    def split_heads(fused: Tensor) -> State:
+        parts = fused.unflatten(-1, (-1, spec.head_dim)).split(heads, 2)
+        return tuple(part.transpose(1, 2) for part in parts)
+
+    def gains(_: Context) -> Operands:
+        return layer.q_norm.weight, layer.k_norm.weight, layer.q_norm.eps
+
+    before = column_steps("qkv_proj", layer.qkv_proj, split_heads)
+    if spec.qk_norm:
+        before.append(Step("qk_norm", Fusable(_qk_norm, gains)))
+    if rotary := spec.rotary:
+        before.append(
+            Step("rotary", Fusable(_rotary, lambda context: (context.rotations[rotary],)))
+        )
+    core = core_steps(build, index, layer)
+    return Branch(before, core, row_steps("out_proj", layer.out_proj), layer.out_proj)
 
 
-def _flash(
-    store: _Store | None,
-    visible: Tensor | None,
-    residual: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+def _qk_norm(q_gain: Tensor, k_gain: Tensor, eps: float, *state: Tensor) -> State:
+    residual, query, key, value = state
+    return residual, normalize(q_gain, None, eps, query), normalize(k_gain, None, eps, key), value
+
+
+def _rotary(
+    rotation: tuple[Tensor, Tensor], residual: Tensor, query: Tensor, key: Tensor, value: Tensor
 ) -> State:
-    if store is None:
-        return residual, _attend(query, key, value, visible)
-    with _without_cudnn():
-        return residual, _attend(query, *store(key, value), visible)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """cuDNN builds a plan for each new shape. `sdpa_kernel` would reset the other kernels too."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
-    group = query.size(1) // key.size(1)
-    if group > 1 and query.is_cuda and (visible is not None or query.itemsize > 2):
-        # The CUDA kernel that takes a mask or fp32 knows no groups; torch would store the scores.
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    # Compiled for changing shapes, a comparison of sizes is a symbol, which the kernel refuses.
-    is_causal = True if visible is None and query.size(2) > 1 else False  # noqa: SIM210
-    has_groups = True if query.size(1) != key.size(1) else False  # noqa: SIM210
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=visible, is_causal=is_causal, enable_gqa=has_groups
-    )
-    return _join_heads(mixed)
-
-
-def _scores(
-    store: _Store | None, residual: Tensor, query: Tensor, key: Tensor, value: Tensor
-) -> State:
-    if store is not None:
-        key, value = store(key, value)
-    # Scaled first, so that the product stays within fp16.
-    return residual, _by_group(query * query.size(-1) ** -0.5, key.mT), value
-
-
-def _softmax(visible: Tensor | None, residual: Tensor, scores: Tensor, value: Tensor) -> State:
-    if visible is None:
-        visible = causal(scores.size(2), scores.size(3), scores.device)
-    # Added, not filled in, so that the backward keeps no mask.
-    bias = scores.new_full(visible.shape, -math.inf).masked_fill_(visible, 0)
-    return residual, (scores + bias).softmax(-1), value
-
-
-def _dropout(mask: Mask | None, residual: Tensor, weights: Tensor, value: Tensor) -> State:
-    return residual, drop(weights, mask), value
-
-
-def _values(residual: Tensor, weights: Tensor, value: Tensor) -> State:
-    return residual, _join_heads(_by_group(weights, value))
-
-
-def _by_group(per_head: Tensor, per_group: Tensor) -> Tensor:
-    """Multiply each query head by its group's matrix, without repeating that matrix."""
-    batch, heads, tokens, width = per_head.shape
-    grouped = per_head.reshape(batch, per_group.size(1), -1, width)
-    return torch.matmul(grouped, per_group).view(batch, heads, tokens, -1)
-
-
-def _join_heads(mixed: Tensor) -> Tensor:
-    return mixed.transpose(1, 2).flatten(2)
+    # As a view, the values would keep the unrotated queries and keys alive until the backward.
+    return residual, rotate(query, *rotation), rotate(key, *rotation), value.contiguous()

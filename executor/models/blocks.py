@@ -1,4 +1,4 @@
-"""The parts that the embedding, the layers and the head share: norms, and steps around collectives.
+"""What the embedding, the layers and the head share: their modules, and steps around collectives.
 
 These steps work on the last tensor of the state, and pass along any before it.
 """
@@ -14,9 +14,16 @@ from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.fused_ops import rms_norm
 from pipeloom.executor.models.steps import Step
 from pipeloom.executor.parallel.tensor.boundaries import start_sum
-from pipeloom.executor.parallel.tensor.linear import ShardedLayer, column_product
+from pipeloom.executor.parallel.tensor.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    ShardedLayer,
+    column_product,
+    row_product,
+)
 from pipeloom.executor.parallel.tensor.peers import Peers
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.modules import Module
 from pipeloom.simulator.spec.setup import Setup
 
 
@@ -26,6 +33,15 @@ class Build(NamedTuple):
     setup: Setup
     model: Model
     peers: Peers
+
+
+class Branch(NamedTuple):
+    """The steps of an attention or MLP, from its normed input to what the residual add takes."""
+
+    before: list[Step]
+    core: list[Step]  # What selective recomputation runs again.
+    after: list[Step]
+    last: RowParallelLinear  # The residual add applies its bias.
 
 
 class Norm(nn.Module):
@@ -55,8 +71,13 @@ def normalize(weight: Tensor, bias: Tensor | None, eps: float, hidden: Tensor) -
     return normed.to(weight.dtype)
 
 
-def hidden_norm(model: Model) -> Norm:
-    return Norm(model.hidden, model.norm_eps, centres=not model.gated_mlp)
+def make_module(module: Module, peers: Peers) -> nn.Module:
+    """Return this peer's shard of a layer's module."""
+    if module.kind == "column_parallel":
+        return ColumnParallelLinear(module.columns, module.sections, peers, bias=module.bias)
+    if module.kind == "row_parallel":
+        return RowParallelLinear(module.columns, module.rows, peers, bias=module.bias)
+    return Norm(module.rows, module.eps, centres=module.bias)
 
 
 def column_steps(
@@ -71,6 +92,15 @@ def column_steps(
     if layer.peers.sequence_parallel:
         return [Step("all_gather", _gather), Step(name, project_gathered)]
     return [Step(name, project)]
+
+
+def row_steps(name: str, layer: RowParallelLinear) -> list[Step]:
+    """The bias is left to the residual add, which follows the sum."""
+
+    def project(context: Context, *state: Tensor) -> State:
+        return *state[:-1], row_product(layer, state[-1], bias=None)
+
+    return [Step(name, project), *sum_steps(layer.peers)]
 
 
 def sum_steps(peers: Peers) -> list[Step]:

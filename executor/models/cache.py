@@ -1,6 +1,6 @@
 """The keys and values that one micro-batch's earlier tokens left in a stage's layers."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -12,12 +12,15 @@ class Cache:
     """Allocated once, for `max_length` tokens of each sequence, padding included."""
 
     def __init__(
-        self, layers: Iterable[int], shape: tuple[int, int, int, int], like: Tensor
+        self, batch: int, max_length: int, heads: Mapping[int, tuple[int, int]], like: Tensor
     ) -> None:
-        """`shape` is [batch, this peer's key/value heads, max_length, head_dim]."""
-        self.batch, _, self.max_length, _ = shape
+        """`heads` gives each layer's key/value heads on this peer, and their width."""
+        self.batch, self.max_length = batch, max_length
         self.length = 0
-        self._keys_and_values = {layer: like.new_empty(2, *shape) for layer in layers}
+        self._keys_and_values = {
+            layer: like.new_empty(2, batch, count, max_length, width)
+            for layer, (count, width) in heads.items()
+        }
         self._mask = like.new_ones(self.batch, self.max_length, dtype=torch.bool)
         self._masked = False
 

@@ -1,6 +1,6 @@
 """What a step is given: the tensors of the step before, and what the whole pass shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.seeds import Dropout
 from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
+from pipeloom.simulator.spec.models.layers import Rotary
 
 State = tuple[Tensor, ...]
 
@@ -21,8 +22,9 @@ class Context:
     tokens: int  # Of the whole sequence, not of a shard.
     keys: int  # These tokens and the cached ones.
     positions: Tensor  # [batch or 1, tokens]
-    rotation: tuple[Tensor, Tensor] | None
-    visible: Tensor | None  # [batch or 1, 1, tokens, keys]. None: every earlier key is.
+    rotations: Mapping[Rotary, tuple[Tensor, Tensor]]
+    # By window: [batch or 1, 1, tokens, keys], or None if every earlier key is.
+    visible: Mapping[int | None, Tensor | None]
     cache: Cache | None
     dropout: Dropout | None
     compiles: bool

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pipeloom.executor.models.names import stored_parameters
+from pipeloom.executor.models.names import is_gpt2, stored_parameters
 from pipeloom.executor.models.pretrained import runnable_model, source_of
 from pipeloom.executor.models.tokenizer import TOKENIZER_FILE
 from pipeloom.executor.models.weights import INDEX_FILE, WEIGHTS_FILE
@@ -122,10 +122,10 @@ def _replace_files(draft: Path, target: Path) -> None:
 
 def _config(model: Model) -> Config:
     """Return the first family's config that reads back as the same architecture."""
-    unread = {"dropout"} if model.gated_mlp else {"dropout", "rope_theta", "rope_scaling"}
+    unread = {"dropout", "rope_theta", "rope_scaling"} if is_gpt2(model) else {"dropout"}
     wanted = model.model_dump(exclude=unread)
     nearest: list[str] | None = None
-    for config in _llama_configs(model) if model.gated_mlp else [_gpt2_config(model)]:
+    for config in [_gpt2_config(model)] if is_gpt2(model) else _llama_configs(model):
         read = model_from_config(config).model_dump()
         differing = [key for key, value in wanted.items() if read[key] != value]
         if not differing:

@@ -1,9 +1,9 @@
 """Every parameter of a model: its name and shape here, and where Hugging Face stores it."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.parameters import block_modules
 
 _GPT2 = {
     "embedding": ("wte",),
@@ -38,65 +38,36 @@ class Stored(NamedTuple):
     transposed: bool  # GPT-2 stores a projection as [in, out].
 
 
-def qkv_sections(model: Model) -> tuple[int, ...]:
-    return tuple(heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads))
-
-
-def up_sections(model: Model) -> tuple[int, ...]:
-    return (model.ffn_hidden,) * (2 if model.gated_mlp else 1)
+def is_gpt2(model: Model) -> bool:
+    """Say which family stores it: of those that we read, only GPT-2 has a table of positions."""
+    return model.learned_positions
 
 
 def stored_parameters(model: Model) -> dict[str, Stored]:
     """Return the whole model's parameters by name, in order."""
     theirs, root, layers = (
-        (_LLAMA, "model.", "layers") if model.gated_mlp else (_GPT2, "transformer.", "h")
+        (_GPT2, "transformer.", "h") if is_gpt2(model) else (_LLAMA, "model.", "layers")
     )
+    modules = [("", root, module) for module in block_modules(model, "embedding")]
+    for index, layer in enumerate(model.layer_specs):
+        prefixes = f"layers.{index}.", f"{root}{layers}.{index}."
+        modules += [(*prefixes, module) for module in block_modules(model, layer)]
+    final_norm, head = block_modules(model, "head")
+    modules.append(("", root, final_norm))
+    if not model.tied_embeddings:
+        modules.append(("", "", head))
+
     found = {}
-    for layer, (module, sections, columns, has_bias) in _modules(model):
-        ours = module if layer is None else f"layers.{layer}.{module}"
-        prefix = root if layer is None else f"{root}{layers}.{layer}."
+    for our_prefix, prefix, module in modules:
         # Only inline GPT-style models have qk norms, and those are never stored.
-        names = theirs.get(module, (module,))
-        rows = {
-            prefix + name: count
-            for name, count in zip(names, sections if len(names) > 1 else [sum(sections)])
-        }
+        names = theirs.get(module.name, (module.name,))
+        sections = module.sections if len(names) > 1 else [module.rows]
+        rows = {prefix + name: count for name, count in zip(names, sections)}
+        columns = () if module.kind == "norm" else (module.columns,)
         weights = {f"{name}.weight": (count, *columns) for name, count in rows.items()}
-        found[f"{ours}.weight"] = Stored(weights, theirs is _GPT2 and module.endswith("_proj"))
-        if has_bias:
+        ours = our_prefix + module.name
+        found[f"{ours}.weight"] = Stored(weights, theirs is _GPT2 and ours.endswith("_proj"))
+        if module.bias:
             biases = {f"{name}.bias": (count,) for name, count in rows.items()}
             found[f"{ours}.bias"] = Stored({**biases}, False)
-    if not model.tied_embeddings:
-        found["lm_head.weight"] = Stored({STORED_HEAD: (model.vocab, model.hidden)}, False)
     return found
-
-
-class _Module(NamedTuple):
-    name: str
-    sections: tuple[int, ...]  # Of the weight's rows.
-    columns: tuple[int, ...]  # Empty for a norm.
-    has_bias: bool
-
-
-def _modules(model: Model) -> Iterator[tuple[int | None, _Module]]:
-    hidden = (model.hidden,)
-
-    def norm(name: str) -> _Module:
-        return _Module(name, hidden, (), not model.gated_mlp)
-
-    yield None, _Module("embedding", (model.vocab,), hidden, False)
-    if not model.gated_mlp:
-        yield None, _Module("positions", (model.context,), hidden, False)
-    head_norms = ("q_norm", "k_norm") if model.qk_norm else ()
-    in_layer = [
-        norm("attention_norm"),
-        _Module("qkv_proj", qkv_sections(model), hidden, model.qkv_bias),
-        *(_Module(name, (model.head_dim,), (), False) for name in head_norms),
-        _Module("out_proj", hidden, qkv_sections(model)[:1], model.out_bias),
-        norm("mlp_norm"),
-        _Module("up_proj", up_sections(model), hidden, model.mlp_bias),
-        _Module("down_proj", hidden, (model.ffn_hidden,), model.mlp_bias),
-    ]
-    for layer in range(model.layers):
-        yield from ((layer, module) for module in in_layer)
-    yield None, norm("final_norm")

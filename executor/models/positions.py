@@ -1,4 +1,4 @@
-"""Where each token stands: its position, its rotation, and the keys that it may attend to."""
+"""Position ids, rotary embeddings and attention masks."""
 
 import math
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.layers import Rotary
 
 
 def places(mask: Tensor | None, keys: int, device: torch.device) -> Tensor:
@@ -17,7 +17,7 @@ def places(mask: Tensor | None, keys: int, device: torch.device) -> Tensor:
 
 
 def causal(tokens: int, keys: int, device: torch.device) -> Tensor:
-    """Say which keys the last `tokens` may see when nothing but time hides any."""
+    """Return the causal mask of the last `tokens` queries."""
     return torch.ones(tokens, keys, dtype=torch.bool, device=device).tril_(keys - tokens)
 
 
@@ -39,9 +39,9 @@ def visible_keys(
     return visible.unsqueeze(1)
 
 
-def rotation(model: Model, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def rotation(rotary: Rotary, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the cosines and signed sines for `rotate`, each [batch or 1, 1, tokens, head_dim]."""
-    angles = positions[:, None, :, None].float() * _frequencies(model, positions.device)
+    angles = positions[:, None, :, None].float() * _frequencies(rotary, positions.device)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
@@ -52,11 +52,11 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=8)
-def _frequencies(model: Model, device: torch.device) -> Tensor:
+def _frequencies(rotary: Rotary, device: torch.device) -> Tensor:
     """Radians per position. Not a buffer, which casting the model would round to 16 bits."""
-    exponents = torch.arange(0, model.head_dim, 2, dtype=torch.float32) / model.head_dim
-    frequencies: Tensor = 1 / model.rope_theta**exponents
-    if scaling := model.rope_scaling:
+    exponents = torch.arange(0, rotary.dim, 2, dtype=torch.float32) / rotary.dim
+    frequencies: Tensor = 1 / rotary.theta**exponents
+    if scaling := rotary.scaling:
         # Features that turn often within the original context keep their speed, those that turn
         # rarely are slowed by the factor, and the ones between are blended.
         turns = scaling.original_context * frequencies / (2 * math.pi)

@@ -67,8 +67,8 @@ def runnable_model(setup: Setup) -> Model:
     if setup.model is None:
         raise InputError("this plan has no model. Add `model` to its scenario.", "model")
     setup.model.check_runnable()
-    if setup.model.gated_mlp and setup.model.head_dim % 2:
-        raise InputError(
-            f"model: rotary positions need an even head_dim, not {setup.model.head_dim}.", "model"
-        )
+    for layer in setup.model.layer_specs.distinct:
+        if (rotary := layer.attention.rotary) and rotary.dim % 2:
+            message = f"model: rotary positions need an even head_dim, not {rotary.dim}."
+            raise InputError(message, "model")
     return setup.model

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeloom.executor.models.blocks import Build, column_steps, hidden_norm, normalize, sum_steps
+from pipeloom.executor.models.blocks import Build, Norm, column_steps, normalize, sum_steps
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
@@ -42,12 +42,15 @@ class TransformerStage(nn.Module):
         model, peers = self.model, self.peers
         if stage.has_embedding or (stage.has_head and model.tied_embeddings):
             self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, peers)
-        if stage.has_embedding and not model.gated_mlp:
+        if stage.has_embedding and model.learned_positions:
             self.positions = VocabParallelEmbedding(model.context, model.hidden, None)
+        specs = {model.layer_specs[index] for index in stage.layers}
+        self._rotaries = {spec.attention.rotary for spec in specs}
+        self._windows = {spec.window for spec in specs}
         self._layers = [Layer(build, index) for index in stage.layers]
         self.layers = nn.ModuleDict(dict(zip(map(str, stage.layers), self._layers)))
         if stage.has_head:
-            self.final_norm = hidden_norm(model)
+            self.final_norm = Norm(model.hidden, model.norm.eps, model.norm.kind == "layer_norm")
             if not model.tied_embeddings:
                 self.lm_head = VocabParallelEmbedding(model.vocab, model.hidden, peers)
 
@@ -92,9 +95,11 @@ class TransformerStage(nn.Module):
         return PairedForward(self, pair, fetch, then)
 
     def make_cache(self, batch: int, max_length: int) -> Cache:
-        model = self.model
-        shape = (batch, model.kv_heads // self.peers.size, max_length, model.head_dim)
-        return Cache(self.stage.layers, shape, like=next(self.parameters()).detach())
+        heads = {}
+        for index in self.stage.layers:
+            attention = self.model.layer_specs[index].attention
+            heads[index] = attention.kv_heads // self.peers.size, attention.head_dim
+        return Cache(batch, max_length, heads, like=next(self.parameters()).detach())
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         """Gather [..., vocab / tp] into fp32 [..., vocab] on every peer, outside autograd."""
@@ -131,8 +136,8 @@ class TransformerStage(nn.Module):
             tokens,
             keys,
             positions,
-            rotation(model, positions, dtype) if model.gated_mlp else None,
-            visible_keys(place, tokens, mask, model.sliding_window),
+            {each: rotation(each, positions, dtype) for each in self._rotaries if each},
+            {window: visible_keys(place, tokens, mask, window) for window in self._windows},
             cache,
             Dropout(model.dropout, self.seed, first, self.peers) if drops else None,
             self.setup.compile,
@@ -159,7 +164,7 @@ class TransformerStage(nn.Module):
         if not self.stage.has_embedding:
             return []
         steps = [Step("embedding", self._embed), *sum_steps(self.peers)]
-        if not self.model.gated_mlp:
+        if self.model.learned_positions:
             steps.append(Step("positions", self._add_positions))
         return [Segment(steps)]
 

@@ -88,7 +88,7 @@ def _median_us(exchange: Callable[[], object], device: torch.device, repeats: in
     exchange()  # The first use of a link or a size sets it up.
     recording = Recording(device, may_serialize=True)
     for _ in range(repeats):
-        with recording.during("meeting", "timing a link"):
+        with recording.during("waiting", "timing a link"):
             exchange()
     marks = recording.marks()
     return 1e3 * median(end.time_ms - start.time_ms for start, end in zip(marks[::2], marks[1::2]))

@@ -1,7 +1,9 @@
 """Turns a profile's measurements into a device: a table for its ops, and constants for the rest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from pipeloom.executor.profiling.measurements import Measurements
@@ -9,6 +11,7 @@ from pipeloom.simulator.costs.link_fit import link_constants, with_constants
 from pipeloom.simulator.costs.op import Op
 from pipeloom.simulator.costs.op_times import hardware_of, overlapped_us, time_op
 from pipeloom.simulator.costs.ops import stage_ops
+from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
@@ -28,10 +31,10 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
     """Return the time of each compute op of `setup`, without the collectives inside it."""
     hardware = hardware_of(setup)
     found = []
-    for index, stage in enumerate(miniature.stages):
+    for index, (stage, block) in enumerate(zip(miniature.stages, _blocks(setup))):
         small = {op.name: op for op in _compute_ops(miniature.setup, stage, "FIW")}
         shared_out = _share_out(miniature, index, measured)
-        for op in _compute_ops(replace(setup, recompute="none"), stage, "FIW"):
+        for op in _compute_ops(replace(setup, recompute="none"), block, "FIW"):
             # Under sequence parallelism, a norm or residual sees only a part of the tokens.
             part = 1.0 if op.flops else op.bytes / small[op.name].bytes
             preset_us = time_op(op._replace(inner=()), hardware).us
@@ -49,15 +52,25 @@ def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, n
         **(link_constants(measured.links) if measured.links else {}),
     }
     device = with_constants(setup.device, constants).model_copy(update={"name": name})
-    peers = hardware_of(replace(setup, device=device)).tp_group
-    entries = []
+    hardware = hardware_of(replace(setup, device=device))
+    samples_us = defaultdict(list)  # Layers of different specs may share an op and its shape.
     for op, us, _ in times:
-        inner_us = sum(peers.collective_us(kind, size) for kind, _, size in op.inner)
+        inner_us = hardware.collectives_us(*op.inner)
         whole_us = overlapped_us(us, inner_us, device) if op.flops else us + inner_us
-        entries.append(
-            {"op": op.name, "shape": op.shape, "dtype": setup.dtype, "us": round(whole_us, 2)}
-        )
+        samples_us[op.name, op.shape].append(whole_us)
+    entries = [
+        {"op": op_name, "shape": shape, "dtype": setup.dtype, "us": round(fmean(samples), 2)}
+        for (op_name, shape), samples in samples_us.items()
+    ]
     return Device.parse(dict(device) | {"ops": entries})
+
+
+def _blocks(setup: Setup) -> list[Stage]:
+    """Return the block that each of the miniature's stages stands for, as a stage of its own."""
+    specs = workload_of(setup).model.layer_specs
+    firsts = (specs.order.index(index) for index in range(len(specs.distinct)))
+    layers = (Stage(0, range(first, first + 1), False, False) for first in firsts)
+    return [Stage(0, range(0), True, False), *layers, Stage(0, range(0), False, True)]
 
 
 def _compute_ops(setup: Setup, stage: Stage, kinds: Iterable[Any]) -> list[Op]:

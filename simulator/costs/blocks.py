@@ -1,9 +1,10 @@
-"""The time and memory of the embedding, of one layer and of the head. A stage is a sum of them."""
+"""The time and memory of the embedding, each distinct layer and the head. A stage is their sum."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.op_times import (
@@ -14,24 +15,30 @@ from pipeloom.simulator.costs.op_times import (
     overlapped_us,
     timed_block,
 )
-from pipeloom.simulator.costs.ops import BlockName, block_of
+from pipeloom.simulator.costs.ops import block_of
 from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import KINDS, Kind
+from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.device import Device
-from pipeloom.simulator.spec.models.parameters import (
-    embedding_parameters,
-    head_parameters,
-    layer_parameters,
-    vocab_parameters,
-)
+from pipeloom.simulator.spec.models.modules import Sharding
+from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, vocab_parameters
+from pipeloom.simulator.spec.models.per_layer import PerLayer
 from pipeloom.simulator.spec.setup import Setup
 
-_PARAMETERS = {
-    "embedding": embedding_parameters,
-    "layer": layer_parameters,
-    "head": head_parameters,
-}
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)  # Hashed by identity, as the key of caches.
+class PerBlock(Generic[T]):
+    embedding: T
+    layers: PerLayer[T]
+    head: T
+
+    def held(self, layers: Iterable[int], embedding: bool, head: bool) -> list[tuple[T, int]]:
+        """Return runs of equal blocks in the forward's order. `layers` are `PerLayer.indexes`."""
+        first, last = [(self.embedding, 1)] * embedding, [(self.head, 1)] * head
+        return first + self.layers.runs(layers) + last
 
 
 class BlockCost(NamedTuple):
@@ -40,7 +47,7 @@ class BlockCost(NamedTuple):
     jobs: Mapping[Kind, JobCost]
     activation_gib: float
     weight_grad_gib: float
-    parameters: int
+    parameters: Counter[Sharding]
 
     @property
     def ms(self) -> float:
@@ -48,25 +55,26 @@ class BlockCost(NamedTuple):
         return self.jobs["F"].ms + self.jobs["B"].ms
 
 
-@dataclass(frozen=True, eq=False)  # Hashed by identity, as the key of `stage_cost`'s cache.
-class Blocks:
-    embedding: BlockCost
-    layer: BlockCost
-    head: BlockCost
+@dataclass(frozen=True, eq=False)
+class Blocks(PerBlock[BlockCost]):
     job_overhead_ms: float  # Once per F, B and I of a stage.
     sources: Mapping[str, CostSource]
 
 
 def block_costs(setup: Setup) -> Blocks:
-    """Price the three blocks for jobs that are in no overlapped pair."""
+    """Price the blocks for jobs that are in no overlapped pair."""
     hides = setup.tp > 1 and setup.tp_overlap in ("weight_grad", "best")
     return _block_costs(workload_of(setup), hardware_of(setup), hides)
 
 
+def stage_cost(blocks: Blocks, stage: Stage) -> StageCost:
+    layers = blocks.layers.indexes(stage.layers)
+    return _stage_cost(blocks, layers, stage.has_embedding, stage.has_head)
+
+
 @lru_cache(maxsize=1024)
-def stage_cost(blocks: Blocks, layers: int, has_embedding: bool, has_head: bool) -> StageCost:
-    counted = ((blocks.head, has_head), (blocks.layer, layers), (blocks.embedding, has_embedding))
-    parts = [(block, count) for block, count in counted if count]
+def _stage_cost(blocks: Blocks, layers: tuple[int, ...], embedding: bool, head: bool) -> StageCost:
+    parts = blocks.held(layers, embedding, head)[::-1]
     return StageCost(
         jobs={kind: _stage_job(parts, kind, blocks.job_overhead_ms) for kind in KINDS},
         activation_gib=sum(block.activation_gib * count for block, count in parts),
@@ -102,15 +110,15 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
 def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) -> Blocks:
     sources: dict[str, CostSource] = {}
 
-    def priced(name: BlockName) -> BlockCost:
-        block = block_of(work, name, hides_collectives)
-        timed = timed_block(work, hardware, name, hides_collectives)
+    def priced(spec: BlockSpec) -> BlockCost:
+        block = block_of(work, spec, hides_collectives)
+        timed = timed_block(work, hardware, spec, hides_collectives)
         sources.update((op.name, source) for op, _, source in timed["F"] + timed["B"])
         # A tensor or its gradient is in flight beside what is saved, or is made again.
         forward = block.widest_bytes + min(block.widest_bytes, block.recomputed_bytes)
         input_grad = block.widest_bytes + block.recomputed_bytes
         weight_grad = 0
-        if name != "layer":
+        if spec in ("embedding", "head"):
             # The logits' gradient overwrites them, so only hidden states are in flight. The
             # matrix's gradient is made whole before it is accumulated.
             forward = input_grad = 2 * work.tokens * work.model.hidden * work.value_bytes
@@ -120,11 +128,12 @@ def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) ->
             {kind: _job(timed[kind], hardware.device, workspace[kind] / GIB) for kind in KINDS},
             activation_gib=sum(op.saved_bytes for op in block.ops["F"]) / GIB,
             weight_grad_gib=block.kept_bytes / GIB,
-            parameters=_PARAMETERS[name](work.model, work.tp),
+            parameters=block_parameters(work.model, spec, work.tp),
         )
 
     overhead_ms = hardware.device.job_overhead_us / 1e3
-    return Blocks(priced("embedding"), priced("layer"), priced("head"), overhead_ms, sources)
+    embedding, layers = priced("embedding"), work.model.layer_specs.map(priced)
+    return Blocks(embedding, layers, priced("head"), overhead_ms, sources)
 
 
 def _job(timed: Sequence[TimedOp], device: Device, workspace_gib: float) -> JobCost:

@@ -1,19 +1,20 @@
 """An op's time: from the device's entry for its shape, its entry for any shape, or a formula."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.op import Exchange, Op, Shape
-from pipeloom.simulator.costs.ops import BlockName, block_of, over_stage
+from pipeloom.simulator.costs.ops import block_of, stage_blocks
 from pipeloom.simulator.costs.topology import Group, axis_group
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.device import Device
 from pipeloom.simulator.spec.mesh import LAYER_GROUPS
+from pipeloom.simulator.spec.models.parameters import BlockSpec
 from pipeloom.simulator.spec.scenario import DType
 from pipeloom.simulator.spec.setup import Setup
 
@@ -38,13 +39,6 @@ class Hardware:
     layer_groups: tuple[Group, ...]
     setup: Setup = field(compare=False)
 
-    @property
-    def tp_group(self) -> Group:
-        return axis_group(self.setup, "tp")
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.device, self.dtype, self.tp_group))
-
     def collectives_us(self, *collectives: Exchange) -> float:
         """Return their time one after another, each in the group of its own axes."""
         return sum(
@@ -62,14 +56,15 @@ def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ..
     """Return `stage_ops` with their times."""
     work, hardware = workload_of(setup), hardware_of(setup)
     hides = setup.tp_overlap == "weight_grad"
-    return over_stage(stage, kind, lambda name: timed_block(work, hardware, name, hides)[kind])
+    blocks = stage_blocks(work.model, stage, kind)
+    return tuple(op for _, spec in blocks for op in timed_block(work, hardware, spec, hides)[kind])
 
 
 @lru_cache(maxsize=128)
 def timed_block(
-    work: Workload, hardware: Hardware, name: BlockName, hides_collectives: bool
+    work: Workload, hardware: Hardware, spec: BlockSpec, hides_collectives: bool
 ) -> Mapping[Kind, tuple[TimedOp, ...]]:
-    ops = block_of(work, name, hides_collectives).ops
+    ops = block_of(work, spec, hides_collectives).ops
     timed = {kind: tuple(time_op(op, hardware) for op in listed) for kind, listed in ops.items()}
     forward, backward = (host_stretch(timed[kind], hardware.device) for kind in ("F", "B"))
     return {

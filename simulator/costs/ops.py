@@ -3,28 +3,25 @@
 A stage is made of blocks: the embedding, its layers and the head.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from math import prod
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from pipeloom.simulator.costs.op import Op
-from pipeloom.simulator.costs.transformer import Node, embedding_nodes, head_nodes, layer_nodes
+from pipeloom.simulator.costs.transformer import block_nodes
+from pipeloom.simulator.costs.transformer.node import Node
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.parameters import BlockSpec
 from pipeloom.simulator.spec.setup import Setup
 
-__all__ = ["Op", "stage_ops"]
+__all__ = ["Op", "block_of", "stage_blocks", "stage_ops", "stage_ops_by_block"]
 
 BlockId = Literal["embedding", "head"] | int  # A layer goes by its number in the whole model.
-BlockSpec = Literal["embedding", "layer", "head"]
-BlockName = BlockSpec
-Item = TypeVar("Item")
-
-_NODES = {"embedding": embedding_nodes, "layer": layer_nodes, "head": head_nodes}
 
 
 class Block(NamedTuple):
@@ -50,7 +47,8 @@ def stage_ops_by_block(
 
 def stage_blocks(model: Model, stage: Stage, kind: Kind) -> list[tuple[BlockId, BlockSpec]]:
     """Return a stage's blocks, in the order in which a job passes through them."""
-    blocks: list[tuple[BlockId, BlockSpec]] = [(number, "layer") for number in stage.layers]
+    specs = model.layer_specs
+    blocks: list[tuple[BlockId, BlockSpec]] = [(number, specs[number]) for number in stage.layers]
     if stage.has_embedding:
         blocks.insert(0, ("embedding", "embedding"))
     if stage.has_head:
@@ -58,34 +56,23 @@ def stage_blocks(model: Model, stage: Stage, kind: Kind) -> list[tuple[BlockId, 
     return blocks if kind == "F" else blocks[::-1]
 
 
-def over_stage(
-    stage: Stage, kind: Kind, of_block: Callable[[BlockName], tuple[Item, ...]]
-) -> tuple[Item, ...]:
-    """Join the lists of a stage's blocks, in the order in which a job passes through them."""
-    first = of_block("embedding") if stage.has_embedding else ()
-    layers = of_block("layer") * len(stage.layers) if stage.layers else ()
-    last = of_block("head") if stage.has_head else ()
-    return first + layers + last if kind == "F" else last + layers + first
-
-
 @lru_cache(maxsize=128)
-def block_of(work: Workload, name: BlockName, hides_collectives: bool) -> Block:
+def block_of(work: Workload, spec: BlockSpec, hides_collectives: bool) -> Block:
     """With `hides_collectives`, B runs an input gradient's collective under the weight gradient."""
-    nodes = _NODES[name](work)
-    recompute = work.recompute if name == "layer" else "none"
+    nodes = block_nodes(work, spec)
+    recompute = "none" if spec in ("embedding", "head") else work.recompute
 
-    def is_redone(node: Node) -> bool:
-        in_core = node.checkpoint_bytes is not None
-        return recompute == "full" or (recompute == "selective" and in_core)
+    def is_recomputed(node: Node) -> bool:
+        return recompute == "full" or (recompute == "selective" and node.part == "attention_core")
 
     forward: list[Op] = []
     backward: list[Op] = []
-    for redone, group in groupby(nodes, is_redone):
+    for recomputed, group in groupby(nodes, is_recomputed):
         run = list(group)
         ops = _present(node.forward for node in run)
         grads = _present(op for node in reversed(run) for op in (node.grad, node.weight_grad))
-        forward += _checkpointed(work, run) if redone else ops
-        backward[:0] = [op._replace(recomputed=True) for op in ops if redone] + grads
+        forward += _checkpointed(work, run) if recomputed else ops
+        backward[:0] = [op._replace(recomputed=True) for op in ops if recomputed] + grads
     weight_grads = _present(node.weight_grad for node in reversed(nodes))
     all_saved = sum(node.forward.saved_bytes for node in nodes if node.forward)
     return Block(
@@ -106,11 +93,11 @@ def _present(ops: Iterable[Op | None]) -> list[Op]:
 
 
 def _checkpointed(work: Workload, nodes: Sequence[Node]) -> list[Op]:
-    """Return the forward ops of nodes that will be redone, and so save only their inputs."""
+    """Return the forward ops of nodes that will be recomputed, and so save only their inputs."""
     if work.recompute == "full":
         saved = [prod(work.residual_shape) * work.residual_bytes] + [0] * (len(nodes) - 1)
     else:
-        saved = [node.checkpoint_bytes or 0 for node in nodes]
+        saved = [node.checkpoint_bytes for node in nodes]
     return [
         node.forward._replace(saved_bytes=size) for node, size in zip(nodes, saved) if node.forward
     ]

@@ -2,7 +2,7 @@
 
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.models.parameters import (
-    layer_matrix_parameters,
+    matrix_parameters,
     parameter_count,
     vocab_parameters,
 )
@@ -17,9 +17,11 @@ def tokens_per_s(setup: Setup, step_ms: float) -> float:
 
 def flops_per_token(model: Model, seq_len: int) -> int:
     """Count as PaLM and Korthikanti et al. do: masked scores in, and recomputation out."""
-    attended = min(model.sliding_window or seq_len, seq_len)
-    layer = layer_matrix_parameters(model) + 2 * attended * model.heads * model.head_dim
-    return 6 * (model.layers * layer + vocab_parameters(model))
+    products = vocab_parameters(model)
+    for layer, count in model.layer_specs.counts():
+        scores = 2 * layer.attended(seq_len) * layer.attention.heads * layer.attention.head_dim
+        products += count * (matrix_parameters(layer, model.hidden) + scores)
+    return 6 * products
 
 
 def mfu(setup: Setup, model: Model, step_ms: float) -> float | None:

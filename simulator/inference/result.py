@@ -9,7 +9,7 @@ from typing import Any
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_JOBS, MAX_MICRO_BATCHES, MAX_SIZE
 from pipeloom.simulator.base.wording import duration
-from pipeloom.simulator.costs.modelled import reserve_gib
+from pipeloom.simulator.costs.resident_memory import reserve_gib
 from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.inference import costs
@@ -143,7 +143,7 @@ class InferenceResult:
         prompt_len, new_tokens = costs.lengths(setup)
         notes = setup.pricing_notes
         device_ms, host_ms = (
-            sum(map(blocks.over, stages))
+            sum(costs.stage_total(blocks, stage) for stage in stages)
             for blocks in (costs.decoding_ms(setup, prompt_len), costs.launch_ms(setup))
         )
         if new_tokens > 1 and host_ms > device_ms:

@@ -5,26 +5,16 @@ from dataclasses import replace
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.inference.costs import decoding_ms, lengths, prompt_ms
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.planning.layer_split import Loads, balance, split_layers
+from pipeloom.simulator.planning.balance import Loads, balance
+from pipeloom.simulator.planning.layer_split import split_layers
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.per_layer import PerLayer
 from pipeloom.simulator.spec.resolver import resolve
-from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Scenario, Use, keys_for
 from pipeloom.simulator.spec.setup import Setup
 
-TRAINING_KEYS = (
-    "costs",
-    "schedule",
-    "virtual_stages",
-    "seq_len",
-    "recompute",
-    "zero",
-    "sequence_parallel",
-    "p2p_overlap",
-    "dp_overlap",
-    "tp_overlap",
-    "auto_budget_s",
-)
+TRAINING_KEYS = keys_for(Use.TRAINING)
 _INSTEAD = {"seq_len": "Give prompt_len and new_tokens", "costs": "Give a model in its place"}
 
 
@@ -47,8 +37,7 @@ def resolve_inference(scenario: Scenario, model: Model | None = None) -> Setup:
         model = scenario.model.complete(total)
     setup = resolve(scenario.replace(mode="training", **dict.fromkeys(own)), model=model)
     assert setup.model is not None
-    # Rotary positions go on past the context; a table of learned ones ends there.
-    if total and not setup.model.gated_mlp and total > setup.model.context:
+    if total and setup.model.learned_positions and total > setup.model.context:
         raise InputError(
             f"prompt_len {scenario.prompt_len} and new_tokens {scenario.new_tokens} are more than "
             f"the model's {setup.model.context} positions.",
@@ -72,15 +61,21 @@ def plan_inference(setup: Setup) -> Plan:
     if setup.model is None or setup.layer_split != "balanced":
         split = split_layers(setup, placement)
     else:
-        split = balance(setup.model.layers, _loads(setup), placement, setup.slow_ranks)
+        split = balance(_loads(setup), placement, setup.slow_ranks)
     return Plan(setup, make_stages(placement, split), ((),) * setup.pp)
 
 
 def _loads(setup: Setup) -> Loads:
     """Return each block's time over a whole generation."""
     prompt_len, new_tokens = lengths(setup)
-    typical = decoding_ms(setup, keys=prompt_len + new_tokens / 2)
-    embedding, layer, head = (
-        first + (new_tokens - 1) * later for first, later in zip(prompt_ms(setup), typical)
+    prompt, typical = prompt_ms(setup), decoding_ms(setup, keys=prompt_len + new_tokens / 2)
+
+    def whole(first: float, later: float) -> float:
+        return first + (new_tokens - 1) * later
+
+    return Loads(
+        PerLayer.of(map(whole, prompt.layers, typical.layers)),
+        whole(prompt.embedding, typical.embedding),
+        whole(prompt.head, typical.head),
+        new_tokens * setup.device.job_overhead_us / 1e3,
     )
-    return Loads(layer, embedding, head, new_tokens * setup.device.job_overhead_us / 1e3)

@@ -7,7 +7,7 @@ from operator import attrgetter
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.wording import setting
-from pipeloom.simulator.costs.modelled import reserve_gib
+from pipeloom.simulator.costs.resident_memory import reserve_gib
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.results.result import scored
 from pipeloom.simulator.schedules import AUTO

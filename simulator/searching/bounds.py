@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.blocks import BlockCost, block_costs
-from pipeloom.simulator.costs.modelled import bytes_per_parameter
+from pipeloom.simulator.costs.resident_memory import bytes_per_parameter
 from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.schedules.jobs import Kind
@@ -46,7 +46,7 @@ def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
     """
     if setup.model is None or setup.costs is not None:
         return Floor(0.0, 0.0)
-    blocks, layers, pp = block_costs(setup), setup.model.layers, setup.pp
+    blocks, pp = block_costs(setup), setup.pp
     hidden = share_saved if may_pair(setup) else 0.0
 
     def least_ms(block: BlockCost, *ways: tuple[Kind, ...]) -> float:
@@ -55,42 +55,63 @@ def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
             for way in ways
         )
 
-    embedding_ms, layer_ms, head_ms = (
-        least_ms(block, ("F", "B"), ("F", "I", "W"))
-        for block in (blocks.embedding, blocks.layer, blocks.head)
-    )
-    work_ms = embedding_ms + layers * layer_ms + head_ms + 2 * pp * blocks.job_overhead_ms
+    def busy_ms(block: BlockCost) -> float:
+        return least_ms(block, ("F", "B"), ("F", "I", "W"))
+
+    layers = blocks.layers.counts()
+    layer_ms, head_ms = [(busy_ms(layer), count) for layer, count in layers], busy_ms(blocks.head)
+    work_ms = busy_ms(blocks.embedding) + sum(ms * count for ms, count in layer_ms) + head_ms
+    work_ms += 2 * pp * blocks.job_overhead_ms
     slowness = [*dict(setup.slow_ranks).values(), *[1.0] * (pp - len(setup.slow_ranks))]
     busiest_ms = max(
         work_ms / sum(1 / factor for factor in slowness),
-        _fullest_rank(layers, pp, layer_ms, head_ms) * min(slowness),
+        _fullest_rank(layer_ms, pp, head_ms) * min(slowness),
     )
 
     # A layer's activations are held while their micro-batch goes through it and the later layers.
-    round_trip_ms = min(slowness) * least_ms(blocks.layer, ("F", "B"), ("F", "I"))
-    held_ms = round_trip_ms * layers * (layers + 1) / 2
-    activation_gib = blocks.layer.activation_gib
+    trips = blocks.layers.map(
+        lambda layer: (layer.activation_gib, least_ms(layer, ("F", "B"), ("F", "I")))
+    )
+    round_trip_ms = activation_gib = held_gib_ms = 0.0
+    for (gib, fastest_ms), count in trips.runs(reversed(trips.order)):
+        ms = fastest_ms * min(slowness)
+        held_gib_ms += count * gib * (round_trip_ms + ms * (count + 1) / 2)
+        round_trip_ms += count * ms
+        activation_gib += count * gib
     parameter_gib = _ROUNDING * sum(bytes_per_parameter(setup).values()) / GIB
     resident_gib = parameter_gib * parameter_count(setup.model) / (setup.tp * pp)
-    layer_gib = parameter_gib * blocks.layer.parameters + activation_gib
+    layer_gib = [
+        (parameter_gib * layer.parameters.total() + layer.activation_gib, count)
+        for layer, count in layers
+    ]
     return Floor(
-        ms=_ROUNDING * max(setup.micro_batches * busiest_ms, layers * round_trip_ms),
+        ms=_ROUNDING * max(setup.micro_batches * busiest_ms, round_trip_ms),
         gib=max(
-            resident_gib + activation_gib * layers / pp,
-            _fullest_rank(layers, pp, layer_gib, parameter_gib * blocks.head.parameters),
+            resident_gib + activation_gib / pp,
+            _fullest_rank(layer_gib, pp, parameter_gib * blocks.head.parameters.total()),
         ),
         resident_gib=resident_gib,
-        activation_gib_ms=setup.micro_batches * activation_gib * held_ms / pp,
+        activation_gib_ms=setup.micro_batches * held_gib_ms / pp,
     )
 
 
-def _fullest_rank(layers: int, pp: int, layer: float, head: float) -> float:
-    """Return a load that some rank reaches, since layers are whole and one rank has the head."""
-    if pp == 1:
-        return layers * layer + head
-    return min(
-        max(own * layer + head, ceil((layers - own) / (pp - 1)) * layer)
-        for own in range(ceil(layers / pp) + 1)
+def _fullest_rank(layers: Sequence[tuple[float, int]], pp: int, head: float) -> float:
+    """Return a load that some rank reaches, since layers are whole and one rank has the head.
+
+    `layers` are loads with their counts. Each gives a bound: leave out the lighter layers, and
+    take the heavier ones to weigh as much as it.
+    """
+
+    def if_alike(load: float, count: int) -> float:
+        if pp == 1:
+            return count * load + head
+        return min(
+            max(own * load + head, ceil((count - own) / (pp - 1)) * load)
+            for own in range(ceil(count / pp) + 1)
+        )
+
+    return max(
+        if_alike(load, sum(count for other, count in layers if other >= load)) for load, _ in layers
     )
 
 

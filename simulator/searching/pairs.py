@@ -39,13 +39,12 @@ def savings_ms(setup: Setup, stages: Sequence[Stage], share: float = 1.0) -> Sav
     slowness = dict(setup.slow_ranks)
     savings = []
     for stage in stages:
-        holds = len(stage.layers), stage.has_embedding, stage.has_head
-        unpaired, scale = stage_cost(alone, *holds).jobs, share * slowness.get(stage.rank, 1.0)
+        unpaired, scale = stage_cost(alone, stage).jobs, share * slowness.get(stage.rank, 1.0)
         savings.append(
             {
                 kind: scale
                 * max(0.0, unpaired[kind].ms - job.ms + hidden_share * job.collective_ms)
-                for kind, job in stage_cost(exposed, *holds).jobs.items()
+                for kind, job in stage_cost(exposed, stage).jobs.items()
             }
         )
     return savings

@@ -9,6 +9,7 @@ from pipeloom.simulator.base.limits import MAX_GPUS
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.spec.frameworks import Framework, find_framework
+from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
@@ -77,7 +78,7 @@ def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | 
 def _checked_gpus(scenario: Scenario, gpus: int | None) -> int:
     given = {key: getattr(scenario, key) for key in ("tp", "pp", "dp")}
     given = {key: size for key, size in given.items() if key in scenario.model_fields_set}
-    used = scenario.tp * scenario.pp * scenario.dp
+    used = Mesh.of(vars(scenario)).size()
     if gpus is None and not given:
         raise InputError("search needs to know how many GPUs to use, as in --gpus 64.", "gpus")
     gpus = used if gpus is None else gpus
@@ -104,7 +105,7 @@ def _base(scenario: Scenario, gpus: int) -> Setup:
         scenario = scenario.replace(schedule=AUTO)  # It takes any number of stages.
     if scenario.costs is not None:
         free = next((key for key in ("pp", "dp", "tp") if key not in given), None)
-        rest = gpus // (scenario.tp * scenario.pp * scenario.dp)
+        rest = gpus // (Mesh.of(vars(scenario)).size())
         return replace(
             resolve(scenario.replace(**{free: rest} if free else {})), any_placement=False
         )

@@ -1,21 +1,23 @@
-"""A dense decoder-only transformer's architecture, as both the cost model and executor read it."""
+"""A decoder-only transformer's keys, and the list of layers that they describe."""
 
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, InstanceOf, model_validator
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_LAYERS
 from pipeloom.simulator.base.schema import AS_NUMBER, Count, PositiveAmount, Schema
-
-
-class RopeScaling(Schema):
-    """Llama 3's stretching of the slow rotary frequencies."""
-
-    factor: PositiveAmount
-    low_freq_factor: PositiveAmount
-    high_freq_factor: PositiveAmount
-    original_context: Count
+from pipeloom.simulator.spec.models.layers import (
+    DenseMlp,
+    GroupedQueryAttention,
+    LayerSpec,
+    RopeScaling,
+    Rotary,
+)
+from pipeloom.simulator.spec.models.modules import NormSpec
+from pipeloom.simulator.spec.models.per_layer import PerLayer
 
 
 class InlineModel(Schema):
@@ -81,6 +83,42 @@ class Model(InlineModel):
             raise InputError(f"{self.kv_heads} kv_heads do not divide {self.heads} heads.")
         return self
 
+    @property
+    def layer_specs(self) -> PerLayer[LayerSpec]:
+        """Read a layer's sizes and kinds from here, never from the keys."""
+        return _layer_specs(self)
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec("rms_norm" if self.gated_mlp else "layer_norm", self.norm_eps)
+
+    @property
+    def learned_positions(self) -> bool:
+        """Whether the embedding adds a table of positions. Unlike rotary ones, it has an end."""
+        return not self.gated_mlp
+
+    def list_layers(self) -> Sequence[LayerSpec]:
+        """Turn the keys into layers."""
+        gpt_style = not self.gated_mlp
+        attention = GroupedQueryAttention(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rotary=None if gpt_style else Rotary(self.head_dim, self.rope_theta, self.rope_scaling),
+            dropout=gpt_style,
+            qkv_bias=self.qkv_bias,
+            out_bias=self.out_bias,
+            qk_norm=NormSpec("rms_norm", self.norm_eps) if self.qk_norm else None,
+        )
+        mlp = DenseMlp(self.ffn_hidden, self.gated_mlp, self.mlp_bias)
+        drops = gpt_style or self.dropout > 0
+        return [LayerSpec(attention, mlp, self.norm, self.sliding_window, drops)] * self.layers
+
+    def with_layers(self, layers: Iterable[LayerSpec]) -> "Model":
+        """Return this embedding and head around other layers. Such a model cannot be stored."""
+        listed = tuple(layers)
+        return _ListedModel(**dict(self) | {"layers": len(listed), "listed": listed})
+
     def check_runnable(self) -> None:
         """Refuse a model whose numbers the executor would get wrong."""
         if self.priced_only:
@@ -89,3 +127,15 @@ class Model(InlineModel):
                 "This model can be simulated, but not run.",
                 "model",
             )
+
+
+class _ListedModel(Model):
+    listed: tuple[InstanceOf[LayerSpec], ...] = Field(exclude=True)
+
+    def list_layers(self) -> Sequence[LayerSpec]:
+        return self.listed
+
+
+@lru_cache(maxsize=64)  # Not cached on the model, whose `model_copy` would keep the old list.
+def _layer_specs(model: Model) -> PerLayer[LayerSpec]:
+    return PerLayer.of(model.list_layers())

@@ -1,34 +1,52 @@
 """Counts a model's parameters: all of them, or those that one tensor-parallel peer holds."""
 
+from collections import Counter
+from functools import lru_cache
+from typing import Literal
+
+from pipeloom.simulator.spec.models.layers import LayerSpec
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.modules import (
+    TENSOR_PARALLEL,
+    Module,
+    Sharding,
+    held_parameters,
+)
+
+# A stage is made of blocks: the embedding, layers and the head.
+BlockSpec = Literal["embedding", "head"] | LayerSpec
 
 
+@lru_cache(maxsize=64)
 def parameter_count(model: Model) -> int:
     """Return the published count: a tied embedding once, and the vocabulary unpadded."""
-    shared = vocab_parameters(model) if model.tied_embeddings else 0
-    ends = embedding_parameters(model) + head_parameters(model) - shared
-    return model.layers * layer_parameters(model) + ends
+    blocks: list[tuple[BlockSpec, int]] = [("embedding", 1), ("head", 1)]
+    blocks += model.layer_specs.counts()
+    tied = vocab_parameters(model) if model.tied_embeddings else 0
+    return sum(block_parameters(model, block).total() * count for block, count in blocks) - tied
 
 
-def layer_parameters(model: Model, tp: int = 1) -> int:
-    sharded = layer_matrix_parameters(model)
-    sharded += model.qkv_bias * qkv_width(model) + model.mlp_bias * up_width(model)
-    biases = (model.out_bias + model.mlp_bias) * model.hidden
-    return sharded // tp + biases + 2 * _norm_parameters(model) + 2 * model.qk_norm * model.head_dim
+def block_parameters(model: Model, block: BlockSpec, tp: int = 1) -> Counter[Sharding]:
+    return held_parameters(block_modules(model, block, tp), tp)
 
 
-def layer_matrix_parameters(model: Model) -> int:
-    widths = qkv_width(model) + model.heads * model.head_dim + up_width(model) + model.ffn_hidden
-    return widths * model.hidden
+def block_modules(model: Model, block: BlockSpec, tp: int = 1) -> list[Module]:
+    """Return a block's weights, with the vocabulary padded for `tp`. A tied head has its own."""
+    if isinstance(block, LayerSpec):
+        return block.modules(model.hidden)
+    rows = vocab_shard(model, tp) * tp
+    vocab = Module("embedding", "embedding", (rows,), model.hidden, sharding=TENSOR_PARALLEL)
+    if block == "head":
+        return [model.norm.module("final_norm", model.hidden), vocab._replace(name="lm_head")]
+    positions = Module("positions", "embedding", (model.context,), model.hidden)
+    return [vocab, positions] if model.learned_positions else [vocab]
 
 
-def embedding_parameters(model: Model, tp: int = 1) -> int:
-    positions = 0 if model.gated_mlp else model.context * model.hidden
-    return vocab_parameters(model, tp) + positions
-
-
-def head_parameters(model: Model, tp: int = 1) -> int:
-    return vocab_parameters(model, tp) + _norm_parameters(model)
+@lru_cache(maxsize=64)
+def matrix_parameters(layer: LayerSpec, hidden: int) -> int:
+    """Count a layer's weights that are in matmuls."""
+    modules = layer.modules(hidden)
+    return sum(module.rows * module.columns for module in modules if module.kind != "norm")
 
 
 def vocab_parameters(model: Model, tp: int = 1) -> int:
@@ -39,16 +57,3 @@ def vocab_parameters(model: Model, tp: int = 1) -> int:
 def vocab_shard(model: Model, tp: int) -> int:
     """Return one peer's tokens, with the vocabulary padded to a multiple of `tp`."""
     return -(-model.vocab // tp)
-
-
-def qkv_width(model: Model) -> int:
-    return (model.heads + 2 * model.kv_heads) * model.head_dim
-
-
-def up_width(model: Model) -> int:
-    return model.ffn_hidden * (2 if model.gated_mlp else 1)
-
-
-def _norm_parameters(model: Model) -> int:
-    """RMSNorm has a gain; LayerNorm a bias too."""
-    return model.hidden * (1 if model.gated_mlp else 2)

@@ -11,6 +11,7 @@ from pipeloom.simulator import Scenario, make_plan, simulate
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.spec.device import device_to_dict
+from tests.mixed_models import mixed_setup
 
 MODEL = {"layers": 6, "hidden": 64, "heads": 4, "vocab": 128}
 
@@ -39,6 +40,18 @@ def test_a_stage_costs_what_its_parts_were_measured_to(keys, gated_mlp):
     }
     expected = {(0, "F"): 4.1, (0, "B"): 6.2, (1, "F"): 2.5, (1, "B"): 3.7}
     assert first_ms == pytest.approx(expected, rel=1e-3)
+
+
+def test_each_distinct_layer_is_measured_in_a_stage_of_its_own():
+    setup = mixed_setup(MODEL, [1, 0, 0, 0, 0], device="cpu", seq_len=32, pp=2, tp=2)
+    miniature = miniature_of(setup, 1)
+    assert miniature.layer_split == (0, 1, 2, 0)
+    assert [layer.mlp.ffn_hidden for layer in miniature.setup.model.layer_specs] == [384, 128, 128]
+    job_us = {(stage, kind): us for stage, us in enumerate([1, 900, 600, 1]) for kind in "FIWB"}
+    measured = Measurements(job_us, defaultdict(lambda: 1.0), 2.0, 0.0, [])
+    times = op_times(setup, miniature, measured)
+    up_us = {op.shape[-1]: us for op, us, _ in times if op.name == "up_proj"}
+    assert up_us == pytest.approx({768: 900 / 10, 128: 300 / 10})
 
 
 def test_one_gpu_holds_the_miniature_of_a_model_that_needs_hundreds():

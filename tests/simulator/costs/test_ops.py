@@ -105,7 +105,7 @@ def test_saved_bytes_equal_the_table_of_korthikanti_et_al(
 
 
 def test_w_holds_what_qi_et_al_say():
-    layer = block_costs(resolve(Scenario(model="gpt3-175b"))).layer
+    layer = block_costs(resolve(Scenario(model="gpt3-175b"))).layers[0]
     assert layer.weight_grad_gib * 2**30 == 32 * 2048 * 12288
 
 

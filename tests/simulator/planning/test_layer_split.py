@@ -1,11 +1,12 @@
 import itertools
+import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pipeloom.simulator import InputError, Scenario, simulate
-from pipeloom.simulator.planning.layer_split import Loads, balance, split_evenly
+from pipeloom.simulator.planning.balance import Loads, balance
+from pipeloom.simulator.planning.layer_split import split_evenly
+from pipeloom.simulator.spec.models.per_layer import PerLayer
 from pipeloom.simulator.spec.op_names import OP_NAMES
 
 
@@ -50,26 +51,44 @@ def test_layers_are_split_when_costs_are_given_too():
     assert simulate(Scenario(model="tiny", pp=2, costs={"forward_ms": 2})).layer_split == [4, 4]
 
 
-@given(
-    placement=st.sampled_from([(0,), (0, 1), (0, 1, 2, 3), (0, 1, 0, 1), (0, 1, 1, 0), (0, 0, 0)]),
-    layers=st.integers(2, 9),
-    loads=st.builds(Loads, st.integers(1, 4), *[st.integers(0, 9)] * 3),
-    slowness=st.tuples(*[st.sampled_from([1, 1, 1.5, 3])] * 4),
-)
-def test_balanced_equals_brute_force(placement, layers, loads, slowness):
-    def slowest(split):
-        times = [loads.stage + count * loads.layer for count in split]
-        times[0] += loads.embedding
-        times[-1] += loads.head
-        times = [time * slowness[rank] for time, rank in zip(times, placement)]
-        ranks = [sum(t for t, at in zip(times, placement) if at == rank) for rank in placement]
-        return max(ranks), max(times)
+def slowest(split, loads, placement, slowness):
+    layers = iter(loads.layers)
+    times = [loads.stage + sum(itertools.islice(layers, count)) for count in split]
+    times[0] += loads.embedding
+    times[-1] += loads.head
+    times = [time * slowness[rank] for time, rank in zip(times, placement)]
+    ranks = [sum(t for t, at in zip(times, placement) if at == rank) for rank in placement]
+    return max(ranks), max(times)
 
-    splits = [
-        split
-        for split in itertools.product(range(layers + 1), repeat=len(placement))
-        if sum(split) == layers and all(split[1:-1])
-    ]
-    found = balance(layers, loads, placement, tuple(enumerate(slowness)))
-    assert found in splits
-    assert slowest(found) == min(map(slowest, splits))
+
+def all_splits(layers, stages):
+    for cuts in itertools.combinations(range(layers + 1), stages - 1):
+        yield tuple(end - start for start, end in itertools.pairwise((0, *cuts, layers)))
+
+
+@pytest.mark.parametrize("pattern", ["alike", "dense first", "alternating", "any"])
+def test_balanced_equals_brute_force(pattern):
+    placements = [(0,), (0, 1), (0, 1, 2, 3), (0, 1, 0, 1), (0, 1, 1, 0), (0, 0, 0)]
+    for seed in range(80):
+        dice = random.Random(seed)
+        placement = dice.choice([*placements, (0, 1, 2, 2, 1, 0), (0, 1, 2, 0, 1, 2)])
+        count = dice.randint(max(2, len(placement) - 2), 10)
+        one, other = dice.sample(range(1, 8), 2)
+        layers = {
+            "alike": [one] * count,
+            "dense first": [one if index < 3 else other for index in range(count)],
+            "alternating": [(one, other)[index % 2] for index in range(count)],
+            "any": dice.choices(range(8), k=count),
+        }[pattern]
+        loads = Loads(PerLayer.of(layers), *dice.choices(range(10), k=3))
+        slowness = dice.choices([1, 1, 1.5, 3], k=4)
+        splits = list(all_splits(count, len(placement)))
+        found = balance(loads, placement, tuple(enumerate(slowness)))
+        assert found in splits, seed
+        best = min(slowest(split, loads, placement, slowness) for split in splits)
+        assert slowest(found, loads, placement, slowness) == best, seed
+
+
+def test_three_light_layers_stand_in_for_one_heavy_one_in_a_deep_v():
+    loads = Loads(PerLayer.of([1] * 3 + [3] * 62), head=3)
+    assert balance(loads, (*range(16), *reversed(range(16)))) == (4, *[2] * 30, 1)

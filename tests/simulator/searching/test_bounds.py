@@ -13,6 +13,7 @@ from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.searching.bounds import Priced, layout_floor
 from pipeloom.simulator.searching.pairs import savings_ms
 from pipeloom.simulator.spec.resolver import resolve
+from tests.mixed_models import mixed_setup
 
 
 def random_setup(rng, schedule):
@@ -54,6 +55,8 @@ def random_setup(rng, schedule):
     keys |= {key: rng.choice(values) for key, values in choices.items()}
     if keys["tp_overlap"] == "best":  # Its planner is slow on many jobs.
         keys["micro_batches"] = min(keys["micro_batches"], 3)
+    if rng.random() < 0.5:
+        return mixed_setup(model, rng.choices(range(4), k=model["layers"]), **keys)
     return resolve(Scenario(**keys, model=model))
 
 
