@@ -19,7 +19,7 @@ from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.models import build_stage, make_loss, tied_groups
 from pipeloom.executor.models.steps import Step
 from pipeloom.executor.parallel.tensor import linear
-from pipeloom.executor.runtime.passes.worker import Passes
+from pipeloom.executor.runtime.passes.job_runner import JobRunner
 from pipeloom.simulator import Scenario, make_plan
 from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.schedules import SCHEDULES
@@ -117,7 +117,7 @@ def recorded_step(plan, inputs, targets, device):
         for stage in pipeline.stages.values()
         for name, parameter in stage.named_parameters()
     }
-    run, add = Passes.run, weight_grads.add_linear_grads
+    run, add = JobRunner.run, weight_grads.add_linear_grads
 
     def run_job(passes, job, *args):
         events.clear()
@@ -131,7 +131,7 @@ def recorded_step(plan, inputs, targets, device):
 
     with ExitStack() as patches:
         patches.enter_context(recorded_collectives(events))
-        patches.enter_context(mock.patch.object(Passes, "run", run_job))
+        patches.enter_context(mock.patch.object(JobRunner, "run", run_job))
         for module in (weight_grads, linear):
             patches.enter_context(mock.patch.object(module, "add_linear_grads", add_grads))
         for _ in range(2):  # A first step has yet to learn its shapes.
