@@ -11,7 +11,7 @@ from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.base.limits import MIB
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import plan_to_dict
-from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.mesh import ranks_per_node
 
 _MAX_SCRIPT_BYTES = 4 * MIB  # Slurm's default `max_script_size`.
 
@@ -22,7 +22,7 @@ _SCRIPT = """\
 #SBATCH --ntasks-per-node=1
 {resources}
 #
-# Runs a plan for {ranks} ranks: tp {setup.tp} x pp {setup.pp} x dp {setup.dp}. \
+# Runs a plan for {ranks} ranks: {mesh}. \
 The plan is packed below.
 # Submit from a folder that every node can read, in an environment that has Pipeloom.
 # Arguments after the script go to the run:
@@ -47,13 +47,14 @@ srun --kill-on-bad-exit=1 torchrun \\
 
 def slurm_script(plan: Plan) -> str:
     setup = plan.setup
-    per_node = _ranks_per_node(setup)
+    per_node = ranks_per_node(setup.gpus, setup.gpus_per_node)
     # Without --exclusive, many clusters would give all of a node's ranks a single core.
     resources = ["--exclusive"]
     if setup.device.name != "cpu":
         resources.append(f"--gpus-per-node={per_node}")
     packed = gzip.compress(json.dumps(plan_to_dict(plan)).encode(), mtime=0)
     script = _SCRIPT.format(
+        mesh=str(setup.mesh).replace("×", "x"),
         setup=setup,
         ranks=setup.gpus,
         nodes=setup.gpus // per_node,
@@ -71,7 +72,7 @@ def slurm_script(plan: Plan) -> str:
 
 def slurm_refusal(plan: Plan) -> str | None:
     setup = plan.setup
-    per_node = _ranks_per_node(setup)
+    per_node = ranks_per_node(setup.gpus, setup.gpus_per_node)
     if setup.costs is None and per_node < min(setup.gpus, setup.gpus_per_node):
         return (
             f"torchrun starts as many ranks on every node, and {setup.gpus} GPUs do not fill "
@@ -79,8 +80,3 @@ def slurm_refusal(plan: Plan) -> str | None:
             "prediction is for the layout that runs."
         )
     return None
-
-
-def _ranks_per_node(setup: Setup) -> int:
-    most = min(setup.gpus, setup.gpus_per_node)
-    return next(count for count in range(most, 0, -1) if setup.gpus % count == 0)
