@@ -101,10 +101,9 @@ def check_step(
     _check_range("tokens", tokens, model.vocab)
     if mask is not None and not ((mask == 0) | (mask == 1)).all():
         raise InputError("mask should be 1 at tokens and 0 at padding, and nothing else.")
-    # Rotary positions go on past the context; a table of learned ones ends there.
     if positions is not None:
-        _check_range("positions", positions, None if model.gated_mlp else model.context)
-    elif not model.gated_mlp and total > model.context:
+        _check_range("positions", positions, model.context if model.learned_positions else None)
+    elif model.learned_positions and total > model.context:
         raise InputError(
             f"{total} tokens are more than the model's {model.context} positions. If some of them "
             "are padding, give positions."
