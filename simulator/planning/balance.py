@@ -6,6 +6,7 @@ Only the first and last stages may get no layers.
 from collections.abc import Sequence
 from functools import lru_cache
 from heapq import heapify, heappop, heappush, heapreplace
+from math import inf
 from typing import NamedTuple
 
 from pipeloom.simulator.planning.split_search import SplitSearch
@@ -34,7 +35,29 @@ def balance(loads: Loads, placement: tuple[int, ...], slow_ranks: Factors = ()) 
     if len(distinct) == 1:
         return _balance_alike(count, distinct.pop(), fixed, placement, slowness)
     start = _balance_alike(count, sum(loads.layers) / count, fixed, placement, slowness)
-    return SplitSearch(list(loads.layers), fixed, placement, slowness).improve(start)
+    return _balance_mixed(list(loads.layers), fixed, placement, slowness, start)
+
+
+def _balance_mixed(
+    layers: list[float],
+    fixed: list[float],
+    placement: Sequence[int],
+    slowness: dict[int, float],
+    start: tuple[int, ...],
+) -> tuple[int, ...]:
+    """The slowest stage stays within one layer of the least that it can be.
+
+    Otherwise, to deal a few light layers out over the ranks, the first stages would get one layer
+    each and the others twice their share, which stalls the pipeline.
+    """
+    by_stage = {stage: slowness[rank] for stage, rank in enumerate(placement)}
+    even = SplitSearch(layers, fixed, list(by_stage), by_stage).fastest_ranks(start, inf)
+    if len(set(placement)) == len(placement):
+        return even
+    search = SplitSearch(layers, fixed, placement, slowness)
+    limit = (search.slowest(even)[1] + max(layers) * max(by_stage.values())) * (1 + _ROUNDING)
+    allowed = (split for split in (start, even) if search.slowest(split)[1] <= limit)
+    return search.fastest_stages(search.fastest_ranks(min(allowed, key=search.slowest), limit))
 
 
 def _balance_alike(

@@ -1,14 +1,13 @@
-"""Finds the balanced split when layers differ."""
+"""Searches for the balanced split when layers differ."""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from math import inf
 
 _ROUNDING = 1e-9
+_SLACK = 1e-11  # For sums taken in another order. It must stay below `_ROUNDING`.
 # How many partial splits may be extended: a count, so that the answer never depends on time.
-_VISITS, _VISITS_PER_STAGE = 1000, 10
+_VISITS, _VISITS_PER_STAGE = 300, 10
 
 
 class SplitSearch:
@@ -32,13 +31,18 @@ class SplitSearch:
         self._lightest = [max(load, _ROUNDING) for load in lightest][::-1]
         self._last_stage = {rank: stage for stage, rank in enumerate(placement)}
 
-    def improve(self, split: tuple[int, ...]) -> tuple[int, ...]:
+    def fastest_ranks(self, split: tuple[int, ...], stage_limit: float) -> tuple[int, ...]:
+        """Improve the slowest rank of `split`, with no stage above the limit."""
         self._restart()
-        while better := self._within(self._slowest(split)[0] * (1 - _ROUNDING), inf, split):
+        while better := self._within(self.slowest(split)[0] * (1 - _ROUNDING), stage_limit, split):
             split = better
+        return split
+
+    def fastest_stages(self, split: tuple[int, ...]) -> tuple[int, ...]:
+        """Improve the slowest stage of `split`, with its slowest rank no slower."""
         self._restart()
-        rank_limit = self._slowest(split)[0] * (1 + _ROUNDING)
-        while better := self._within(rank_limit, self._slowest(split)[1] * (1 - _ROUNDING), split):
+        rank_limit = self.slowest(split)[0] * (1 + _ROUNDING)
+        while better := self._within(rank_limit, self.slowest(split)[1] * (1 - _ROUNDING), split):
             split = better
         return split
 
@@ -46,7 +50,7 @@ class SplitSearch:
         self._visits_left = _VISITS + _VISITS_PER_STAGE * len(self._placement)
         self._dead_ends: set[object] = set()  # They stay so while the limits only tighten.
 
-    def _slowest(self, split: Sequence[int]) -> tuple[float, float]:
+    def slowest(self, split: Sequence[int]) -> tuple[float, float]:
         """Return the times of the slowest rank and of the slowest stage."""
         ranks, stages = dict.fromkeys(self._placement, 0.0), []
         edges = pairwise(accumulate(split, initial=0))
@@ -106,13 +110,17 @@ class SplitSearch:
     ) -> bool:
         """Say whether the stages from `stage` on have the time and the places for what is left."""
         lightest = self._lightest[start]
-        places: Counter[int] = Counter()
-        needed: Counter[int] = Counter()
+        places = dict.fromkeys(self._placement[stage:], 0)
+        needed = places.copy()
         for later, rank in enumerate(self._placement[stage:], stage):
-            places[rank] += int(stage_room[later] / lightest + _ROUNDING / 100)
+            places[rank] += int(stage_room[later] / lightest + _SLACK)
             needed[rank] += 0 < later < self._last
-        for rank in places:
-            places[rank] = min(places[rank], int(rank_room[rank] / lightest + _ROUNDING / 100))
-        load = (self._before[-1] - self._before[start]) * (1 - _ROUNDING / 100)
-        has_time = sum(rank_room[rank] for rank in places) >= load
-        return has_time and places >= needed and places.total() >= self._count - start
+        layers, time = 0, 0.0
+        for rank, count in places.items():
+            count = min(count, int(rank_room[rank] / lightest + _SLACK))
+            if count < needed[rank]:
+                return False
+            layers += count
+            time += rank_room[rank]
+        load = self._before[-1] - self._before[start]
+        return layers >= self._count - start and time >= load * (1 - _SLACK)

@@ -85,8 +85,17 @@ def test_balanced_equals_brute_force(pattern):
         splits = list(all_splits(count, len(placement)))
         found = balance(loads, placement, tuple(enumerate(slowness)))
         assert found in splits, seed
-        best = min(slowest(split, loads, placement, slowness) for split in splits)
-        assert slowest(found, loads, placement, slowness) == best, seed
+        times = [slowest(split, loads, placement, slowness) for split in splits]
+        if len(set(layers)) > 1:
+            one_layer = max(layers) * max(slowness[rank] for rank in placement)
+            limit = min(stage for _, stage in times) + one_layer
+            times = [(rank, stage) for rank, stage in times if stage <= limit]
+        assert slowest(found, loads, placement, slowness) == min(times), seed
+
+
+def test_a_few_light_layers_are_not_dealt_out_at_the_cost_of_even_stages():
+    loads = Loads(PerLayer.of([1] * 3 + [1.31] * 58), 0.1, 2.2, 0.02)
+    assert max(balance(loads, (0, 1, 2, 3) * 2)) <= 9
 
 
 def test_three_light_layers_stand_in_for_one_heavy_one_in_a_deep_v():
