@@ -217,7 +217,7 @@ def recording(device, rounds):
 PARTS = {part.__name__: part for part in (tiny, transformer, split, recording)}
 
 
-def run_parts(world, names, rounds):
+def run_parts(world, names, rounds) -> tuple[str, list[Figure]]:
     figures = [figure for name in names for figure in PARTS[name](world.device, rounds)]
     return str(world.backend), figures
 

@@ -1,4 +1,4 @@
-"""Starts the doctor's ranks, and builds the report from their events, whatever becomes of them."""
+"""Starts the doctor's ranks, and builds the report from their events, even after a fault."""
 
 import multiprocessing
 import os
@@ -32,22 +32,22 @@ _FAULT_ADVICE = (
 
 
 def diagnose(options: Options, ranks: int | None, on_check: Callable[[Check], None]) -> Report:
-    """Return the report. Under torchrun, every other rank than 0 exits here with the verdict."""
+    """Return the report. Under torchrun, every other rank than 0 exits here with the status."""
     rank = torchrun_rank()
     size = (ranks or _default_ranks(options)) if rank is None else int(os.environ["WORLD_SIZE"])
     if ranks not in (None, size):
         raise InputError(f"--ranks is {ranks}, but torchrun started {size}. Remove it.", "ranks")
-    collector = _Collector(Report(size), on_check)
+    builder = _ReportBuilder(Report(size), on_check)
     if rank is None:
-        _launch(options, size, collector.add)
+        _launch(options, size, builder.add)
     elif rank == 0:
-        _launch_in_child(options, size, collector.add)
+        _launch_in_child(options, size, builder.add)
     else:
         sys.exit(0 if _join(options, size) else 1)
-    return collector.report
+    return builder.report
 
 
-class _Collector:
+class _ReportBuilder:
     def __init__(self, report: Report, on_check: Callable[[Check], None]) -> None:
         self.report, self._on_check = report, on_check
         self._remaining = ["backend"]
@@ -83,6 +83,7 @@ def _launch(options: Options, size: int, on_event: Callable[[Event], None]) -> N
             mesh=[("pp", size)],
             timeout_s=options.timeout_s,
             cpu_only=options.cpu_only,
+            event_type=Remaining | Check,
             on_event=on_event,
             on_fault=on_event,
         )
@@ -92,15 +93,13 @@ def _launch(options: Options, size: int, on_event: Callable[[Event], None]) -> N
 
 def _join(options: Options, size: int) -> bool:
     """`launch` returns nothing to these ranks, but runs the function in their own process."""
-    verdicts = []
+    results = []
 
-    def keep_verdict(world: World) -> None:
-        verdicts.append(run_checks(world, options))
+    def keep_result(world: World) -> None:
+        results.append(run_checks(world, options))
 
-    launch(
-        keep_verdict, mesh=[("pp", size)], timeout_s=options.timeout_s, cpu_only=options.cpu_only
-    )
-    return all(verdicts)
+    launch(keep_result, mesh=[("pp", size)], timeout_s=options.timeout_s, cpu_only=options.cpu_only)
+    return all(results)
 
 
 def _launch_in_child(options: Options, size: int, on_event: Callable[[Event], None]) -> None:
@@ -109,7 +108,7 @@ def _launch_in_child(options: Options, size: int, on_event: Callable[[Event], No
     arguments = (options, size, reader, writer)
     # A fork saves importing torch again, but CUDA fails in it if any import has touched the driver.
     may_fork = sys.platform == "linux" and not torch.backends.cuda.is_built()
-    child = (ForkProcess if may_fork else SpawnProcess)(target=_be_rank_0, args=arguments)
+    child = (ForkProcess if may_fork else SpawnProcess)(target=_run_rank_0, args=arguments)
     child.start()
     writer.close()
     # torchrun signals the node's other ranks as soon as one has failed.
@@ -123,27 +122,27 @@ def _launch_in_child(options: Options, size: int, on_event: Callable[[Event], No
 
 
 def _relay(
-    reader: Connection, child: BaseProcess, patience_s: float, on_event: Callable[[Event], None]
+    reader: Connection, child: BaseProcess, timeout_s: float, on_event: Callable[[Event], None]
 ) -> None:
     """Pass on the child's events up to its last, or else say why that never came."""
     with suppress(EOFError):
-        while reader.poll(patience_s):
+        while reader.poll(timeout_s):
             event = reader.recv()
             if event is not None:
                 on_event(event)
             if event is None or isinstance(event, Exception):
                 return
     child.join(_EXIT_S)
-    on_event(RunError(f"rank 0 {_ending(child.exitcode)}"))
+    on_event(RunError(f"rank 0 {_describe_exit(child.exitcode)}"))
 
 
-def _be_rank_0(options: Options, size: int, reader: Connection, writer: Connection) -> None:
+def _run_rank_0(options: Options, size: int, reader: Connection, writer: Connection) -> None:
     reader.close()
     _launch(options, size, writer.send)
     writer.send(None)
 
 
-def _ending(exit_code: int | None) -> str:
+def _describe_exit(exit_code: int | None) -> str:
     if exit_code is None:
         return "stopped answering"
     if exit_code < 0:

@@ -1,14 +1,14 @@
 """Runs a function on every rank of a layout, and turns any fault into one message.
 
-Each rank keeps a line open to a supervisor, and a thread of the rank says on it what the rank is
-doing. A line that closes is a dead rank, a silent line is a stopped rank, and lines that all repeat
-themselves are a stall. The supervisor is the launching process, or a thread of torchrun's rank 0.
+Each rank's watchdog thread sends heartbeats with the rank's status to a supervisor. A closed
+connection is a dead rank, missing heartbeats are a stopped rank, and statuses that all stay the
+same are a stall. The supervisor is the launching process, or a thread of torchrun's rank 0.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from pipeloom.executor.launch.own_ranks import start_ranks
+from pipeloom.executor.launch.local_ranks import run_local_ranks
 from pipeloom.executor.launch.task import STALL_TIMEOUT_S, Mesh, Task
 from pipeloom.executor.launch.torchrun import join_torchrun, torchrun_rank
 from pipeloom.executor.launch.world import World
@@ -32,12 +32,15 @@ def launch(
 ) -> T | None:
     """Call `function(world, *args)` on each rank of `mesh`, inside the default process group.
 
-    Return rank 0's value; torchrun's other ranks get None. `on_event` receives what the ranks pass
-    to `world.report`. A fault raises `InputError` or `RunError`, and leaves no rank behind. Under
-    torchrun it ends this process with that error's message and exit status instead, since a rank
-    that waits inside a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
+    Return rank 0's result; torchrun's other ranks get None. `on_event` receives what the ranks pass
+    to `world.report`. Both travel as JSON: pydantic rebuilds the result as `function`'s return
+    annotation, and events as `event_type`.
+
+    A fault raises `InputError` or `RunError`, and leaves no rank behind. Under torchrun it ends
+    this process with that error's message and exit status instead, since a rank that waits inside
+    a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
     """
     task = Task(function, args, mesh, timeout_s, cpu_only, event_type)
     if torchrun_rank() is None:
-        return cast(T, start_ranks(task, on_event))
+        return cast(T, run_local_ranks(task, on_event))
     return cast(T | None, join_torchrun(task, on_event, on_fault))

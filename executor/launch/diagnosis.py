@@ -8,25 +8,25 @@ from pathlib import Path
 import torch
 
 from pipeloom.executor.comm.faults import backend_text, is_backend_error
-from pipeloom.executor.launch.line import Failed
+from pipeloom.executor.launch.messages import Failed
 from pipeloom.executor.launch.task import Task
-from pipeloom.executor.launch.world import Status
+from pipeloom.executor.launch.world import RankStatus
 from pipeloom.simulator.base.errors import InputError, RunError
 from pipeloom.simulator.base.storage import disk_full_error
 
-Statuses = Mapping[int, Status]
+Statuses = Mapping[int, RankStatus]
 
 _MOST_RANKS_NAMED = 3
 _LONGEST_CAUSE = 400
 _RAISE_TIMEOUT = "If that work is just slow, raise --timeout."
 
 
-def failure(error: BaseException, status: Status) -> Failed:
-    """Return what a rank sends in place of an exception, which may not survive pickling."""
+def failure(error: BaseException, status: RankStatus) -> Failed:
+    """Return the message with which a rank reports an exception."""
     if isinstance(error, InputError | RunError):
-        return Failed(error, status, foreseen=True)
+        return Failed(error=error, status=status, expected=True)
     if disk_full := disk_full_error(error):
-        return Failed(disk_full, status, foreseen=True)
+        return Failed(error=disk_full, status=status, expected=True)
     longest = None if is_backend_error(error) else _LONGEST_CAUSE
     cause = f"{type(error).__name__}: {backend_text(error)}"[:longest]
     frames = traceback.extract_tb(error.__traceback__)
@@ -34,13 +34,13 @@ def failure(error: BaseException, status: Status) -> Failed:
     *_, place = (frame for frame in frames if torch_folder not in Path(frame.filename).parents)
     described = RunError(f"{cause} ({place.filename}, line {place.lineno})")
     described.add_note("".join(traceback.format_exception(error)))
-    return Failed(described, status, foreseen=False)
+    return Failed(error=described, status=status, expected=False)
 
 
 def failed(task: Task, rank: int, report: Failed) -> InputError | RunError:
-    if report.foreseen:
+    if report.expected:
         return report.error
-    error = RunError(f"{task.name(rank)} failed, {_place(report.status)}: {report.error}")
+    error = RunError(f"{task.name(rank)} failed, {_describe(report.status)}: {report.error}")
     error.__notes__ = report.error.__notes__
     return error
 
@@ -59,7 +59,7 @@ def died(task: Task, rank: int, exit_code: int | None, statuses: Statuses) -> Ru
     )
 
 
-def fell_silent(task: Task, rank: int, statuses: Statuses) -> RunError:
+def unresponsive(task: Task, rank: int, statuses: Statuses) -> RunError:
     return RunError(
         f"{task.name(rank)} has not answered within the timeout of {task.timeout_s:g} s"
         f"{_last_seen(rank, statuses)}. It is stopped, or its machine is cut off."
@@ -75,22 +75,22 @@ def never_started(task: Task, ranks: Collection[int]) -> RunError:
 
 def stalled(task: Task, statuses: Statuses) -> RunError:
     """Blame the ranks that wait for nobody, and first those that others wait for."""
-    working = [rank for rank, status in statuses.items() if not status.waiting]
+    working = [rank for rank in sorted(statuses) if not statuses[rank].waiting]
     awaited = {peer for status in statuses.values() for peer in status.waits_for}
     blamed = ([rank for rank in working if rank in awaited] or working)[:_MOST_RANKS_NAMED]
-    stalls = [f"{task.name(rank)} stalled, {_place(statuses[rank])}" for rank in blamed]
+    stalls = [f"{task.name(rank)} stalled, {_describe(statuses[rank])}" for rank in blamed]
     return RunError(
         f"{'; '.join(stalls) or 'every rank waits for another'}, and no rank moved within the "
         f"timeout of {task.timeout_s:g} s.{_others(task, blamed, statuses)} {_RAISE_TIMEOUT}"
     )
 
 
-def _place(status: Status) -> str:
-    return f"{status.activity} while {status.work}" if status.activity else status.work
+def _describe(status: RankStatus) -> str:
+    return f"{status.activity} while {status.phase}" if status.activity else status.phase
 
 
 def _last_seen(rank: int, statuses: Statuses) -> str:
-    return f"; it was last seen {_place(statuses[rank])}" if rank in statuses else ""
+    return f"; it was last seen {_describe(statuses[rank])}" if rank in statuses else ""
 
 
 def _others(task: Task, blamed: Collection[int], statuses: Statuses) -> str:
@@ -100,6 +100,6 @@ def _others(task: Task, blamed: Collection[int], statuses: Statuses) -> str:
         key=lambda rank: (set(statuses[rank].waits_for).isdisjoint(blamed), rank),
     )
     return "".join(
-        f" {task.name(rank).capitalize()} was {_place(statuses[rank])}."
+        f" {task.name(rank).capitalize()} was {_describe(statuses[rank])}."
         for rank in others[:_MOST_RANKS_NAMED]
     )

@@ -1,21 +1,21 @@
 """A task is what `launch` was asked to run, and on which ranks."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from pipeloom.executor.comm import mesh as _mesh
+from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S
 
 Mesh = Sequence[tuple[str, int]]  # Named axes, outermost first.
 
 # The default of --timeout. It passes before a process group's, whose error blames no rank.
-STALL_TIMEOUT_S = _mesh.DEFAULT_TIMEOUT_S / 2
-DEFAULT_TIMEOUT_S = STALL_TIMEOUT_S
+STALL_TIMEOUT_S = DEFAULT_TIMEOUT_S / 2
 _SHORTEST_START_S = 120.0  # Importing torch from a cold network disk takes long.
 _SHORTEST_GROUP_TIMEOUT_S = 1800.0
-_BEAT_S = 0.25
-_MOST_BEATS_PER_S = 500  # Over all ranks, so that a large world does not slow its supervisor.
+_HEARTBEAT_S = 0.25
+_MOST_HEARTBEATS_PER_S = 500  # Over all ranks, so that many do not slow the supervisor.
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Task:
     timeout_s: float
     cpu_only: bool
     event_type: Any = Any
+
+    @property
+    def result_type(self) -> Any:
+        annotation = inspect.signature(self.function, eval_str=True).return_annotation
+        return Any if annotation is inspect.Signature.empty else annotation
 
     @property
     def size(self) -> int:
@@ -40,9 +45,9 @@ class Task:
         return max(2 * self.timeout_s, _SHORTEST_GROUP_TIMEOUT_S)
 
     @property
-    def beat_s(self) -> float:
-        """The time between two of a rank's reports."""
-        return min(max(_BEAT_S, self.size / _MOST_BEATS_PER_S), self.timeout_s / 4)
+    def heartbeat_s(self) -> float:
+        """The time between two of a rank's heartbeats."""
+        return min(max(_HEARTBEAT_S, self.size / _MOST_HEARTBEATS_PER_S), self.timeout_s / 4)
 
     def name(self, rank: int) -> str:
         """Return "rank 5", with its coordinates where they are more than its pipeline rank."""

@@ -12,18 +12,18 @@ import torch
 from pipeloom.executor.comm.faults import Activity
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, Backend
 
-_BUSY_CPU_S = 0.02  # Well above what an idle rank's threads use between two reports.
+_BUSY_CPU_S = 0.02  # Well above what an idle rank's threads use between two heartbeats.
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 
 
-class Status(NamedTuple):
-    """What a rank tells the supervisor. While it stays the same, the rank has not moved."""
+class RankStatus(NamedTuple):
+    """The content of a heartbeat. While it stays the same, the rank has made no progress."""
 
-    work: str = "starting"
+    phase: str = "starting"
     activity: str | None = None
     waits_for: tuple[int, ...] = ()
     waiting: bool = False
-    moves: int = 0
+    progress: int = 0  # A counter.
 
 
 @dataclass
@@ -35,30 +35,30 @@ class World:
     group_timeout_s: float = DEFAULT_TIMEOUT_S
     report: Callable[[Any], None] = lambda event: None  # Hands an event to `launch`'s caller.
     activity: Callable[[], Activity | None] = lambda: None  # Another thread calls this at any time.
-    _work: str = field(default="starting", init=False)
+    _phase: str = field(default="starting", init=False)
     _open_ended: bool = field(default=True, init=False)
-    _moves: int = field(default=0, init=False)
+    _progress: int = field(default=0, init=False)
     _cpu_s: float = field(default=0.0, init=False)
 
     @property
     def device(self) -> torch.device:
         return self.backend.device
 
-    def doing(self, work: str, *, open_ended: bool = False) -> None:
-        """Name the work that starts now, such as "training step 3", and restart the timeout.
+    def doing(self, phase: str, *, open_ended: bool = False) -> None:
+        """Name the phase that starts now, such as "training step 3", and restart the timeout.
 
-        Open-ended work, such as loading a model, may outlast the timeout while it uses the CPU.
+        An open-ended phase, such as loading a model, may outlast the timeout while it uses the CPU.
         """
-        self._work, self._open_ended = work, open_ended
-        self._moves += 1
+        self._phase, self._open_ended = phase, open_ended
+        self._progress += 1
 
-    def status(self) -> Status:
+    def status(self) -> RankStatus:
         activity, waits_for = self.activity() or (None, ())
         waiting = bool(waits_for) or _main_thread_is_in_collective()
         cpu_before_s, self._cpu_s = self._cpu_s, time.process_time()
         if self._open_ended and not waiting and self._cpu_s - cpu_before_s > _BUSY_CPU_S:
-            self._moves += 1
-        return Status(self._work, activity, waits_for, waiting, self._moves)
+            self._progress += 1
+        return RankStatus(self._phase, activity, waits_for, waiting, self._progress)
 
 
 def _main_thread_is_in_collective() -> bool:

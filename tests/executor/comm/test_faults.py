@@ -2,7 +2,6 @@
 
 import errno
 import os
-import pickle
 import signal
 from unittest import mock
 
@@ -16,7 +15,8 @@ from pipeloom.executor import Pipeline
 from pipeloom.executor.comm.faults import Activity, naming_faults
 from pipeloom.executor.comm.transport import Transfer
 from pipeloom.executor.launch import diagnosis
-from pipeloom.executor.launch.world import Status
+from pipeloom.executor.launch.messages import Failed, from_json, to_json
+from pipeloom.executor.launch.world import RankStatus
 from pipeloom.simulator import InputError, RunError, Scenario
 from tests.ranks import RanksFailed, run_on_ranks
 from tests.toy_stages import WIDTH, batch, mlp, plan_of, squared_error
@@ -150,7 +150,8 @@ def _reported(action):
     """Return the message that the supervisor gets of a rank's fault."""
     with pytest.raises(Exception) as raised:
         action()
-    return str(pickle.loads(pickle.dumps(diagnosis.failure(raised.value, Status()))).error)
+    sent = to_json(Failed, diagnosis.failure(raised.value, RankStatus()))
+    return str(from_json(Failed, sent).error)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_a_failed_transfer_names_the_job_the_peer_and_the_cause():
 
 def test_a_full_disk_on_a_rank_is_bad_input():
     full = OSError(errno.ENOSPC, "No space left on device", "weights.bin")
-    report = diagnosis.failure(full, Status())
+    report = diagnosis.failure(full, RankStatus())
     assert isinstance(report.error, InputError) and "weights.bin" in str(report.error)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor.launch import machine
+from pipeloom.executor.launch import process_group
 from pipeloom.executor.launch.backend_choice import RankReport, choose_backend
 from pipeloom.executor.launch.task import Task
 from pipeloom.simulator import InputError
@@ -73,14 +73,18 @@ def _join(monkeypatch, visible, **environment):
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    monkeypatch.setattr(machine, "_share_cores", lambda *_: None)
-    seats = [machine.Seat(rank, 2, rank, 2) for rank in range(2)]
+    monkeypatch.setattr(process_group, "_share_cores", lambda *_: None)
+    envs = [process_group.RankEnv(rank, 2, rank, 2) for rank in range(2)]
     with (
         mock.patch.dict(os.environ, environment, MASTER_ADDR="127.0.0.1", clear=True),
-        mock.patch.object(machine, "pose_as_own_host", wraps=machine.pose_as_own_host) as pose,
+        mock.patch.object(
+            process_group, "pose_as_own_host", wraps=process_group.pose_as_own_host
+        ) as pose,
         ThreadPoolExecutor(2) as threads,
     ):
-        backends = [*threads.map(lambda seat: machine.join_process_group(task, seat, store), seats)]
+        backends = [
+            *threads.map(lambda env: process_group.join_process_group(task, env, store), envs)
+        ]
         posing = sorted(call.args[0] for call in pose.call_args_list)
         return [f"{own} on {own.device}" for own in backends], posing, dict(os.environ)
 

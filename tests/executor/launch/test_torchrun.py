@@ -88,7 +88,7 @@ def test_two_nodes_train_a_saved_plan_and_one_rank_answers(tmp_path):
     assert RunFolder(out).result() == result and RunFolder(out).latest_checkpoint()
 
 
-def test_e15_a_rank_killed_on_one_node_ends_the_other(tmp_path):
+def test_a_rank_killed_on_one_node_ends_the_other(tmp_path):
     words = ("--stages", f"{STAGES}:sleeps", "--pp", 2, "--device", "cpu")
     with _two_agents(tmp_path, *words) as (agents, files):
         wait_until(lambda: "step 1/" in files[0][1].read_text())
@@ -104,7 +104,7 @@ def test_e15_a_rank_killed_on_one_node_ends_the_other(tmp_path):
 @pytest.mark.parametrize(
     ("function", "blame"), [("dies", "rank 1 died"), ("stops", "rank 1 has not answered")]
 )
-def test_e15_rank_0_names_a_lost_rank_and_the_job_that_waited(function, blame, tmp_path):
+def test_rank_0_names_a_lost_rank_and_the_job_that_waited(function, blame, tmp_path):
     words = ("--stages", f"{STAGES}:{function}", "--pp", 2, "--timeout", 3)
     with _two_ranks(tmp_path, words, words) as (first, second):
         first.ranks_once_training()
@@ -113,7 +113,7 @@ def test_e15_rank_0_names_a_lost_rank_and_the_job_that_waited(function, blame, t
     assert re.match(rf"{blame}.* running 1F0 .* Rank 0 was waiting (in|after) 0[FB]\d", message)
 
 
-def test_e15_a_stopped_rank_0_is_noticed_without_its_supervisor(tmp_path):
+def test_a_stopped_rank_0_is_noticed_without_its_supervisor(tmp_path):
     words = ("--stages", f"{STAGES}:sound", "--pp", 2, "--timeout", 3, "--steps", 10**6)
     with _two_ranks(tmp_path, words, words) as (first, second):
         first.ranks_once_training()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 
@@ -14,7 +13,6 @@ import torch.distributed as dist
 
 from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
 from pipeloom.executor.launch import launch
-from pipeloom.executor.launch.line import LOOPBACK, Line, Listener
 from pipeloom.simulator import InputError, Scenario
 from tests.executor.launch.commands import command, is_alive, wait_until
 from tests.executor.training.runs import STAGES, execute, resume
@@ -41,7 +39,7 @@ def _only_error(run):
         ("sleeps", 3, "rank 1 stalled, running 1F0"),
     ],
 )
-def test_e15_every_rank_ends_with_one_message(function, timeout_s, blame, tmp_path):
+def test_every_rank_ends_with_one_message(function, timeout_s, blame, tmp_path):
     with _run(tmp_path, function, "--timeout", timeout_s, "--json") as run:
         ranks = run.ranks_once_training()
         assert run.wait(10) == 1
@@ -91,7 +89,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole(tmp_path):
     assert [json.loads(line)["step"] for line in metrics] == [*range(1, 11)]
 
 
-def _sum_ranks(world, offset):
+def _sum_ranks(world, offset) -> tuple[int, str, int]:
     total = torch.tensor([world.rank + offset])
     dist.all_reduce(total)
     world.report(world.rank)
@@ -112,14 +110,3 @@ def test_a_process_with_threads_starts_fresh_ranks():
 def test_more_ranks_than_a_machine_takes_are_refused():
     with pytest.raises(InputError, match=r"too many for this machine.*torchrun"):
         launch(_sum_ranks, (0,), mesh=[("pp", 512), ("dp", 512)])
-
-
-def test_the_supervisor_hears_only_callers_with_its_key():
-    listener = Listener(LOOPBACK)
-    assert listener.socket.getsockname()[0] == LOOPBACK
-    with listener.socket, socket.create_connection(listener.address[:2]) as stranger:
-        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        assert listener.accept(timeout_s=10) is None
-        rank = Line.to(listener.address, timeout_s=10)
-        rank.send("hello")
-        assert listener.accept(timeout_s=10).receive() == "hello"

@@ -9,16 +9,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.multiprocessing.spawn import start_processes
 
-from pipeloom.executor.launch.line import LOOPBACK, Address, Listener, listen
+from pipeloom.executor.launch.connection import LOOPBACK, Address, Server
 from pipeloom.executor.launch.rank import run_rank
 from pipeloom.executor.launch.supervisor import Supervisor
 from pipeloom.executor.launch.task import Task
@@ -29,40 +27,29 @@ _PR_SET_PDEATHSIG = 1
 _EXIT_WAIT_S = 10.0
 
 
-def start_ranks(task: Task, on_event: Callable[[Any], None]) -> Any:
+def run_local_ranks(task: Task, on_event: Callable[[Any], None]) -> Any:
     _check_rank_count(task.size)
     with ExitStack() as stack:
-        listener, store_socket = Listener(LOOPBACK), listen(LOOPBACK)
-        port = store_socket.getsockname()[1]
+        server = stack.enter_context(closing(Server(LOOPBACK)))
         # A signal that comes while the ranks start is held until they can be ended.
         with _signals_held():
             children = start_processes(
                 _child,
-                (task, listener.address, port, os.getpid()),
+                (task, server.address, os.getpid()),
                 task.size,
                 join=False,
                 start_method="fork" if _can_fork() else "spawn",
             ).processes
-            stack.callback(_kill, children)
+            stack.callback(_kill, children)  # Before the store closes, which they would log.
             stack.enter_context(_sigterm_exits())
-        supervisor = Supervisor(task, task.size, listener, on_event, children)
-        stack.enter_context(closing(supervisor))
-        store = TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=store_socket.detach(),
-        )
-        try:
-            value = supervisor.watch()
-            supervisor.dismiss()
-            for child in children:
-                child.join(_EXIT_WAIT_S)
-            return value
-        finally:
-            _kill(children)  # Before the store closes, which they would complain of.
-            del store
+        server.start()
+        supervisor = Supervisor(task, task.size, server, on_event, children)
+        supervisor.wait()
+        supervisor.shut_down()
+        result = supervisor.result()
+        for child in children:
+            child.join(_EXIT_WAIT_S)
+        return result
 
 
 def _check_rank_count(ranks: int) -> None:
@@ -74,7 +61,7 @@ def _check_rank_count(ranks: int) -> None:
         )
 
 
-def _child(rank: int, task: Task, address: Address, store_port: int, parent: int) -> None:
+def _child(rank: int, task: Task, address: Address, parent: int) -> None:
     if sys.platform == "linux":  # This ends even a stopped rank. Elsewhere, the watchdog does it.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -87,8 +74,7 @@ def _child(rank: int, task: Task, address: Address, store_port: int, parent: int
         os.environ.setdefault(variable, loopback)
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(task.size)))
-    timeout = timedelta(seconds=2 * task.start_timeout_s)
-    run_rank(task, address, lambda: TCPStore(LOOPBACK, store_port, timeout=timeout))
+    run_rank(task, address, lambda: address.connect_store(2 * task.start_timeout_s))
 
 
 def _can_fork() -> bool:

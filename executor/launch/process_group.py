@@ -1,10 +1,10 @@
-"""How a rank uses its machine: which device, which backend and how many threads."""
+"""Makes a rank's default process group, and sets its device and its number of threads."""
 
 import json
 import os
 from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -22,16 +22,16 @@ from pipeloom.executor.launch.backend_choice import (
 from pipeloom.executor.launch.task import Task
 
 
-class Seat(NamedTuple):
-    """A rank's place in the world, and among the ranks of its machine."""
+class RankEnv(NamedTuple):
+    """The variables that torchrun sets for a rank."""
 
     rank: int
-    size: int
+    world_size: int
     local_rank: int
-    local_size: int
+    local_world_size: int
 
     @classmethod
-    def from_environment(cls) -> "Seat":
+    def current(cls) -> Self:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         return cls(rank, size, int(os.environ["LOCAL_RANK"]), local_size)
@@ -42,27 +42,27 @@ class Seat(NamedTuple):
         return self.rank - self.local_rank
 
 
-def join_process_group(task: Task, seat: Seat, store: Store) -> Backend:
+def join_process_group(task: Task, env: RankEnv, store: Store) -> Backend:
     """Make the default process group, on the fastest backend that every rank can use."""
-    device = own_device(task.cpu_only, seat.local_rank)
+    device = own_device(task.cpu_only, env.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     own_address = address_towards_master()
-    store.set(f"report/{seat.rank}", json.dumps([report_of(device), own_address]))
-    stored = store.multi_get([f"report/{rank}" for rank in range(seat.size)])
+    store.set(f"report/{env.rank}", json.dumps([report_of(device), own_address]))
+    stored = store.multi_get([f"report/{rank}" for rank in range(env.world_size)])
     reports, addresses = zip(*map(json.loads, stored))
     choice = choose_backend([RankReport(*report) for report in reports], task.cpu_only)
     if interface := choose_interface(own_address, addresses):
         os.environ[GLOO_INTERFACE] = interface
     if choice.needs_host_ids:
-        pose_as_own_host(seat.rank, os.environ.get(GLOO_INTERFACE))
+        pose_as_own_host(env.rank, os.environ.get(GLOO_INTERFACE))
     backend = Backend(choice.backend, device, choice.reason)
-    _share_cores(seat.local_size, backend)
+    _share_cores(env.local_world_size, backend)
     dist.init_process_group(
         backend.name,
         store=PrefixStore("group", store),
-        rank=seat.rank,
-        world_size=seat.size,
+        rank=env.rank,
+        world_size=env.world_size,
         timeout=timedelta(seconds=task.group_timeout_s),
     )
     return backend

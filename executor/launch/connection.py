@@ -1,0 +1,151 @@
+"""Carries the messages between the ranks and the supervisor.
+
+The ranks' messages go through a queue in the supervisor's `TCPStore`. A store does not report a
+client's death, and a read from a stopped store blocks for ever. So each rank also holds a socket.
+Its closing shows a death at once, and it brings the heartbeats' acknowledgements and the shutdown.
+"""
+
+import hmac
+import secrets
+import selectors
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
+
+from pipeloom.executor.launch.messages import (
+    RankMessage,
+    Registration,
+    Shutdown,
+    from_json,
+    to_json,
+)
+
+LOOPBACK = "127.0.0.1"
+
+_ACK = b"\n"  # Whitespace to JSON, so that it may come before a `Shutdown`.
+_CHUNK_BYTES = 4 << 20  # The store takes no value above 8 MiB.
+_REGISTRATION_BYTES = 1024
+_REGISTRATION_WAIT_S = 1.0
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    store_port: int
+    key: str  # A secret that admits a rank, and names the queue.
+
+    def connect_store(self, timeout_s: float) -> TCPStore:
+        return TCPStore(self.host, self.store_port, timeout=timedelta(seconds=timeout_s))
+
+
+class Client:
+    """A rank's end."""
+
+    def __init__(self, address: Address, registration: Registration, timeout_s: float) -> None:
+        self.socket = socket.create_connection((address.host, address.port), timeout_s)
+        self.socket.sendall(to_json(tuple[str, Registration], (address.key, registration)) + b"\n")
+        self._received = b""
+        self.receive()  # This times out if the supervisor is stopped, and the store would not.
+        self._store = address.connect_store(timeout_s)
+        self._queue, self._rank = address.key, registration.rank
+        self._sending = threading.Lock()
+
+    def send(self, message: RankMessage) -> None:
+        """A lost supervisor raises nothing here, since `receive` reports it."""
+        data = to_json(RankMessage, message) + b"\n"
+        with self._sending, suppress(DistError):
+            for start in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[start : start + _CHUNK_BYTES]
+                self._store.queue_push(self._queue, b"%d %b" % (self._rank, chunk))
+
+    def receive(self) -> Shutdown | None:
+        """Return None for an acknowledgement. Raise `OSError` once the supervisor is gone."""
+        if not (data := self.socket.recv(1 << 16)):
+            raise ConnectionResetError("the connection was closed")
+        self._received = (self._received + data).lstrip()
+        return from_json(Shutdown, self._received) if self._received.endswith(b"\n") else None
+
+
+class Server:
+    """The supervisor's end. It has its ports at once, and no thread before `start`."""
+
+    def __init__(self, host: str) -> None:
+        self._listener, self._store_listener = _listen(host), _listen(host)
+        ports = self._listener.getsockname()[1], self._store_listener.getsockname()[1]
+        self.address = Address(host, *ports, secrets.token_hex(16))
+        self.registrations: dict[int, Registration] = {}
+        self.disconnected: list[int] = []  # In the order in which their sockets closed.
+        self._sockets: dict[int, socket.socket] = {}
+        self._chunks: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def start(self) -> None:
+        self._store = TCPStore(
+            self.address.host,
+            self.address.store_port,
+            is_master=True,
+            wait_for_workers=False,
+            # Left to bind its own port, the store listens on every interface.
+            master_listen_fd=self._store_listener.detach(),
+        )
+
+    def poll_sockets(self, wait_s: float) -> None:
+        """Bring `registrations` and `disconnected` up to date."""
+        for key, _ in self._selector.select(wait_s):
+            if key.data is None:
+                self._accept()
+            else:  # A registered rank writes nothing more, so its socket has closed.
+                self._selector.unregister(key.fileobj)
+                self.disconnected.append(key.data)
+
+    def receive(self) -> Iterator[tuple[int, RankMessage]]:
+        """Yield the messages that have arrived, each with its rank."""
+        for _ in range(self._store.queue_len(self.address.key)):
+            sender, _, chunk = self._store.queue_pop(self.address.key).partition(b" ")
+            self._chunks[rank := int(sender)].append(chunk)
+            if chunk.endswith(b"\n"):
+                yield rank, from_json(RankMessage, b"".join(self._chunks.pop(rank)))
+
+    def send(self, rank: int, shutdown: Shutdown | None = None) -> None:
+        """Send a shutdown, or else an acknowledgement."""
+        with suppress(OSError):
+            self._sockets[rank].sendall(to_json(Shutdown, shutdown) + b"\n" if shutdown else _ACK)
+
+    def close(self) -> None:
+        self._selector.close()
+        for own in (self._listener, self._store_listener, *self._sockets.values()):
+            own.close()
+        vars(self).pop("_store", None)  # A store closes with its last reference.
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        connection.settimeout(_REGISTRATION_WAIT_S)
+        with suppress(OSError, ValueError), connection.makefile("rb") as lines:
+            line = lines.readline(_REGISTRATION_BYTES)
+            key, registration = from_json(tuple[str, Registration], line)
+            if hmac.compare_digest(key.encode(), self.address.key.encode()):
+                rank = registration.rank
+                self.registrations[rank], self._sockets[rank] = registration, connection
+                self._selector.register(connection, selectors.EVENT_READ, rank)
+                return self.send(rank)
+        connection.close()
+
+
+def _listen(host: str) -> socket.socket:
+    """Return a socket on a free port that other processes reach under the name `host`."""
+    if host in ("localhost", "::1") or host.startswith("127."):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    # A machine's own name may resolve to another address for itself than for its peers.
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(
+        ("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
