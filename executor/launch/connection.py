@@ -134,7 +134,8 @@ class Server:
                 rank = registration.rank
                 self.registrations[rank], self._sockets[rank] = registration, connection
                 self._selector.register(connection, selectors.EVENT_READ, rank)
-                return self.send(rank)
+                self.send(rank)
+                return
         connection.close()
 
 

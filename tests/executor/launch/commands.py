@@ -38,14 +38,15 @@ def _processes():
 
 
 class Command:
-    """`pipeloom` with these words, as the leader of a new process group."""
+    """`program` with these words, as the leader of a new process group."""
 
-    def __init__(self, folder, words, env):
+    def __init__(self, folder, words, env, program):
         folder.mkdir(exist_ok=True)
         self._files = folder / "stdout", folder / "stderr"
         for file in self._files:
             file.write_text("")
-        self.process = _context.Process(target=_main, args=([*map(str, words)], self._files, env))
+        arguments = ([*map(str, words)], self._files, env, program)
+        self.process = _context.Process(target=_main, args=arguments)
         self.process.start()
 
     @property
@@ -67,8 +68,8 @@ class Command:
 
 
 @contextmanager
-def command(folder, *words, env=None):
-    started = Command(folder, words, env or {})
+def command(folder, *words, env=None, program=main):
+    started = Command(folder, words, env or {}, program)
     try:
         yield started
     finally:
@@ -76,10 +77,10 @@ def command(folder, *words, env=None):
         started.process.join()
 
 
-def _main(words, files, env):
+def _main(words, files, env, program=main):
     os.environ.update({name: str(value) for name, value in env.items()})
     os.setsid()
     for descriptor, file in enumerate(files, 1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
-    main(words)
+    program(words)

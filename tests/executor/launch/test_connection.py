@@ -22,7 +22,7 @@ from pipeloom.executor.launch.messages import (
 )
 from pipeloom.executor.launch.world import RankStatus
 from pipeloom.executor.profiling.measurements import Measurements
-from pipeloom.executor.training.run import Metrics, Outcome, Started, Verification
+from pipeloom.executor.training.outcome import Metrics, Outcome, Started, Verification
 from pipeloom.simulator import InputError, RunError, Scenario, simulate
 from pipeloom.simulator.base.errors import DiskFullError
 from pipeloom.simulator.costs.link_fit import LinkSample

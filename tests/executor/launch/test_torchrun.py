@@ -5,16 +5,14 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from pipeloom.simulator import make_plan, save_plan
 from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.launch.commands import (
-    PATIENCE_S,
     children_of,
     command,
     is_alive,
@@ -31,31 +29,33 @@ def _free_port():
         return server.getsockname()[1]
 
 
+def _torchrun(words):
+    from torch.distributed.run import main
+
+    os.chdir(ROOT)
+    main(words)
+
+
+def _kill_ranks(agent):
+    for rank in children_of(agent.process.pid) if agent.process.is_alive() else ():
+        os.kill(rank, signal.SIGKILL)
+
+
 @contextmanager
 def _two_agents(folder, *words):
-    """Yield the agents, and the files with their stdout and stderr."""
-    port, agents = _free_port(), []
-    files = [(folder / f"out{node}", folder / f"err{node}") for node in range(2)]
-    try:
-        for node, (out, err) in enumerate(files):
-            torchrun = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
-            line = ["-m", "torch.distributed.run", *torchrun.split(), "-m", "pipeloom.executor"]
-            with out.open("w") as stdout, err.open("w") as stderr:
-                agent = subprocess.Popen(
-                    [sys.executable, *line, "run", *map(str, words), "--json"],
-                    stdout=stdout,
-                    stderr=stderr,
-                    cwd=ROOT,
-                    env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-                )
-            agents.append(agent)
-        yield agents, files
-    finally:
-        for agent in agents:
-            for rank in children_of(agent.pid) if agent.poll() is None else ():
-                os.kill(rank, signal.SIGKILL)
-            agent.kill()
-            agent.wait()
+    """Yield real agents. They are forked, so that only their ranks import torch."""
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    shared = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {_free_port()}".split()
+    line = [*shared, "-m", "pipeloom.executor", "run", *words, "--json"]
+    with ExitStack() as stack:
+        agents = []
+        for node in range(2):
+            agent = command(
+                folder / f"node{node}", "--node-rank", node, *line, env=env, program=_torchrun
+            )
+            agents.append(stack.enter_context(agent))
+            stack.callback(_kill_ranks, agents[-1])
+        yield agents
 
 
 @contextmanager
@@ -79,10 +79,10 @@ def test_two_nodes_train_a_saved_plan_and_one_rank_answers(tmp_path):
     plan, out = make_plan(scenario(pp=2)), tmp_path / "run"
     save_plan(plan, tmp_path / "plan.json")
     words = (tmp_path / "plan.json", "--steps", 3, "--verify", "--out", out)
-    with _two_agents(tmp_path, *words) as (agents, files):
-        assert [agent.wait(PATIENCE_S) for agent in agents] == [0, 0]
-    result = json.loads(files[0][0].read_text())
-    assert files[1][0].read_text() == ""
+    with _two_agents(tmp_path, *words) as agents:
+        assert [agent.wait() for agent in agents] == [0, 0]
+    result = json.loads(agents[0].out)
+    assert agents[1].out == ""
     assert result["losses"] == pytest.approx(execute(plan, steps=3)["losses"])
     assert result["max_grad_error"] < 1e-4
     assert RunFolder(out).result() == result and RunFolder(out).latest_checkpoint()
@@ -90,14 +90,14 @@ def test_two_nodes_train_a_saved_plan_and_one_rank_answers(tmp_path):
 
 def test_a_rank_killed_on_one_node_ends_the_other(tmp_path):
     words = ("--stages", f"{STAGES}:sleeps", "--pp", 2, "--device", "cpu")
-    with _two_agents(tmp_path, *words) as (agents, files):
-        wait_until(lambda: "step 1/" in files[0][1].read_text())
-        [first], [second] = (children_of(agent.pid) for agent in agents)
+    with _two_agents(tmp_path, *words) as agents:
+        wait_until(lambda: "step 1/" in agents[0].err)
+        [first], [second] = (children_of(agent.process.pid) for agent in agents)
         # Rank 1 is asleep in a job, so no transfer of its own will tell it.
         os.kill(first, signal.SIGKILL)
         wait_until(lambda: not is_alive(second), seconds=10)
-        assert all(agent.wait(PATIENCE_S) for agent in agents)
-    [message] = _errors(files[1][1].read_text())
+        assert all(agent.wait() for agent in agents)
+    [message] = _errors(agents[1].err)
     assert re.match(r"rank 0 died\. Rank 1 was .*training step", message)
 
 
