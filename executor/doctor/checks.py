@@ -1,4 +1,4 @@
-"""What each rank does: the checks in their order, for as long as the time lasts."""
+"""What each rank does: the checks in their order, until the time is up."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -52,7 +52,7 @@ def run_checks(world: World, options: Options) -> bool:
         for check in [found] if isinstance(found, Check) else found:
             report(check)
             ok &= check.ok
-        world.activity = lambda: None  # Lets go of the check's model.
+        world.activity = lambda: None  # Frees the check's model.
     return ok
 
 

@@ -1,4 +1,4 @@
-"""The ranks under examination: what each runs on, and how much of the doctor's time is left."""
+"""The ranks that the doctor checks: what each runs on, and how much time is left."""
 
 import hashlib
 import os
@@ -104,7 +104,7 @@ def _cpu_share(threads: int) -> float:
         data = bytes(1 << 20)
         start_s, used_s = time.perf_counter(), time.thread_time()
         while (elapsed_s := time.perf_counter() - start_s) < _PROBE_S:
-            hashlib.sha256(data)  # Uses one core, and lets go of the interpreter's lock.
+            hashlib.sha256(data)  # Uses one core, and releases the GIL.
         return (time.thread_time() - used_s) / elapsed_s
 
     with ThreadPoolExecutor(threads) as pool:

@@ -13,7 +13,7 @@ import torch
 
 from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.doctor.cluster import Cluster
-from pipeloom.executor.doctor.pairs import Pair, Partner, pairs_by_tier, rounds_of
+from pipeloom.executor.doctor.pairs import Pair, Peer, pairs_by_tier, rounds_of
 from pipeloom.executor.doctor.report import Check, failed, listing, not_judged, passed
 from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.spec.device import load_device
@@ -36,7 +36,7 @@ _ADVICE = {
 
 
 class Timing(NamedTuple):
-    """Of one way."""
+    """One-way times."""
 
     best_ms: float
     median_ms: float
@@ -62,20 +62,20 @@ def _check_tier(cluster: Cluster, tier: str, pairs: Sequence[Pair]) -> Check:
     detail = (
         f"{len(pairs)} timed with {size // _MIB} MiB: usually {_rate(size, usual_ms)} and "
         f"{duration(median(timing.latency_ms for timing in timings.values()))} of latency."
-        f"{_beside_preset(cluster, tier)}"
+        f"{_preset_bandwidth(cluster, tier)}"
     )
-    if damaged := [_ends(cluster, pair) for pair in pairs if not timings[pair].intact]:
+    if damaged := [_link_name(cluster, pair) for pair in pairs if not timings[pair].intact]:
         advice = "Do not train on these links. Give this report to the cluster's administrator."
         return failed(name, f"{detail} Data arrived changed: {listing(damaged)}.", advice)
     if len(pairs) == 1:
         return passed(name, f"{detail} There is no other link to compare it with.")
     slow, unsettled = _find_slow(cluster, timings, usual_ms, size)
     if slow:
-        named = [f"{_ends(cluster, pair)} at {_rate(size, ms)}" for pair, ms in slow.items()]
-        blame = _common_end(cluster, pairs, list(slow))
+        named = [f"{_link_name(cluster, pair)} at {_rate(size, ms)}" for pair, ms in slow.items()]
+        blame = _ranks_to_blame(cluster, pairs, list(slow))
         return failed(name, f"{detail} Slow: {listing(named)}.{blame}", _ADVICE[tier])
     if unsettled:
-        named = [_ends(cluster, pair) for pair in unsettled]
+        named = [_link_name(cluster, pair) for pair in unsettled]
         return not_judged(
             name, f"{detail} Slow once, with no time left to repeat it: {listing(named)}."
         )
@@ -119,8 +119,8 @@ def _time_round(cluster: Cluster, together: Sequence[Pair], size: int) -> dict[P
     world = cluster.world
     own = None
     if pair := next((pair for pair in together if world.rank in pair), None):
-        world.doing(f"timing the link {_ends(cluster, pair)}")
-        own = _time_link(Partner(world, pair), size)
+        world.doing(f"timing the link {_link_name(cluster, pair)}")
+        own = _time_link(Peer(world, pair), size)
         world.doing("waiting for the other links")
     everyone = gather_objects(own)
     timings = {}
@@ -131,29 +131,29 @@ def _time_round(cluster: Cluster, together: Sequence[Pair], size: int) -> dict[P
     return timings
 
 
-def _time_link(partner: Partner, size: int) -> Timing:
-    ours = torch.arange(size // 4, dtype=torch.int32, device=partner.device)
+def _time_link(peer: Peer, size: int) -> Timing:
+    ours = torch.arange(size // 4, dtype=torch.int32, device=peer.device)
     theirs = torch.zeros_like(ours)
 
     def one_way_ms(count: int) -> list[float]:
         trips_ms: list[float] = []
         while len(trips_ms) < _REPEATS and sum(trips_ms) < _MOST_MS:
-            trips_ms.append(partner.time_ms(lambda: partner.swap(ours[:count], theirs[:count])))
+            trips_ms.append(peer.time_ms(lambda: peer.ping_pong(ours[:count], theirs[:count])))
         return [ms / 2 for ms in trips_ms]
 
-    partner.swap(ours, theirs)  # The first use of a link or a size sets it up.
+    peer.ping_pong(ours, theirs)  # The first use of a link or a size sets it up.
     latency_ms, whole_ms = min(one_way_ms(1)), one_way_ms(len(ours))
     return Timing(min(whole_ms), median(whole_ms), latency_ms, torch.equal(ours, theirs))
 
 
-def _common_end(cluster: Cluster, pairs: Sequence[Pair], slow: Sequence[Pair]) -> str:
+def _ranks_to_blame(cluster: Cluster, pairs: Sequence[Pair], slow: Sequence[Pair]) -> str:
     """Name the ranks that have several links in the tier, and no fast one."""
     total, bad = (Counter(rank for pair in each for rank in pair) for each in (pairs, slow))
     blamed = [cluster.name(rank) for rank in sorted(bad) if bad[rank] == total[rank] > 1]
     return f" All links of {listing(blamed)} are slow." if blamed else ""
 
 
-def _beside_preset(cluster: Cluster, tier: str) -> str:
+def _preset_bandwidth(cluster: Cluster, tier: str) -> str:
     """A network that is slow everywhere has no slow link, so show what predictions assume."""
     if cluster.world.backend.name != "nccl" or cluster.shares_gpus:
         return ""
@@ -164,7 +164,7 @@ def _beside_preset(cluster: Cluster, tier: str) -> str:
     return f" The {cluster.ranks[0].preset} preset assumes {gb_s:.3g} GB/s."
 
 
-def _ends(cluster: Cluster, pair: Pair) -> str:
+def _link_name(cluster: Cluster, pair: Pair) -> str:
     return " ↔ ".join(map(cluster.name, pair))
 
 

@@ -12,11 +12,12 @@ from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport
 from pipeloom.executor.doctor.cluster import Cluster
-from pipeloom.executor.doctor.pairs import Pair, Partner, pairs_by_tier
+from pipeloom.executor.doctor.pairs import Pair, Peer, pairs_by_tier
 from pipeloom.executor.doctor.report import Check, failed, not_judged, passed
 from pipeloom.executor.launch import World
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.spec.mesh import Mesh
 
 # A serialised transfer hides none of its time. One that overlaps still slows the compute.
 _LEAST_HIDDEN = 1 / 3
@@ -53,21 +54,21 @@ def check_overlap(cluster: Cluster) -> Iterator[Check]:
         yield not_judged("overlap", "Only NCCL with a GPU for each rank can hide a transfer.")
     else:
         world.doing("opening a pipeline's links", open_ended=True)
-        grid = torch.arange(world.size).view(-1, 1, 1)
-        transport = Transport(Groups(grid, world.device, world.group_timeout_s), pairs.values())
+        mesh = Mesh.of({"pp": world.size})
+        transport = Transport(Groups(mesh, world.device, world.group_timeout_s), pairs.values())
         for tier, pair in pairs.items():
             yield _check_pair(cluster, f"overlap {tier}", transport, pair)
 
 
 def _check_pair(cluster: Cluster, name: str, transport: Transport, pair: Pair) -> Check:
-    world, obstacle = cluster.world, None
+    world, contention = cluster.world, None
     for _ in range(_TRIES):
         world.doing("timing a transfer under compute")
         own = _measure(world, transport, pair) if world.rank in pair else None
         times = gather_objects(own)[pair[0]]
         assert times is not None
-        obstacle = None if cluster.on_gpus else cluster.lacks_cores(threads=2)
-        if obstacle or times.hidden >= _LEAST_HIDDEN:
+        contention = None if cluster.on_gpus else cluster.lacks_cores(threads=2)
+        if contention or times.hidden >= _LEAST_HIDDEN:
             break
     assert times is not None
     detail = (
@@ -75,8 +76,10 @@ def _check_pair(cluster: Cluster, name: str, transport: Transport, pair: Pair) -
         f"{duration(times.transfer_ms)}, matmuls {duration(times.compute_ms)}, and both at once "
         f"{duration(times.both_ms)}"
     )
-    if obstacle:
-        return not_judged(name, f"gloo needs a spare core for each rank, but {obstacle}. {detail}.")
+    if contention:
+        return not_judged(
+            name, f"gloo needs a spare core for each rank, but {contention}. {detail}."
+        )
     detail += f": {times.hidden:.0%} of the transfer is hidden."
     return (
         passed(name, detail)
@@ -101,7 +104,7 @@ def _advice(cluster: Cluster) -> str:
 
 def _measure(world: World, transport: Transport, pair: Pair) -> Times:
     """Return the best of several times. Both ranks get the same ones, and so decide alike."""
-    partner, device = Partner(world, pair), world.device
+    peer, device = Peer(world, pair), world.device
     side, dtype = (4096, torch.float16) if device.type == "cuda" else (256, torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     product = torch.empty_like(matrix)
@@ -110,9 +113,9 @@ def _measure(world: World, transport: Transport, pair: Pair) -> Times:
     def time_ms(transfers: bool, matmuls: int) -> float:
         def work() -> None:
             part = (
-                Outgoing(partner.rank, message)
-                if partner.leads
-                else Incoming(partner.rank, layout_of(message))
+                Outgoing(peer.rank, message)
+                if peer.sends_first
+                else Incoming(peer.rank, layout_of(message))
             )
             posted = transport.post(part) if transfers else []
             # A job's timing events are part of what may hold it behind a transfer.
@@ -122,7 +125,7 @@ def _measure(world: World, transport: Transport, pair: Pair) -> Times:
             for transfer in posted:
                 transfer.wait()
 
-        return partner.time_ms(work)
+        return peer.time_ms(work)
 
     with _one_thread():
         time_ms(True, 1)

@@ -18,7 +18,7 @@ _MOST_FULLY_PAIRED = 8
 def pairs_by_tier(nodes: Sequence[int]) -> dict[str, list[Pair]]:
     """Return the pairs inside a node and between nodes, given each rank's node.
 
-    A rank has a few partners however many ranks there are, and enough of them to tell a slow rank
+    A rank has a few peers however many ranks there are, and enough of them to tell a slow rank
     from a slow link. Between nodes it meets the ranks in its own position, as a pipeline does.
     """
     members: dict[int, list[int]] = {}
@@ -36,7 +36,7 @@ def pairs_by_tier(nodes: Sequence[int]) -> dict[str, list[Pair]]:
 
 
 def rounds_of(pairs: Iterable[Pair]) -> list[list[Pair]]:
-    """Spread the pairs over rounds in which no rank has two partners."""
+    """Spread the pairs over rounds in which no rank has two peers."""
     rounds: list[dict[int, Pair]] = []
     for pair in pairs:
         free = next((busy for busy in rounds if busy.keys().isdisjoint(pair)), None)
@@ -46,21 +46,21 @@ def rounds_of(pairs: Iterable[Pair]) -> list[list[Pair]]:
     return [sorted(set(busy.values())) for busy in rounds]
 
 
-class Partner:
+class Peer:
     """This rank's side of a pair. The two ranks call each method together."""
 
     def __init__(self, world: World, pair: Pair) -> None:
-        self.leads = world.rank == pair[0]
-        self.rank = pair[self.leads]
+        self.sends_first = world.rank == pair[0]
+        self.rank = pair[self.sends_first]
         # gloo sends from host memory, even beside a GPU.
         self.device = world.device if world.backend.name == "nccl" else torch.device("cpu")
 
-    def swap(self, ours: Tensor, theirs: Tensor) -> None:
+    def ping_pong(self, ours: Tensor, theirs: Tensor) -> None:
         """Send one way and then the other. This is a round trip."""
-        if self.leads:
+        if self.sends_first:
             dist.send(ours, self.rank)
         dist.recv(theirs, self.rank)
-        if not self.leads:
+        if not self.sends_first:
             dist.send(ours, self.rank)
 
     def time_ms(self, work: Callable[[], object]) -> float:
@@ -75,7 +75,7 @@ class Partner:
     def _larger(self, value: float) -> float:
         ours = torch.tensor([value], device=self.device)
         theirs = torch.empty_like(ours)
-        self.swap(ours, theirs)
+        self.ping_pong(ours, theirs)
         return float(torch.maximum(ours, theirs))
 
 

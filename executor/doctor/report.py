@@ -19,7 +19,7 @@ class Check(NamedTuple):
     ok: bool
     detail: str
     advice: str | None = None  # What to do about a failure.
-    judged: bool = True  # False where this machine allows no verdict. That is no failure.
+    judged: bool = True  # False where this machine cannot decide it. That is no failure.
 
     def to_dict(self) -> dict[str, Any]:
         return self._asdict()
@@ -40,7 +40,7 @@ def not_judged(name: str, detail: str) -> Check:
 @dataclass
 class Report:
     ranks: int
-    backend: str | None = None  # None if the ranks never met.
+    backend: str | None = None  # None if the ranks never connected.
     checks: list[Check] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)  # What a crash or a hang has cut off.
 

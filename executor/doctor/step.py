@@ -1,4 +1,4 @@
-"""Sets one measured training step beside its prediction from a quick profile."""
+"""Compares a measured training step with its prediction from a quick profile."""
 
 from dataclasses import replace
 from statistics import median
@@ -24,14 +24,14 @@ _TRIES = 2
 
 def check_step(cluster: Cluster) -> Check:
     preset = cluster.ranks[0].preset
-    obstacle = _obstacle(cluster)
-    plan = make_plan(step_scenario(len(cluster.ranks), preset, cluster.on_gpus, bool(obstacle)))
+    contention = _contention(cluster)
+    plan = make_plan(step_scenario(len(cluster.ranks), preset, cluster.on_gpus, bool(contention)))
     most = _MOST_FACTOR_ON_GPUS if cluster.on_gpus else _MOST_FACTOR_ON_CPUS
     for _ in range(_TRIES):
         predicted_ms, measured_ms = _predicted_ms(cluster, plan), _measured_ms(cluster, plan)
         is_near = 1 / most <= measured_ms / predicted_ms <= most
-        obstacle = obstacle or _obstacle(cluster)
-        if is_near or obstacle or cluster.has_spent(1.0):
+        contention = contention or _contention(cluster)
+        if is_near or contention or cluster.has_spent(1.0):
             break
     detail = (
         f"{describe(plan)}: measured {duration(measured_ms)}; predicted {duration(predicted_ms)} "
@@ -40,8 +40,8 @@ def check_step(cluster: Cluster) -> Check:
     )
     if is_near:
         return passed("step", detail)
-    if obstacle:
-        return not_judged("step", f"{detail} Times vary here, since {obstacle}.")
+    if contention:
+        return not_judged("step", f"{detail} Times vary here, since {contention}.")
     return failed(
         "step",
         detail,
@@ -50,7 +50,7 @@ def check_step(cluster: Cluster) -> Check:
     )
 
 
-def _obstacle(cluster: Cluster) -> str | None:
+def _contention(cluster: Cluster) -> str | None:
     return "ranks share a GPU" if cluster.shares_gpus else cluster.lacks_cores(threads=1)
 
 

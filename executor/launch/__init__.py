@@ -5,14 +5,15 @@ connection is a dead rank, missing heartbeats are a stopped rank, and statuses t
 same are a stall. The supervisor is the launching process, or a thread of torchrun's rank 0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from pipeloom.executor.launch.local_ranks import run_local_ranks
-from pipeloom.executor.launch.task import STALL_TIMEOUT_S, Mesh, Task
+from pipeloom.executor.launch.task import STALL_TIMEOUT_S, Task
 from pipeloom.executor.launch.torchrun import join_torchrun, torchrun_rank
 from pipeloom.executor.launch.world import World
 from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.spec.mesh import Mesh
 
 __all__ = ["World", "launch", "torchrun_rank"]
 
@@ -23,7 +24,7 @@ def launch(
     function: Callable[..., T],
     args: tuple[Any, ...] = (),
     *,
-    mesh: Mesh,
+    mesh: Iterable[tuple[str, int]],
     timeout_s: float = STALL_TIMEOUT_S,
     cpu_only: bool = False,
     event_type: Any = Any,
@@ -40,7 +41,7 @@ def launch(
     this process with that error's message and exit status instead, since a rank that waits inside
     a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
     """
-    task = Task(function, args, mesh, timeout_s, cpu_only, event_type)
+    task = Task(function, args, Mesh(mesh), timeout_s, cpu_only, event_type)
     if torchrun_rank() is None:
         return cast(T, run_local_ranks(task, on_event))
     return cast(T | None, join_torchrun(task, on_event, on_fault))

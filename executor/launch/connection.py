@@ -2,7 +2,8 @@
 
 The ranks' messages go through a queue in the supervisor's `TCPStore`. A store does not report a
 client's death, and a read from a stopped store blocks for ever. So each rank also holds a socket.
-Its closing shows a death at once, and it brings the heartbeats' acknowledgements and the shutdown.
+Its closing shows a death at once, and a byte on it wakes the supervisor for each message. In the
+other direction it carries the heartbeats' acknowledgements, and the shutdown.
 """
 
 import hmac
@@ -29,6 +30,8 @@ from pipeloom.executor.launch.messages import (
 LOOPBACK = "127.0.0.1"
 
 _ACK = b"\n"  # Whitespace to JSON, so that it may come before a `Shutdown`.
+_WAKE_UP = b"."
+_IN_FLIGHT_WAIT_S = 0.001
 _CHUNK_BYTES = 4 << 20  # The store takes no value above 8 MiB.
 _REGISTRATION_BYTES = 1024
 _REGISTRATION_WAIT_S = 1.0
@@ -49,6 +52,7 @@ class Client:
 
     def __init__(self, address: Address, registration: Registration, timeout_s: float) -> None:
         self.socket = socket.create_connection((address.host, address.port), timeout_s)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.sendall(to_json(tuple[str, Registration], (address.key, registration)) + b"\n")
         self._received = b""
         self.receive()  # This times out if the supervisor is stopped, and the store would not.
@@ -59,10 +63,11 @@ class Client:
     def send(self, message: RankMessage) -> None:
         """A lost supervisor raises nothing here, since `receive` reports it."""
         data = to_json(RankMessage, message) + b"\n"
-        with self._sending, suppress(DistError):
+        with self._sending, suppress(DistError, OSError):
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES]
                 self._store.queue_push(self._queue, b"%d %b" % (self._rank, chunk))
+            self.socket.sendall(_WAKE_UP)
 
     def receive(self) -> Shutdown | None:
         """Return None for an acknowledgement. Raise `OSError` once the supervisor is gone."""
@@ -83,6 +88,7 @@ class Server:
         self.disconnected: list[int] = []  # In the order in which their sockets closed.
         self._sockets: dict[int, socket.socket] = {}
         self._chunks: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._in_flight = 0  # Wake-ups less messages, since either may arrive first.
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
 
@@ -97,13 +103,12 @@ class Server:
         )
 
     def poll_sockets(self, wait_s: float) -> None:
-        """Bring `registrations` and `disconnected` up to date."""
-        for key, _ in self._selector.select(wait_s):
+        """Wait for news, and bring `registrations` and `disconnected` up to date."""
+        for key, _ in self._selector.select(_IN_FLIGHT_WAIT_S if self._in_flight > 0 else wait_s):
             if key.data is None:
                 self._accept()
-            else:  # A registered rank writes nothing more, so its socket has closed.
-                self._selector.unregister(key.fileobj)
-                self.disconnected.append(key.data)
+            else:
+                self._read_wake_ups(key.data)
 
     def receive(self) -> Iterator[tuple[int, RankMessage]]:
         """Yield the messages that have arrived, each with its rank."""
@@ -111,6 +116,7 @@ class Server:
             sender, _, chunk = self._store.queue_pop(self.address.key).partition(b" ")
             self._chunks[rank := int(sender)].append(chunk)
             if chunk.endswith(b"\n"):
+                self._in_flight -= 1
                 yield rank, from_json(RankMessage, b"".join(self._chunks.pop(rank)))
 
     def send(self, rank: int, shutdown: Shutdown | None = None) -> None:
@@ -123,6 +129,14 @@ class Server:
         for own in (self._listener, self._store_listener, *self._sockets.values()):
             own.close()
         vars(self).pop("_store", None)  # A store closes with its last reference.
+
+    def _read_wake_ups(self, rank: int) -> None:
+        with suppress(OSError):
+            if wake_ups := self._sockets[rank].recv(1 << 16):
+                self._in_flight += len(wake_ups)
+                return
+        self._selector.unregister(self._sockets[rank])
+        self.disconnected.append(rank)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

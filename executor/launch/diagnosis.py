@@ -40,7 +40,9 @@ def failure(error: BaseException, status: RankStatus) -> Failed:
 def failed(task: Task, rank: int, report: Failed) -> InputError | RunError:
     if report.expected:
         return report.error
-    error = RunError(f"{task.name(rank)} failed, {_describe(report.status)}: {report.error}")
+    error = RunError(
+        f"{task.mesh.rank_name(rank)} failed, {_describe(report.status)}: {report.error}"
+    )
     error.__notes__ = report.error.__notes__
     return error
 
@@ -54,21 +56,21 @@ def died(task: Task, rank: int, exit_code: int | None, statuses: Statuses) -> Ru
         how = f"exited with status {exit_code}"
     hint = " The system does that when memory runs out." if exit_code == -signal.SIGKILL else ""
     return RunError(
-        f"{task.name(rank)} {how}{_last_seen(rank, statuses)}.{hint}"
+        f"{task.mesh.rank_name(rank)} {how}{_last_seen(rank, statuses)}.{hint}"
         f"{_others(task, {rank}, statuses)}"
     )
 
 
 def unresponsive(task: Task, rank: int, statuses: Statuses) -> RunError:
     return RunError(
-        f"{task.name(rank)} has not answered within the timeout of {task.timeout_s:g} s"
+        f"{task.mesh.rank_name(rank)} has not answered within the timeout of {task.timeout_s:g} s"
         f"{_last_seen(rank, statuses)}. It is stopped, or its machine is cut off."
         f"{_others(task, {rank}, statuses)}"
     )
 
 
 def never_started(task: Task, ranks: Collection[int]) -> RunError:
-    first = task.name(min(ranks))
+    first = task.mesh.rank_name(min(ranks))
     who = first if len(ranks) == 1 else f"{first} and {len(ranks) - 1} more"
     return RunError(f"{who} did not start within {task.start_timeout_s:g} s.")
 
@@ -78,7 +80,9 @@ def stalled(task: Task, statuses: Statuses) -> RunError:
     working = [rank for rank in sorted(statuses) if not statuses[rank].waiting]
     awaited = {peer for status in statuses.values() for peer in status.waits_for}
     blamed = ([rank for rank in working if rank in awaited] or working)[:_MOST_RANKS_NAMED]
-    stalls = [f"{task.name(rank)} stalled, {_describe(statuses[rank])}" for rank in blamed]
+    stalls = [
+        f"{task.mesh.rank_name(rank)} stalled, {_describe(statuses[rank])}" for rank in blamed
+    ]
     return RunError(
         f"{'; '.join(stalls) or 'every rank waits for another'}, and no rank moved within the "
         f"timeout of {task.timeout_s:g} s.{_others(task, blamed, statuses)} {_RAISE_TIMEOUT}"
@@ -100,6 +104,6 @@ def _others(task: Task, blamed: Collection[int], statuses: Statuses) -> str:
         key=lambda rank: (set(statuses[rank].waits_for).isdisjoint(blamed), rank),
     )
     return "".join(
-        f" {task.name(rank).capitalize()} was {_describe(statuses[rank])}."
+        f" {task.mesh.rank_name(rank).capitalize()} was {_describe(statuses[rank])}."
         for rank in others[:_MOST_RANKS_NAMED]
     )

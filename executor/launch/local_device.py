@@ -12,7 +12,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import make_plan
 from pipeloom.simulator.spec.device import Device, device_names, is_device_preset, load_device
 from pipeloom.simulator.spec.scenario import Scenario
-from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.setup import DEVICE_KEYS, Setup
 
 _CPU = "cpu"
 _UNKNOWN_GPU = "a100-80gb"
@@ -39,9 +39,7 @@ def plan_for_this_machine(source: Scenario | Plan) -> Plan:
     device = load_device(name)
     if setup.costs is not None or device == setup.device or _has_own_description(setup, device):
         return source
-    sizes = {
-        key: getattr(device, key) for key in ("memory_gib", "gpus_per_node", "inter_node_gbit_s")
-    }
+    sizes = {key: getattr(device, key) for key in DEVICE_KEYS}
     return replace(
         source, setup=replace(setup, device=device, device_name=name, **sizes), bound=None
     )

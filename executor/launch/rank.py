@@ -53,9 +53,8 @@ def run_rank(
 
 def _check_size(task: Task, size: int) -> None:
     if size != task.size:
-        arithmetic = " × ".join(f"{axis} {degree}" for axis, degree in task.mesh)
         raise InputError(
-            f"the plan needs a world size of {task.size} ({arithmetic}), but torchrun started "
+            f"the plan needs a world size of {task.size} ({task.mesh}), but torchrun started "
             f"{size}. Change --nproc-per-node or --nnodes, or the plan."
         )
 

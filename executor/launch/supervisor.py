@@ -21,7 +21,6 @@ from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import RankStatus
 from pipeloom.simulator.base.errors import InputError, RunError
 
-_POLL_S = 0.05
 # After a fault, how long the other ranks get to report their status. A neighbour's failed receive
 # can also arrive before the news of the death that caused it.
 _GRACE_S = 0.6
@@ -62,7 +61,7 @@ class Supervisor:
     def wait(self) -> None:
         """Return once every rank is done, or raise the fault."""
         while len(self._results) < self._size:
-            self._poll()
+            self._poll(self._task.heartbeat_s)
             if self._dead or self._failures:
                 raise self._first_fault()
             self._check_timeouts()
@@ -84,9 +83,9 @@ class Supervisor:
         """Return the ranks that cannot act on a shutdown, and so must be killed."""
         return [self._server.registrations[rank].process for rank in self._unresponsive()]
 
-    def _poll(self) -> None:
-        self._server.poll_sockets(_POLL_S)
-        self._clock.tick(_POLL_S)
+    def _poll(self, wait_s: float) -> None:
+        self._server.poll_sockets(wait_s)
+        self._clock.tick(wait_s)
         for rank in self._server.registrations.keys() - self._statuses.keys():
             self._statuses[rank] = RankStatus()
             self._progress_s = self._last_message_s[rank] = self._clock.now_s
@@ -114,7 +113,7 @@ class Supervisor:
     def _first_fault(self) -> InputError | RunError:
         deadline_s = self._clock.now_s + _GRACE_S
         while self._clock.now_s < deadline_s and len({*self._dead, *self._failures}) < self._size:
-            self._poll()
+            self._poll(_GRACE_S / 10)
         if not self._dead:
             return diagnosis.failed(self._task, *next(iter(self._failures.items())))
         rank, exit_code = self._dead[0], None

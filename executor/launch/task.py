@@ -1,14 +1,12 @@
 """A task is what `launch` was asked to run, and on which ranks."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S
-
-Mesh = Sequence[tuple[str, int]]  # Named axes, outermost first.
+from pipeloom.simulator.spec.mesh import Mesh
 
 # The default of --timeout. It passes before a process group's, whose error blames no rank.
 STALL_TIMEOUT_S = DEFAULT_TIMEOUT_S / 2
@@ -34,7 +32,7 @@ class Task:
 
     @property
     def size(self) -> int:
-        return prod(size for _, size in self.mesh)
+        return self.mesh.size()
 
     @property
     def start_timeout_s(self) -> float:
@@ -48,14 +46,3 @@ class Task:
     def heartbeat_s(self) -> float:
         """The time between two of a rank's heartbeats."""
         return min(max(_HEARTBEAT_S, self.size / _MOST_HEARTBEATS_PER_S), self.timeout_s / 4)
-
-    def name(self, rank: int) -> str:
-        """Return "rank 5", with its coordinates where they are more than its pipeline rank."""
-        coordinates, outer = [], rank
-        for axis, size in reversed(self.mesh):
-            outer, index = divmod(outer, size)
-            if size > 1:
-                coordinates.append(f"{axis} {index}")
-        if coordinates in ([], [f"pp {rank}"]):
-            return f"rank {rank}"
-        return f"rank {rank} ({', '.join(reversed(coordinates))})"

@@ -46,8 +46,8 @@ def join_torchrun(task: Task, on_event: Callable[[Any], None], on_fault: OnFault
         run_rank(task, address, lambda: store, rank_0)
     except (dist.DistError, OSError) as error:
         raise RunError(
-            f"{task.name(env.rank)} cannot reach rank 0 at {os.environ['MASTER_ADDR']}; see that "
-            f"node's log. The cause here: {str(error).splitlines()[0]}"
+            f"{task.mesh.rank_name(env.rank)} cannot reach rank 0 at {os.environ['MASTER_ADDR']}; "
+            f"see that node's log. The cause here: {str(error).splitlines()[0]}"
         ) from None
     if env.rank:
         return None

@@ -16,7 +16,7 @@ from pipeloom.executor.doctor.cluster import Cluster, RankInfo
 from pipeloom.executor.doctor.environment import check_backend, check_versions
 from pipeloom.executor.doctor.gradients import check_gradients
 from pipeloom.executor.doctor.links import check_links
-from pipeloom.executor.doctor.pairs import Partner, pairs_by_tier, rounds_of
+from pipeloom.executor.doctor.pairs import Peer, pairs_by_tier, rounds_of
 from pipeloom.executor.doctor.plans import gradient_scenarios, step_scenario
 from pipeloom.executor.launch import World
 from pipeloom.executor.runtime.pipeline import Pipeline
@@ -65,12 +65,12 @@ def _links(nodes, delay_ms, seconds=600):
     """Real messages, with a clock that gives a round trip 20 ms and what `delay_ms` adds."""
     calls = count()
 
-    def time_ms(partner, work):
+    def time_ms(peer, work):
         work()
-        pair = tuple(sorted((dist.get_rank(), partner.rank)))
-        return partner._larger(20.0 + delay_ms(pair, next(calls)))
+        pair = tuple(sorted((dist.get_rank(), peer.rank)))
+        return peer._larger(20.0 + delay_ms(pair, next(calls)))
 
-    with patch.object(Partner, "time_ms", time_ms), patch(f"{check_links.__module__}._REPEATS", 2):
+    with patch.object(Peer, "time_ms", time_ms), patch(f"{check_links.__module__}._REPEATS", 2):
         return {check.name: check for check in check_links(_cluster(nodes, seconds))}
 
 
@@ -183,7 +183,7 @@ def _overlap(hides, obstacle=None, **changes):
 
     with (
         patch.object(overlap.Transport, "post", post),
-        patch.object(Partner, "time_ms", time_ms),
+        patch.object(Peer, "time_ms", time_ms),
         patch.object(torch, "mm", lambda *_, out: setattr(clock, "ms", clock.ms + 1)),
         patch.object(Cluster, "lacks_cores", return_value=obstacle),
     ):

@@ -13,6 +13,7 @@ from pipeloom.executor.launch import process_group
 from pipeloom.executor.launch.backend_choice import RankReport, choose_backend
 from pipeloom.executor.launch.task import Task
 from pipeloom.simulator import InputError
+from pipeloom.simulator.spec.mesh import Mesh
 
 NO_GPU = RankReport(no_gpu="sees no GPU")
 
@@ -62,7 +63,8 @@ def test_nccl_is_refused_in_a_run_for_cpus():
 
 def _join(monkeypatch, visible, **environment):
     """Join two ranks of one machine, which see the GPUs with these UUIDs, as two threads."""
-    store, task, uuids = dist.HashStore(), Task(print, (), [("pp", 2)], 10, False), iter(visible)
+    store, task = dist.HashStore(), Task(print, (), Mesh([("pp", 2)]), 10, False)
+    uuids = iter(visible)
 
     def properties(device):
         return SimpleNamespace(uuid=next(uuids)[device.index], name="NVIDIA H100")

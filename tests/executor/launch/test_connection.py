@@ -26,7 +26,6 @@ from pipeloom.executor.training.outcome import Metrics, Outcome, Started, Verifi
 from pipeloom.simulator import InputError, RunError, Scenario, simulate
 from pipeloom.simulator.base.errors import DiskFullError
 from pipeloom.simulator.costs.link_fit import LinkSample
-from tests.executor.launch.commands import wait_until
 
 
 @pytest.fixture
@@ -66,7 +65,9 @@ def test_messages_arrive_whole_and_in_order_past_the_stores_size_limit(server):
     sent = [Done(result_json=b"7" * (9 << 20)), Heartbeat(status=RankStatus(waits_for=(1, 2)))]
     for message in sent:
         client.send(message)
-    wait_until(lambda: received.extend(server.receive()) or len(received) == 2, seconds=20)
+    while len(received) < 2:
+        server.poll_sockets(3600)  # Each message ends this wait.
+        received += server.receive()
     assert received == [(3, message) for message in sent]
     client.socket.close()
 

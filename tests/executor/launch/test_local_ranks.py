@@ -27,7 +27,8 @@ def _run(folder, function, *words):
 
 def _only_error(run):
     assert "Traceback" not in run.err
-    [line] = [line for line in run.err.splitlines() if not line.startswith(("Training", "step "))]
+    progress = ("Training", "The backend is gloo", "step ")
+    [line] = [line for line in run.err.splitlines() if not line.startswith(progress)]
     return line
 
 
