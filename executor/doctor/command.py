@@ -75,10 +75,15 @@ def _default_ranks(options: Options) -> int:
     return max(2, torch.cuda.device_count())
 
 
-def _launch(options: Options, size: int, on_event: Callable[[Event], None]) -> None:
+def _launch(
+    options: Options,
+    size: int,
+    on_event: Callable[[Event], None],
+    function: Callable[[World, Options], bool] = run_checks,
+) -> None:
     try:
         launch(
-            run_checks,
+            function,
             (options,),
             mesh=[("pp", size)],
             timeout_s=options.timeout_s,
@@ -137,8 +142,12 @@ def _relay(
 
 
 def _run_rank_0(options: Options, size: int, reader: Connection, writer: Connection) -> None:
+    def run_and_report(world: World, options: Options) -> bool:
+        world.report = writer.send  # Events queued for the supervisor would die with this rank.
+        return run_checks(world, options)
+
     reader.close()
-    _launch(options, size, writer.send)
+    _launch(options, size, writer.send, run_and_report)
     writer.send(None)
 
 

@@ -119,7 +119,7 @@ def _measure(world: World, transport: Transport, pair: Pair) -> Times:
             )
             posted = transport.post(part) if transfers else []
             # A job's timing events are part of what may hold it behind a transfer.
-            with Recording(device).during("meeting", "computing"):
+            with Recording(device).during("waiting", "computing"):
                 for _ in range(matmuls):
                     torch.mm(matrix, matrix, out=product)
             for transfer in posted:
