@@ -111,8 +111,9 @@ class OnePass:
                 clock = start
             else:
                 start = clock
-            while pairs and job in pairs:
-                if (arrival := self.arrival_ms(forward := pairs[job].forward)) is not None:
+            while pairs and (pair := pairs.get(job)):
+                paired_stage, _, paired_micro_batch = forward = pair.forward
+                if (arrival := routes[paired_stage]["F"].inputs[paired_micro_batch]) is not None:
                     # A wait part way through, for the forward's input, amounts to a later start.
                     clock = max(clock, arrival - draft.costs.pairs[job].forward_start_ms)
                     break

@@ -71,6 +71,11 @@ class _TimedPass:
         self._waits_ms: list[list[tuple[Cause, float]]] = [[] for _ in draft.jobs]
         unsent = [0.0] * draft.setup.micro_batches
         self._departures_ms: dict[Message | None, list[float]] = defaultdict(unsent.copy)
+        # Looked up once for each stage, since `_record` runs for every job.
+        self._by_stage = [
+            (stage.rank, {kind: self._departures_ms[made] for kind, (_, made) in messages.items()})
+            for stage, messages in zip(draft.stages, self._messages)
+        ]
         steps = closing_steps(draft.setup, draft.stages)
         self.closing = time_closing(steps, draft.costs, self._pass.run(self._record))
 
@@ -86,20 +91,21 @@ class _TimedPass:
 
     def _record(self, job: Job, start: float, end: float, departure: float, free: float) -> None:
         stage, kind, micro_batch = job
-        draft = self._draft
-        rank, work = draft.stages[stage].rank, end - start
-        if start > self._free_ms[rank] and self.starts_ms[rank]:
-            self._note_wait(rank, job, self._free_ms[rank], start)
-        if draft.pairs and (pair := draft.pairs.get(job)):
-            needed = start + draft.costs.pairs[job].forward_start_ms
+        rank, departures = self._by_stage[stage]
+        starts, free_ms, pairs = self.starts_ms[rank], self._free_ms, self._draft.pairs
+        work = end - start
+        if start > free_ms[rank] and starts:
+            self._note_wait(rank, job, free_ms[rank], start)
+        if pairs and (pair := pairs.get(job)):
+            needed = start + self._draft.costs.pairs[job].forward_start_ms
             if (arrival := self._pass.arrival_ms(pair.forward) or 0.0) > needed:
                 self._note_wait(rank, pair.forward, needed, arrival)
                 work -= arrival - needed
-        self.starts_ms[rank].append(start)
+        starts.append(start)
         self.ends_ms[rank].append(end)
         self.work_ms[rank].append(work)
-        self._departures_ms[self._messages[stage][kind].output][micro_batch] = departure
-        self._free_ms[rank] = free
+        departures[kind][micro_batch] = departure
+        free_ms[rank] = free
         if free > end:
             self._waits_ms[rank].append(("sending", free - end))
 
