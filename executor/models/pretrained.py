@@ -49,7 +49,7 @@ class PretrainedFiles(NamedTuple):
             offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not offline:
                 return None
-        return hub_file(self.name, filename)  # Tries once more, and words the failure.
+        return hub_file(self.name, filename)  # Tries once more, and explains a failure.
 
 
 def source_of(setup: Setup) -> PretrainedFiles | None:

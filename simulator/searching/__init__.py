@@ -12,7 +12,7 @@ from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.results.result import scored
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching.answer import Ranked, Search
-from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, leanest
+from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, least_memory
 from pipeloom.simulator.searching.branches import Tree
 from pipeloom.simulator.searching.near_misses import near_misses
 from pipeloom.simulator.searching.question import read_question
@@ -73,14 +73,14 @@ def search(
 def _best_and_frontier(
     space: Space, tree: Tree, top: int, report: Callable[[Progress], None]
 ) -> tuple[list[Found], list[Found]]:
-    """Where nothing fits, return the leanest plan and no frontier."""
+    """Where nothing fits, return the plan that needs the least memory, and no frontier."""
     question, base = space.question, space.question.base
     # As `memory.usable_gib` has it, which needs a draft.
     cap_gib = base.memory_gib - (0.0 if base.costs else reserve_gib(base)) + 1e-9
     listed = min(top, _AUTO_LAYOUTS) if question.wants_auto else top
     best, frontier = Walk(tree, cap_gib, listed, _family(space, tree, top)).run(report)
     if not best:
-        if (nearest := leanest(tree, report)) is None:
+        if (nearest := least_memory(tree, report)) is None:
             raise space.emptiness()
         best = [nearest]
     if not question.wants_auto:

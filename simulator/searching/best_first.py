@@ -75,7 +75,7 @@ class Walk:
             if self._rank(branch) > rank:  # Less is wanted of it than when it was pushed.
                 self._push(branch)
             elif branch.draft is not None:
-                self._take(Found(branch.draft, branch.floor.ms, branch.floor.gib))
+                self._take(Found(branch.draft, branch.bound.ms, branch.bound.gib))
             elif branch.open is not None:
                 for narrower in branch.open():
                     self._push(narrower)
@@ -88,7 +88,7 @@ class Walk:
 
     def _push(self, branch: Branch) -> None:
         if (rank := self._rank(branch)) < inf:
-            heappush(self._heap, (rank, branch.floor.gib, next(self._turns), branch))
+            heappush(self._heap, (rank, branch.bound.gib, next(self._turns), branch))
             self._undecided += branch.size
 
     def _rank(self, branch: Branch) -> float:
@@ -100,7 +100,7 @@ class Walk:
             branch.is_root or any(self._family(setup) not in self._best for setup in branch.setups)
         )
         cap_gib = self._usable_gib if listable else self._frontier_cap_gib
-        return branch.floor.ms_within(cap_gib) / branch.setups[0].global_batch_size
+        return branch.bound.ms_within(cap_gib) / branch.setups[0].global_batch_size
 
     def _take(self, found: Found) -> None:
         if len(self._best) < self._top:
@@ -108,7 +108,7 @@ class Walk:
         if found.gib <= self._frontier_cap_gib:
             self._frontier.append(found)
             self._frontier_cap_gib = _next_cap_gib(found)
-        # Dropping what is no longer wanted now, not when its turn comes, keeps progress honest.
+        # Pruned now, and not when it is popped, so that the progress counts it.
         self._heap = [entry for entry in self._heap if self._rank(entry[-1]) < inf]
         heapify(self._heap)
         self._undecided = sum(entry[-1].size for entry in self._heap)
@@ -122,18 +122,18 @@ def frontier_of(plans: list[Found]) -> list[Found]:
     return frontier
 
 
-def leanest(tree: Tree, report: Callable[[Progress], None]) -> Found | None:
+def least_memory(tree: Tree, report: Callable[[Progress], None]) -> Found | None:
     """Return the plan that needs the least memory, by the same walk in order of memory."""
-    heap = [(root.floor.gib, turn, root) for turn, root in enumerate(tree.roots)]
+    heap = [(root.bound.gib, turn, root) for turn, root in enumerate(tree.roots)]
     heapify(heap)
     turns = count(len(heap))
     while heap:
         branch = heappop(heap)[-1]
         if branch.draft is not None:
-            return Found(branch.draft, branch.floor.ms, branch.floor.gib)
+            return Found(branch.draft, branch.bound.ms, branch.bound.gib)
         if branch.open is not None and not tree.is_optional_pairing(branch):
             for narrower in branch.open():
-                heappush(heap, (narrower.floor.gib, next(turns), narrower))
+                heappush(heap, (narrower.bound.gib, next(turns), narrower))
             report(Progress(tree.scored, tree.candidates, None, 1.0))
     return None
 

@@ -1,4 +1,4 @@
-"""Floors under a step's time and peak memory, each tighter and dearer than the one before.
+"""Lower bounds on a step's time and peak memory, each tighter and slower than the one before.
 
 None may exceed the true figure of any plan that it stands for, or the search could miss that plan.
 """
@@ -24,7 +24,7 @@ _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
 _SHORT_STEP_GROUPS = 4
 
 
-class Floor(NamedTuple):
+class Bound(NamedTuple):
     ms: float
     gib: float
     resident_gib: float = 0.0
@@ -39,13 +39,13 @@ class Floor(NamedTuple):
         return max(self.ms, self.activation_gib_ms / (cap_gib - self.resident_gib))
 
 
-def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
+def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
     """Bound every schedule and split. At best, the ranks share the work and the memory evenly.
 
     With pairs that hide less than all of the collectives, `share_saved`, it is an estimate.
     """
     if setup.model is None or setup.costs is not None:
-        return Floor(0.0, 0.0)
+        return Bound(0.0, 0.0)
     blocks, pp = block_costs(setup), setup.pp
     hidden = share_saved if may_pair(setup) else 0.0
 
@@ -84,7 +84,7 @@ def layout_floor(setup: Setup, share_saved: float = 1.0) -> Floor:
         (parameter_gib * layer.parameters.total() + layer.activation_gib, count)
         for layer, count in layers
     ]
-    return Floor(
+    return Bound(
         ms=_ROUNDING * max(setup.micro_batches * busiest_ms, round_trip_ms),
         gib=max(
             resident_gib + activation_gib / pp,
@@ -135,10 +135,10 @@ class Priced:
         self._finish_ms = self._least_finish_ms()
         resident_gib = max(sum(rank.resident_gib.values()) for rank in costs.ranks)
         # For any job order: each rank waits for its first input, and then has its work to do.
-        self.floor = Floor(self._step_ms(self._finish_ms), _ROUNDING * resident_gib)
+        self.bound = Bound(self._step_ms(self._finish_ms), _ROUNDING * resident_gib)
         self._ranks = {0, max(range(setup.pp), key=self._finish_ms.__getitem__)}
 
-    def floor_under(self, schedule: str) -> Floor:
+    def schedule_bound(self, schedule: str) -> Bound:
         """Bound a named schedule, from the job order of the first rank and of the busiest."""
         outlines = {rank: outline_of(schedule, self._shape, rank) for rank in self._ranks}
         splits = any(kind == "I" for each in outlines.values() for _, kind in each.jobs)
@@ -154,19 +154,19 @@ class Priced:
                 finish_ms[0], end_ms + drain_ms[last.stage] - backward_ms[last.stage]
             )
         gib = max(self._warm_up_gib(rank, outline) for rank, outline in outlines.items())
-        return Floor(self._step_ms(finish_ms), max(self.floor.gib, _ROUNDING * gib))
+        return Bound(self._step_ms(finish_ms), max(self.bound.gib, _ROUNDING * gib))
 
     def can_pair(self, schedule: str) -> bool:
         ranks = range(self._setup.pp)
         return any(outline_of(schedule, self._shape, rank).paired for rank in ranks)
 
-    def warm_up_floor(self, schedule: str) -> Floor:
+    def warm_up_bound(self, schedule: str) -> Bound:
         """Most candidates are too large by the first rank's warm-up alone, which is soon known."""
         # A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed.
         count = min(self._shape.micro_batches, _SHORT_STEP_GROUPS * self._shape.pp)
         outline = outline_of(schedule, self._shape._replace(micro_batches=count), 0)
         gib = self._warm_up_gib(0, outline)
-        return self.floor._replace(gib=max(self.floor.gib, _ROUNDING * gib))
+        return self.bound._replace(gib=max(self.bound.gib, _ROUNDING * gib))
 
     def _last_backward_end_ms(self, outline: Outline, drain_ms: Sequence[float]) -> float:
         """A rank idles where it has too little to do while a micro-batch makes its round trip."""

@@ -1,4 +1,4 @@
-"""The search tree. Opening a branch gives narrower ones with tighter floors, down to exact plans.
+"""The search tree. Opening a branch gives narrower ones with tighter bounds, down to exact plans.
 
 layout -> stages, split and priced -> a schedule's outline -> its score -> its memory
 """
@@ -21,7 +21,7 @@ from pipeloom.simulator.schedules.jobs import JobLists
 from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.searching import pairs
-from pipeloom.simulator.searching.bounds import Floor, Priced, layout_floor
+from pipeloom.simulator.searching.bounds import Bound, Priced, layout_bound
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.scenario import SplitRule
 from pipeloom.simulator.spec.setup import Setup
@@ -34,9 +34,9 @@ _PLANNER_BUDGET = 900_000
 class Branch(NamedTuple):
     setups: tuple[Setup, ...]  # Its plans. At the root, only their layout.
     size: int  # How many candidates it stands for.
-    floor: Floor
+    bound: Bound
     open: Callable[[], Iterator["Branch"]] | None
-    # In place of `open`, when the floor is this plan's true figures.
+    # In place of `open`, when the bound is this plan's true figures.
     draft: Draft | PackedDraft | None = None
     is_root: bool = False
 
@@ -70,8 +70,8 @@ class Tree:
         return spent and self._estimates_pairs and self._pairs_are_optional
 
     def _root(self, layout: Setup, size: int) -> Branch:
-        floor = layout_floor(layout, self._share_saved)
-        return Branch((layout,), size, floor, partial(self._place, layout), is_root=True)
+        bound = layout_bound(layout, self._share_saved)
+        return Branch((layout,), size, bound, partial(self._place, layout), is_root=True)
 
     def _place(self, layout: Setup) -> Iterator[Branch]:
         space = self._space
@@ -102,36 +102,36 @@ class Tree:
             savings = pairs.savings_ms(setup, stages, self._share_saved) if paired else None
             priced = Priced(setup, stages, price(setup, stages), savings)
             opening = partial(self._warm_up, setups, rule, priced)
-            yield Branch(setups, len(setups), priced.floor, opening)
+            yield Branch(setups, len(setups), priced.bound, opening)
 
     def _warm_up(
         self, setups: tuple[Setup, ...], rule: SplitRule, priced: Priced
     ) -> Iterator[Branch]:
         for setup in setups:
-            floor = priced.warm_up_floor(setup.schedule)
-            yield Branch((setup,), 1, floor, partial(self._outline, setup, rule, priced))
+            bound = priced.warm_up_bound(setup.schedule)
+            yield Branch((setup,), 1, bound, partial(self._outline, setup, rule, priced))
 
     def _outline(self, setup: Setup, rule: SplitRule, priced: Priced) -> Iterator[Branch]:
         if priced.savings_ms and self._pairs_are_optional and not priced.can_pair(setup.schedule):
             return
         draft = Draft(replace(setup, layer_split=rule), priced.stages, (), priced.costs)
-        floor = priced.floor_under(setup.schedule)
+        bound = priced.schedule_bound(setup.schedule)
         if not priced.savings_ms:
-            opening = partial(self._score, draft, floor)
+            opening = partial(self._score, draft, bound)
         elif self._estimates_pairs:
-            opening = partial(self._estimate, draft, floor, priced.savings_ms)
+            opening = partial(self._estimate, draft, bound, priced.savings_ms)
         else:
             opening = partial(self._plan, draft)
-        yield Branch((setup,), 1, floor, opening)
+        yield Branch((setup,), 1, bound, opening)
 
-    def _score(self, draft: Draft, floor: Floor) -> Iterator[Branch]:
+    def _score(self, draft: Draft, bound: Bound) -> Iterator[Branch]:
         self.scored += 1
         ms = score(self._with_jobs(draft))
-        yield Branch((draft.setup,), 1, floor._replace(ms=ms), partial(self._measure, draft, ms))
+        yield Branch((draft.setup,), 1, bound._replace(ms=ms), partial(self._measure, draft, ms))
 
-    def _estimate(self, draft: Draft, floor: Floor, savings: pairs.Savings) -> Iterator[Branch]:
+    def _estimate(self, draft: Draft, bound: Bound, savings: pairs.Savings) -> Iterator[Branch]:
         ms = pairs.likely_ms(self._with_jobs(draft), savings)
-        yield Branch((draft.setup,), 1, floor._replace(ms=ms), partial(self._plan, draft))
+        yield Branch((draft.setup,), 1, bound._replace(ms=ms), partial(self._plan, draft))
 
     def _plan(self, draft: Draft) -> Iterator[Branch]:
         self.scored += 1
@@ -143,8 +143,8 @@ class Tree:
 
     def _measure(self, draft: Draft, ms: float) -> Iterator[Branch]:
         draft = self._with_jobs(draft)
-        floor = Floor(ms, max(peak_memory_gib(draft)))
-        yield Branch((draft.setup,), 1, floor, None, packed_if_large(draft))
+        bound = Bound(ms, max(peak_memory_gib(draft)))
+        yield Branch((draft.setup,), 1, bound, None, packed_if_large(draft))
 
     def _with_jobs(self, draft: Draft) -> Draft:
         setup = draft.setup

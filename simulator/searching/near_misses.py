@@ -31,7 +31,7 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
     misses, notes = [], []
     shared: Changes = {}
     if "tp_overlap" not in space.question.fixed and best.draft.pairs:
-        # Planning pairs for each is slow, so the others are held against the plan without them.
+        # Planning pairs for each is slow, so the others are compared with the plan without them.
         shared = {"tp_overlap": "weight_grad"}
         unpaired = Found.of(make_draft(replace(best.outline.setup, **shared)))
         misses.append(_near_miss(shared, {}, unpaired, best))

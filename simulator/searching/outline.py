@@ -1,4 +1,4 @@
-"""A rank's job order, boiled down to the few counts that bound its time and memory.
+"""A rank's job order, reduced to the few counts that bound its time and memory.
 
 An outline does not depend on costs, so all candidates of one schedule and shape share it.
 """

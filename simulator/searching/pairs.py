@@ -1,7 +1,7 @@
 """What overlapped pairs can save, without running the planner that cuts them.
 
 The planner takes about a second on a large model, so a large search cannot run it on every
-candidate that its floor lets through. It orders them by an estimate, and runs it on the first few.
+candidate that its bound lets through. It orders them by an estimate, and runs it on the first few.
 """
 
 from collections.abc import Sequence

@@ -117,7 +117,7 @@ class Model(InlineModel):
     def with_layers(self, layers: Iterable[LayerSpec]) -> "Model":
         """Return this embedding and head around other layers. Such a model cannot be stored."""
         listed = tuple(layers)
-        return _ListedModel(**dict(self) | {"layers": len(listed), "listed": listed})
+        return _ListedModel.model_validate(dict(self) | {"layers": len(listed), "listed": listed})
 
     def check_runnable(self) -> None:
         """Refuse a model whose numbers the executor would get wrong."""

@@ -1,4 +1,4 @@
-"""No floor may exceed the true time or memory of a plan that it stands for."""
+"""No bound may exceed the true time or memory of a plan that it stands for."""
 
 import random
 
@@ -10,7 +10,7 @@ from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.searching.bounds import Priced, layout_floor
+from pipeloom.simulator.searching.bounds import Priced, layout_bound
 from pipeloom.simulator.searching.pairs import savings_ms
 from pipeloom.simulator.spec.resolver import resolve
 from tests.mixed_models import mixed_setup
@@ -60,30 +60,30 @@ def random_setup(rng, schedule):
     return resolve(Scenario(**keys, model=model))
 
 
-def floors_of(draft):
+def bounds_of(draft):
     setup = draft.setup
     savings = savings_ms(setup, draft.stages) if may_pair(setup) else None
     priced = Priced(setup, draft.stages, draft.costs, savings)
     return [
-        layout_floor(setup),
-        priced.floor,
-        priced.warm_up_floor(setup.schedule),
-        priced.floor_under(setup.schedule),
+        layout_bound(setup),
+        priced.bound,
+        priced.warm_up_bound(setup.schedule),
+        priced.schedule_bound(setup.schedule),
     ]
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_floors_never_exceed_the_truth(schedule):
+def test_bounds_never_exceed_the_truth(schedule):
     for seed in range(60):
         draft = make_draft(random_setup(random.Random(f"{schedule}{seed}"), schedule))
         step_ms, peak_gib = score(draft), max(peak_memory_gib(draft))
-        for level, floor in enumerate(floors_of(draft)):
-            # This is infinite if the floor's memory is above the true peak.
-            assert floor.ms_within(peak_gib + 1e-9) <= step_ms, (seed, level)
+        for level, bound in enumerate(bounds_of(draft)):
+            # This is infinite if the bound's memory is above the true peak.
+            assert bound.ms_within(peak_gib + 1e-9) <= step_ms, (seed, level)
 
 
 @pytest.mark.parametrize("schedule", ["FThenB", "1F1B", "Eager1F1B", "Interleaved1F1B", "ZBH1"])
-def test_the_last_floor_is_exact_for_even_stages(schedule):
+def test_the_last_bound_is_exact_for_even_stages(schedule):
     scenario = Scenario(pp=4, micro_batches=8, schedule=schedule, costs={"activation_gib": 1})
     draft = make_draft(resolve(scenario))
-    assert floors_of(draft)[-1][:2] == pytest.approx((score(draft), max(peak_memory_gib(draft))))
+    assert bounds_of(draft)[-1][:2] == pytest.approx((score(draft), max(peak_memory_gib(draft))))
