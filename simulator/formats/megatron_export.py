@@ -54,9 +54,11 @@ def _shape(setup: Setup, model: Model) -> Iterator[str]:
 
 
 def _layer_style(model: Model) -> Iterator[str]:
-    if model.gated_mlp:
+    if model.layer_specs[0].mlp.gated:
         yield "--swiglu"
+    if model.norm.kind == "rms_norm":
         yield "--normalization RMSNorm"
+    if not model.learned_positions:
         yield "--position-embedding-type rope"
         yield f"--rotary-base {model.rope_theta:.0f}"
     if model.rope_scaling:
