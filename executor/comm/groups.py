@@ -54,7 +54,7 @@ class Groups:
         self._world_ranks = range(mesh.size()) if grid is None else grid.flatten().tolist()
         self.rank = self._world_ranks.index(dist.get_rank())  # In the mesh.
         self._made: dict[str, AxisGroup] = {}
-        for axis in mesh.names:
+        for axis, _ in mesh:
             self.along(axis)
         self.pp, self.dp, self.tp = self.along("pp"), self.along("dp"), self.along("tp")
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.models.model import Model
-from pipeloom.simulator.spec.scenario import DType, Recompute
+from pipeloom.simulator.spec.scenario import CpExchange, DType, GradDType, Recompute, RecomputedPart
 from pipeloom.simulator.spec.setup import Setup
 
 FP32_BYTES = 4
@@ -14,12 +14,25 @@ class Workload(NamedTuple):
     model: Model
     tp: int
     batch: int
-    seq_len: int
+    seq_len: int  # The tokens of a sequence that one context-parallel peer holds.
     dtype: DType
-    recompute: Recompute
+    recompute: Recompute | tuple[RecomputedPart, ...]
     sequence_parallel: bool
     fp32_residual: bool
     flash_attention: bool
+    cp: int
+    cp_exchange: CpExchange
+    ep: int
+    expert_tp: int
+    expert_imbalance: float
+    fp8: bool
+    grad_dtype: GradDType
+    compile: bool
+    pipelines_tp: bool  # Whether tensor-parallel collectives run under their own matmuls.
+
+    @property
+    def whole_seq_len(self) -> int:
+        return self.seq_len * self.cp
 
     @property
     def tokens(self) -> int:
@@ -47,10 +60,19 @@ def workload_of(setup: Setup) -> Workload:
         setup.model,
         setup.tp,
         setup.micro_batch_size,
-        setup.seq_len,
+        setup.seq_len // setup.cp,
         setup.dtype,
         setup.recompute,
         setup.sequence_parallel and setup.tp > 1,
         setup.fp32_residual,
         setup.flash_attention,
+        setup.cp,
+        setup.cp_exchange,
+        setup.ep,
+        setup.expert_tp or setup.tp,
+        setup.expert_imbalance,
+        setup.fp8,
+        setup.grad_dtype,
+        setup.compile,
+        setup.tp > 1 and setup.tp_overlap == "pipelined",
     )

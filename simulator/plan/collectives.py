@@ -48,16 +48,17 @@ ClosingStep = tuple[GroupAction, Sequence[int]]  # With the pipeline ranks that 
 
 def _step_end(setup: Setup, stages: Sequence[Stage]) -> list[ClosingStep]:
     everyone, ends = range(setup.pp), (stages[0].rank, stages[-1].rank)
-    replicated = setup.mesh.size(REPLICA_AXES) > 1
+    replicas = setup.mesh.listed(REPLICA_AXES)
+    replicated = setup.mesh.size(replicas) > 1
     sharded = replicated and setup.zero
     reduction: CollectiveKind = "reduce_scatter" if sharded else "all_reduce"
     tied = setup.model and setup.model.tied_embeddings and ends[0] != ends[1]
     return [
-        (Collective("gradients", reduction, REPLICA_AXES), everyone if replicated else ()),
+        (Collective("gradients", reduction, replicas), everyone if replicated else ()),
         (Collective("tied_embedding", "all_reduce", ("pp",)), ends if tied else ()),
         (Collective("grad_norm", "all_reduce", ("pp",)), everyone),
         (Optimizer(), everyone),
-        (Collective("parameters", "all_gather", REPLICA_AXES), everyone if sharded else ()),
+        (Collective("parameters", "all_gather", replicas), everyone if sharded else ()),
     ]
 
 

@@ -7,21 +7,27 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pipeloom.simulator.base.errors import InputError
 
-CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
+CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
 Purpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
 Axes = str | tuple[str, ...]  # One axis or several, as a `DeviceMesh` is indexed.
 _Sizes = tuple[tuple[str, int], ...]
 
 # An axis is declared here. Its size is the scenario's key of the same name.
-Axis = Literal["pp", "dp", "tp"]
+Axis = Literal["pp", "dp", "cp", "tp", "expert_dp", "ep", "expert_tp"]
 # Those that multiply to the number of GPUs, outermost first.
-AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
+AXES: tuple[Axis, ...] = ("pp", "dp", "cp", "tp")
+# Those that plans, messages and the `DeviceMesh` leave out at size 1.
+_OPTIONAL: tuple[Axis, ...] = ("cp",)
 # {adjacent axes: other axes over the same ranks}. The first of those takes the size that is left.
-REGROUPINGS: dict[tuple[Axis, ...], tuple[Axis, ...]] = {}
+REGROUPINGS: dict[tuple[Axis, ...], tuple[Axis, ...]] = {
+    ("dp", "cp", "tp"): ("expert_dp", "ep", "expert_tp")
+}
+# {axis: the axis whose size it takes when it has none}
+_DEFAULT_SIZE_OF = {"expert_tp": "tp"}
 # Ranks that differ only along these hold the same weights, and sum their gradients.
-REPLICA_AXES: tuple[Axis, ...] = ("dp",)
+REPLICA_AXES: tuple[Axis, ...] = ("dp", "cp")
 # The groups in which a layer's own ops communicate.
-LAYER_GROUPS: tuple[Axes, ...] = ("tp",)
+LAYER_GROUPS: tuple[Axes, ...] = ("tp", "cp", "ep", "expert_tp")
 
 
 class _Dim(NamedTuple):
@@ -49,21 +55,28 @@ class Mesh(tuple[tuple[str, int], ...]):
     def of(keys: Mapping[str, Any]) -> "Mesh":
         """Return the mesh of a scenario's keys. An axis that they lack has size 1."""
 
+        def size(axis: str) -> int:
+            return keys.get(axis) or keys.get(_DEFAULT_SIZE_OF.get(axis, axis)) or 1
+
         def sizes(axes: Sequence[str]) -> _Sizes:
-            return tuple([(axis, keys.get(axis) or 1) for axis in axes])
+            return tuple([(axis, size(axis)) for axis in axes])
 
         regroupings = [(old, new[0], sizes(new[1:])) for old, new in REGROUPINGS.items()]
         return _cached_mesh(sizes(AXES), *regroupings)
 
     def regroup(self, old: tuple[str, ...], rest: str, new: Sequence[tuple[str, int]]) -> Self:
         """Add another arrangement of the adjacent axes `old`: `new`, and outside them `rest`."""
-        given = Mesh([(axis, self.size(axis)) for axis in old])
+        given = Mesh([pair for pair in self if pair[0] in old])
         left, remainder = divmod(given.size(), Mesh(new).size())
         if remainder:
             raise InputError(f"{Mesh(new)} does not divide {given}.", new[0][0])
         mesh = type(self)(self)
         mesh._dims = self._dims | _dims_of([(rest, left), *new], self._dims[old[-1]].stride)
         return mesh
+
+    def listed(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        """Return `axes` as a plan lists them."""
+        return tuple(axis for axis in axes if axis not in _OPTIONAL or self.size(axis) > 1)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -166,7 +179,8 @@ def ranks_per_node(ranks: int, gpus_per_node: int) -> int:
 
 @lru_cache(maxsize=256)  # A search asks for each of its few meshes thousands of times.
 def _cached_mesh(axes: _Sizes, *regroupings: tuple[tuple[str, ...], str, _Sizes]) -> Mesh:
-    mesh = Mesh(axes)
+    mesh = Mesh([(axis, size) for axis, size in axes if size > 1 or axis not in _OPTIONAL])
+    mesh._dims = _dims_of(axes, stride=1)
     for regrouping in regroupings:
         mesh = mesh.regroup(*regrouping)
     return mesh

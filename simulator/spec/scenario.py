@@ -31,8 +31,11 @@ from pipeloom.simulator.base.schema import (
 from pipeloom.simulator.spec.models.model import InlineModel
 
 Recompute = Literal["none", "selective", "full"]
+RecomputedPart = Literal["attention", "mlp", "experts", "norms"]
+CpExchange = Literal["ring", "all_to_all"]
+GradDType = Literal["fp32", "bf16"]
 DType = Literal["bf16", "fp16", "fp32"]
-TpOverlap = Literal["none", "weight_grad", "paddle", "best"]
+TpOverlap = Literal["none", "weight_grad", "paddle", "best", "pipelined"]
 SplitRule = Literal["balanced", "even"]
 Mode = Literal["training", "inference"]
 
@@ -93,6 +96,17 @@ LayerSplit = Annotated[
     _one_or("<list>", "balanced, even, or the layers of each stage"),
 ]
 
+PerStageCount = Annotated[
+    Annotated[Index, Tag("<value>")]
+    | Annotated[tuple[Index, ...], Field(min_length=1, max_length=MAX_STAGES), Tag("<list>")],
+    _one_or("<list>", "a number, or a list with one per stage"),
+]
+RecomputeOrParts = Annotated[
+    Annotated[Recompute, AS_WORD, Tag("<value>")]
+    | Annotated[tuple[Annotated[RecomputedPart, AS_WORD], ...], Field(max_length=4), Tag("<list>")],
+    _one_or("<list>", "none, selective, full, or a list of parts"),
+]
+
 
 class GivenCosts(Schema):
     """Times given directly, in place of the cost model. Each is per stage and micro-batch."""
@@ -145,6 +159,22 @@ class Scenario(Schema):
     """Tensor-parallel degree."""
     dp: Annotated[Count, Use.ALL_RANKS] = 1
     """Data-parallel degree."""
+    cp: Annotated[Count, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT] = 1
+    """Context-parallel degree: GPUs that share each sequence."""
+    cp_exchange: Annotated[
+        CpExchange, AS_WORD, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT
+    ] = "ring"
+    """ring (keys and values go round) or all_to_all (heads are exchanged)."""
+    ep: Annotated[Count, Use.MODEL, Use.ALL_RANKS, Use.OMIT_DEFAULT] = 1
+    """Expert-parallel degree. It regroups tp × cp × dp, and adds no GPUs."""
+    expert_tp: Annotated[Count | None, Use.MODEL, Use.ALL_RANKS, Use.OMIT_DEFAULT] = None
+    """Tensor-parallel degree inside an expert. Default: tp."""
+    ep_overlap: Annotated[bool, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT] = False
+    """Run one micro-batch's all-to-alls under another's compute."""
+    expert_imbalance: Annotated[
+        float, Field(ge=1, le=1e6), AS_NUMBER, Use.PRICING, Use.OMIT_DEFAULT
+    ] = 1.0
+    """The busiest GPU's share of routed tokens, over the mean."""
     schedule: Annotated[Name, Use.TRAINING] = "1F1B"
     """A schedule's name, Auto, or a torch schedule CSV."""
     virtual_stages: Annotated[
@@ -163,12 +193,20 @@ class Scenario(Schema):
     """Micro-batches per pipeline and step. Default: 4 × pp."""
     global_batch_size: Count | None = None
     """Sequences per step over all replicas, in place of micro_batches."""
-    recompute: Annotated[Recompute, AS_WORD, Use.RUN, Use.TRAINING] = "none"
-    """Activation recomputation: none, selective (attention only) or full."""
+    recompute: Annotated[RecomputeOrParts, Use.RUN, Use.TRAINING] = "none"
+    """Activation recomputation: none, selective (attention only), full, or a list of parts."""
+    recompute_layers: Annotated[
+        PerStageCount | None, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT
+    ] = None
+    """With full recomputation: how many of a stage's layers, or a list by stage. Default: all."""
     dtype: Annotated[Annotated[DType, AS_WORD] | None, Use.RUN] = None
     """bf16, fp16 or fp32. Default: bf16 where the device has it."""
-    zero: Annotated[int, Field(ge=0, le=1), AS_NUMBER, Use.RUN, Use.TRAINING] = 0
-    """1 shards the optimizer state over dp."""
+    fp8: Annotated[bool, Use.MODEL, Use.ALL_RANKS, Use.OMIT_DEFAULT] = False
+    """Run the layers' matmuls in FP8. dtype stays bf16."""
+    grad_dtype: Annotated[GradDType, AS_WORD, Use.RUN, Use.TRAINING, Use.OMIT_DEFAULT] = "fp32"
+    """fp32 or bf16: how gradients are kept and reduced."""
+    zero: Annotated[int, Field(ge=0, le=3), AS_NUMBER, Use.RUN, Use.TRAINING] = 0
+    """1 shards the optimizer state over replicas, 2 and 3 also gradients and weights (FSDP)."""
     sequence_parallel: Annotated[bool, Use.RUN, Use.TRAINING] = False
     """Shard norms, residuals and transfers along the sequence over tp."""
     fp32_residual: Annotated[bool, Use.RUN] = False
@@ -186,7 +224,7 @@ class Scenario(Schema):
     tp_overlap: Annotated[TpOverlap, AS_WORD, Use.MODEL, Use.ALL_RANKS, Use.TRAINING] = (
         "weight_grad"
     )
-    """What hides tensor-parallel collectives: none, weight_grad, paddle or best."""
+    """What hides tensor-parallel collectives: none, weight_grad, pipelined, paddle or best."""
     slow_ranks: dict[Index, PositiveAmount] = Field(default_factory=dict)
     """{rank: factor} on a rank's job times."""
     slow_links: dict[Index, PositiveAmount] = Field(default_factory=dict)

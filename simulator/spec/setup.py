@@ -9,10 +9,13 @@ from pipeloom.simulator.spec.device import Device, device_to_dict
 from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import (
+    CpExchange,
     DType,
     GivenCosts,
+    GradDType,
     Mode,
     Recompute,
+    RecomputedPart,
     Scenario,
     SplitRule,
     TpOverlap,
@@ -57,7 +60,7 @@ class Setup:
     seq_len: int
     micro_batch_size: int
     micro_batches: int
-    recompute: Recompute
+    recompute: Recompute | tuple[RecomputedPart, ...]
     dtype: DType
     dtype_given: bool  # A user's own stages are cast only when the scenario asks for it.
     zero: int
@@ -75,6 +78,15 @@ class Setup:
     prompt_len: int | None
     new_tokens: int | None
     compile: bool = False
+    cp: int = 1
+    cp_exchange: CpExchange = "ring"
+    ep: int = 1
+    expert_tp: int | None = None  # None follows `tp`. Ask the mesh for the size.
+    ep_overlap: bool = False
+    expert_imbalance: float = 1.0
+    fp8: bool = False
+    grad_dtype: GradDType = "fp32"
+    recompute_layers: int | tuple[int, ...] | None = None
 
     @property
     def stage_count(self) -> int:

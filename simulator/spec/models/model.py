@@ -8,7 +8,7 @@ from pydantic import Field, InstanceOf, model_validator
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_LAYERS
-from pipeloom.simulator.base.schema import AS_NUMBER, Count, PositiveAmount, Schema
+from pipeloom.simulator.base.schema import AS_NUMBER, Count, Index, PositiveAmount, Schema
 from pipeloom.simulator.spec.models.layers import (
     DenseMlp,
     GroupedQueryAttention,
@@ -44,6 +44,24 @@ class InlineModel(Schema):
     rope_scaling: RopeScaling | None = None
     sliding_window: Count | None = None
     dropout: Annotated[float, Field(ge=0, lt=1), AS_NUMBER] = 0.0
+    experts: Count | None = None
+    """Routed experts in each layer but the first `dense_layers`."""
+    experts_per_token: Count | None = None
+    expert_ffn_hidden: Count | None = None
+    """An expert's width. By default, `ffn_hidden`."""
+    shared_experts: Index | None = None
+    """Experts of that width that every token passes through."""
+    dense_layers: Index | None = None
+    """How many of the first layers have one MLP of width `ffn_hidden` in place of experts."""
+    mtp_layers: Index | None = None
+    """Multi-token prediction modules, which follow the last layer."""
+    q_latent: Count | None = None
+    """Latent attention: the rank of the queries. Without it, they are projected directly."""
+    kv_latent: Count | None = None
+    """Latent attention: the rank of the keys and values."""
+    qk_nope_dim: Count | None = None
+    qk_rope_dim: Count | None = None
+    v_head_dim: Count | None = None
     priced_only: tuple[str, ...] = ()
     """Settings of its config that cost nothing extra, but that the executor does not implement."""
 

@@ -1,16 +1,14 @@
 import pickle
 from collections import Counter, defaultdict
-from dataclasses import make_dataclass
+from dataclasses import replace
 from itertools import combinations, product
 
 import pytest
 
 from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.costs.topology import axis_group
-from pipeloom.simulator.spec import mesh as declared
 from pipeloom.simulator.spec.mesh import Mesh, ranks_per_node
 from pipeloom.simulator.spec.resolver import resolve
-from pipeloom.simulator.spec.setup import Setup
 
 DENSE, EXPERT = ("pp", "dp", "cp", "tp"), ("pp", "expert_dp", "ep", "expert_tp")
 LAYOUTS = [
@@ -19,13 +17,6 @@ LAYOUTS = [
     {"pp": 1, "dp": 5, "cp": 1, "tp": 3, "expert_dp": 1, "ep": 5, "expert_tp": 3},
     {"pp": 2, "dp": 2, "cp": 2, "tp": 4, "expert_dp": 2, "ep": 4, "expert_tp": 2},
 ]
-
-
-@pytest.fixture
-def more_axes(monkeypatch):
-    """All that the mesh needs to be told of context and expert parallelism."""
-    monkeypatch.setattr(declared, "AXES", DENSE)
-    monkeypatch.setattr(declared, "REGROUPINGS", {DENSE[1:]: EXPERT[1:]})
 
 
 def enumerated(sizes):
@@ -45,7 +36,7 @@ def fewest_on_a_node(groups, node):
 
 
 @pytest.mark.parametrize("sizes", LAYOUTS)
-def test_any_set_of_axes_has_the_groups_that_enumeration_finds(more_axes, sizes):
+def test_any_set_of_axes_has_the_groups_that_enumeration_finds(sizes):
     mesh = pickle.loads(pickle.dumps(Mesh.of(sizes | {"expert_dp": None})))
     assert {axis: mesh.size(axis) for axis in mesh.names} == sizes
     for axes, groups in enumerated(sizes):
@@ -55,7 +46,7 @@ def test_any_set_of_axes_has_the_groups_that_enumeration_finds(more_axes, sizes)
 
 
 @pytest.mark.parametrize("sizes", LAYOUTS)
-def test_a_group_leaves_its_node_when_enumeration_says_so(more_axes, sizes):
+def test_a_group_leaves_its_node_when_enumeration_says_so(sizes):
     mesh = Mesh.of(sizes)
     width = mesh.size() // sizes["pp"]
     for (axes, groups), node in product(enumerated(sizes), (1, 4, 6, 8, 72)):
@@ -67,17 +58,16 @@ def test_a_group_leaves_its_node_when_enumeration_says_so(more_axes, sizes):
             assert (members == size) == (fewest == size)
 
 
-def test_nodes_hold_exactly_the_predicted_members_at_powers_of_two(more_axes):
+def test_nodes_hold_exactly_the_predicted_members_at_powers_of_two():
     sizes = LAYOUTS[-1]
     for (axes, groups), node in product(enumerated(sizes), (2, 4, 8, 16)):
         assert Mesh.of(sizes).members_per_node(axes, node) == fewest_on_a_node(groups, node)
 
 
-def test_a_new_axis_adds_gpus_and_gets_its_own_links(more_axes):
+def test_a_new_axis_adds_gpus_and_gets_its_own_links():
     device = {"base": "h100", "inter_node_gbit_s": 80, "inter_node_efficiency": 1}
-    old = resolve(Scenario(model="gpt2", device=device, pp=2, dp=4, tp=2))
-    with_keys = make_dataclass("S", [("cp", int, 2), ("ep", int, 16)], bases=(Setup,), frozen=True)
-    setup = with_keys(**vars(old))
+    setup = resolve(Scenario(model="gpt2", device=device, pp=2, dp=4, tp=2))
+    setup = replace(setup, cp=2, ep=16, expert_tp=1)
     assert (setup.gpus, str(setup.mesh)) == (32, "pp 2 × dp 4 × cp 2 × tp 2")
     assert setup.mesh.rank_name(22) == "rank 22 (pp 1, dp 1, cp 1, tp 0)"
     assert axis_group(setup, "cp") == axis_group(setup, "tp")  # Pairs inside a node.
@@ -87,17 +77,17 @@ def test_a_new_axis_adds_gpus_and_gets_its_own_links(more_axes):
         assert (group.size, group.bytes_per_us) == (size, on_a_node * 1e4)
 
 
-def test_a_regrouping_that_does_not_fit_is_refused_with_its_arithmetic(more_axes):
-    with pytest.raises(InputError, match="ep 4 × expert_tp 1 does not divide dp 3 × cp 1 × tp 2"):
+def test_a_regrouping_that_does_not_fit_is_refused_with_its_arithmetic():
+    with pytest.raises(InputError, match="ep 4 × expert_tp 2 does not divide dp 3 × tp 2"):
         Mesh.of({"dp": 3, "tp": 2, "ep": 4})
 
 
-def test_axes_that_cut_the_same_ranks_in_two_ways_form_no_group(more_axes):
+def test_axes_that_cut_the_same_ranks_in_two_ways_form_no_group():
     with pytest.raises(ValueError, match="overlap"):
         Mesh.of(LAYOUTS[0]).groups(("tp", "ep"))
 
 
-def test_a_stored_mesh_has_size_1_along_an_axis_that_it_lacks(more_axes):
+def test_a_stored_mesh_has_size_1_along_an_axis_that_it_lacks():
     stored = [("pp", 2), ("dp", 1), ("tp", 4)]
     assert Mesh.of(dict(stored)).matches(stored)
     assert not Mesh.of(dict(stored, cp=2)).matches(stored)
