@@ -31,7 +31,7 @@ class CollectiveRunner:
 
 class Implementation(NamedTuple):
     run: Callable[[CollectiveRunner], None]
-    # A plan does not know a user's stages. This says whether they need it where it is not listed.
+    # Whether a user's stages or options need it where the plan, unaware of them, does not list it.
     is_needed: Callable[[RankState], bool] | None = None
     # The ranks that it may wait for, where the action's axes do not tell.
     peers: Callable[[RankState], Sequence[int]] | None = None
@@ -77,7 +77,10 @@ IMPLEMENTATIONS = {
     ),
     "grad_norm": Implementation(_compute_norm),
     "optimizer": Implementation(_step_optimizer),
-    "parameters": Implementation(_gather_parameters),
+    "parameters": Implementation(
+        _gather_parameters,
+        is_needed=lambda state: state.parameters.zero and state.replicas.size > 1,
+    ),
 }
 
 
@@ -87,5 +90,5 @@ def peers_in(action: GroupAction, state: RankState) -> tuple[int, ...]:
     return state.groups.along(action.axes).peers if isinstance(action, Collective) else ()
 
 
-def needed_by_stages(state: RankState) -> set[str]:
+def needed_purposes(state: RankState) -> set[str]:
     return {name for name, own in IMPLEMENTATIONS.items() if own.is_needed and own.is_needed(state)}

@@ -47,15 +47,15 @@ def measure_timeline(plan: Plan, groups: Groups, recording: Recording) -> Timeli
     return timeline_of(plan, all_marks, peaks_gib)
 
 
-def clock_offset_ms(line: AxisGroup) -> float:
+def clock_offset_ms(pipeline: AxisGroup) -> float:
     """Return what to add to this rank's clock to read the first rank's.
 
     The first rank's reading lies between the two ends of a round trip, which bounds the offset. If
     the bounds allow none, as they do on one machine, there is none.
     """
-    group, reading = line.host_group, torch.zeros(1, dtype=torch.float64)
-    if line.position == 0:
-        for peer in line.peers:
+    group, reading = pipeline.host_group, torch.zeros(1, dtype=torch.float64)
+    if pipeline.position == 0:
+        for peer in pipeline.peers:
             for _ in range(_ROUND_TRIPS):
                 dist.recv(reading, peer, group)
                 dist.send(reading.fill_(1000 * perf_counter()), peer, group)
@@ -63,8 +63,8 @@ def clock_offset_ms(line: AxisGroup) -> float:
     least, most = float("-inf"), float("inf")
     for _ in range(_ROUND_TRIPS):
         asked_ms = 1000 * perf_counter()
-        dist.send(reading, line.ranks[0], group)
-        dist.recv(reading, line.ranks[0], group)
+        dist.send(reading, pipeline.ranks[0], group)
+        dist.recv(reading, pipeline.ranks[0], group)
         least = max(least, float(reading) - 1000 * perf_counter())
         most = min(most, float(reading) - asked_ms)
     return 0.0 if least <= 0 <= most else (least + most) / 2

@@ -98,7 +98,8 @@ class Pipeline:
     def finish_step(self, optimizer_step: Callable[[Tensor], object]) -> Tensor:
         """Run the rest of the plan, and return the gradient's norm.
 
-        That is the norm, `optimizer_step` with it, and under `zero` the gather of the weights.
+        That is the norm, `optimizer_step(norm)`, and with `shard_gradients` the gather of the
+        weights, which under `dp_overlap` is `gather_parameters(wait=False)`.
         """
         with self._naming_faults():
             return self._steps.update(optimizer_step)

@@ -21,19 +21,21 @@ class StepEnd:
             for action in plan.programs[rank]
             if isinstance(action, GroupAction) and action.purpose in self.known
         ]
-        self._norm = [action.purpose for action in self.actions].index("grad_norm")
-        self.from_norm = self.actions[self._norm :]
 
-    def before_norm(self, needed: set[str]) -> list[GroupAction]:
-        """Add the `needed` ones that the plan lacks, each where a plan would have it."""
-        actions, place = self.actions[: self._norm], 0
+    def split(self, needed: set[str]) -> tuple[list[GroupAction], list[GroupAction]]:
+        """Return those before the norm, and the rest. `needed` ones that the plan lacks are added.
+
+        Each of those goes where a plan would have it.
+        """
+        actions, place = list(self.actions), 0
         for purpose, action in self.known.items():
             if action in actions:
                 place = actions.index(action) + 1
             elif purpose in needed:
                 actions.insert(place, action)
                 place += 1
-        return actions
+        norm = actions.index(self.known["grad_norm"])
+        return actions[:norm], actions[norm:]
 
 
 def links_of(plan: Plan) -> set[tuple[int, int]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeloom.executor.base.trees import Tree, to_device
 from pipeloom.executor.comm.collectives import largest_of_all
 from pipeloom.executor.comm.transport import Transport, Wire
-from pipeloom.executor.runtime.collectives import CollectiveRunner, needed_by_stages
+from pipeloom.executor.runtime.collectives import CollectiveRunner, needed_purposes
 from pipeloom.executor.runtime.interpreter import Interpreter, run_step_end
 from pipeloom.executor.runtime.passes.batch_graph import StepBatch
 from pipeloom.executor.runtime.passes.batches import split_batch
@@ -59,7 +59,7 @@ class StepRunner:
             with torch.enable_grad(), deferring(state.runners.values()):
                 loss = self._run_jobs("step", inputs, targets, loss_scale, is_scaled)
             gradients.take_unreplicated()
-            reductions = self.step_end.before_norm(needed_by_stages(state))
+            reductions, _ = self.step_end.split(needed_purposes(state))
             run_step_end(reductions, CollectiveRunner(state, self.recording))
             totals = self._share(loss)
             self._sum_outside_gradients()
@@ -71,7 +71,8 @@ class StepRunner:
         """Run the rest of the program, and return the gradient's norm."""
         self._state.gather.wait()
         runner = CollectiveRunner(self._state, self.recording, optimizer_step)
-        run_step_end(self.step_end.from_norm, runner)
+        _, rest = self.step_end.split(needed_purposes(self._state))
+        run_step_end(rest, runner)
         assert runner.norm is not None
         return runner.norm
 
@@ -99,7 +100,7 @@ class StepRunner:
         )
         modes = [stage.training for stage in state.stages.values()]
         autocasts = torch.is_autocast_enabled(device.type)
-        conditions = state.parameters.trainable, modes, autocasts, state.absent.surprises
+        conditions = state.parameters.trainable, modes, autocasts, state.absent.unannounced
         with recording.during("waiting", f"waiting to start {plan.jobs[pp.position][0]}", pp.peers):
             shapes.begin_step(inputs, micro_batches, conditions)
         with recording.during("waiting", "waiting for the other replicas", state.replicas.peers):

@@ -23,7 +23,7 @@ class AbsentGrads:
     """A boundary is named here by the stage after it, which sends the gradient."""
 
     def __init__(self, plan: Plan, pipeline: AxisGroup) -> None:
-        self.surprises = 0  # Gradients that were absent without flags. Each asks for a strict step.
+        self.unannounced = 0  # Gradients that were absent without flags. Each forces a strict step.
         self._pipeline = pipeline
         self._placement = plan.placement
         self._seen: set[int] = set()  # Boundaries at which this rank had no gradient to send.
@@ -71,7 +71,7 @@ class AbsentGrads:
         if not all(present):
             self._seen.add(stage)
         if not self._has_flags(stage, len(grads)):
-            self.surprises += not all(present)
+            self.unannounced += not all(present)
             return
         if stage in self._seen:
             self._agreed.add(stage)

@@ -1,4 +1,4 @@
-"""A user's stage under `torch.compile`, by the plan's `compile` or by the user's own hand."""
+"""A user's stage under `torch.compile`, whether the plan or the user asked for it."""
 
 from collections.abc import Callable
 

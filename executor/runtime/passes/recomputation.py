@@ -21,7 +21,7 @@ from pipeloom.executor.autograd.weight_grads import WeightGrads
 from pipeloom.executor.base.copies import lazy_copy
 from pipeloom.executor.base.trees import Node, Tree
 
-_MACHINERY = {*vars(nn.Module()), "forward", "_compiled_call_impl"} - {"training"}
+_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "_compiled_call_impl"} - {"training"}
 _CONSTANTS = {type(None), bool, int, float, str}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _LONGEST_WALKED = 256  # A longer list or dict on a module, such as a vocabulary, is copied flat.
@@ -114,9 +114,9 @@ class _Copier:
         if (is_input or isinstance(value, (tuple, list, dict, deque))) and (node := Node.of(value)):
             return node.rebuild([self.copy(child, is_input) for child in node.children])
         if _is_plain_object(value) and (is_input or _is_small_state(value)):
-            twin = value.__new__(type(value))
-            vars(twin).update(self._values(vars(value), True))
-            return twin
+            duplicate = value.__new__(type(value))
+            vars(duplicate).update(self._values(vars(value), True))
+            return duplicate
         return value
 
 
@@ -158,12 +158,14 @@ def _is_small_state(value: object) -> bool:
 
 
 def _state(module: nn.Module) -> _ModuleState:
-    attributes = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
+    attributes = {
+        name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS
+    }
     return _ModuleState(attributes, dict(module._buffers.items()), dict(module._parameters.items()))
 
 
 def _set_state(module: nn.Module, state: _ModuleState) -> None:
-    for name in vars(module).keys() - _MACHINERY - state.attributes.keys():
+    for name in vars(module).keys() - _MODULE_INTERNALS - state.attributes.keys():
         del vars(module)[name]
     vars(module).update(state.attributes)
     for name in set(module._buffers.keys()) - state.buffers.keys():

@@ -65,9 +65,13 @@ def _runs_what_is_listed():
     assert len(probes) == 4
     assert listed[-5:-3] == ["gradients", "tied_embedding"]
 
-    pipeline = Pipeline(plain, mlp, squared_error, tied=TIED)  # Its plan knows of no tie.
+    pipeline = Pipeline(plain, mlp, squared_error, tied=TIED, shard_gradients=True)
     pipeline.step(*batch(2))
-    assert _done(pipeline)[-2:] == ["gradients", "tied_embedding"]
+    pipeline.finish_step(norms.append)
+    pipeline.wait_for_parameters()
+    assert _listed(pipeline)[-3:] == ["gradients", "grad_norm", "optimizer"]
+    added = ["gradients", "tied_embedding", "grad_norm", "optimizer", "parameters"]
+    assert _done(pipeline)[-5:] == added
 
 
 def test_a_step_runs_what_the_plan_lists_in_its_order():
