@@ -141,4 +141,4 @@ class _Linear(Function):
 
 
 # `Function.apply` first prepares each argument for function transforms, which `_forward` rules out.
-_apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
+_apply_linear = super(torch.autograd.Function, _Linear).apply
