@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, Self
 from pipeloom.simulator.base.errors import InputError
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
-Purpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
 Axes = str | tuple[str, ...]  # One axis or several, as a `DeviceMesh` is indexed.
 _Sizes = tuple[tuple[str, int], ...]
 

@@ -98,10 +98,10 @@ def _check_layer_split(setup: Setup, model: Model) -> None:
 
 
 def _check_sharding(setup: Setup, model: Model) -> None:
-    sharded = {"heads": model.heads, "kv_heads": model.kv_heads, "ffn_hidden": model.ffn_hidden}
-    for name, size in sharded.items():
-        if size % setup.tp:
-            raise InputError(f"tp {setup.tp} does not divide the model's {name}, {size}.", "tp")
+    for layer in model.layer_specs.distinct:
+        for name, size in layer.sharded_sizes.items():
+            if size % setup.tp:
+                raise InputError(f"tp {setup.tp} does not divide the model's {name}, {size}.", "tp")
     if setup.sequence_parallel and setup.seq_len % setup.tp:
         raise InputError(
             f"sequence_parallel needs tp {setup.tp} to divide seq_len {setup.seq_len}.", "seq_len"
@@ -109,8 +109,7 @@ def _check_sharding(setup: Setup, model: Model) -> None:
 
 
 def _check_context(setup: Setup, model: Model) -> None:
-    # Rotary positions go on past the context; a table of learned ones ends there.
-    if not model.gated_mlp and setup.seq_len > model.context:
+    if model.learned_positions and setup.seq_len > model.context:
         raise InputError(
             f"seq_len {setup.seq_len} is longer than the model's {model.context} positions.",
             "seq_len",

@@ -12,6 +12,7 @@ from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transport
 from pipeloom.executor.comm.transport.links import MAX_LINK_CTAS
 from pipeloom.executor.runtime.recording import Recording
+from pipeloom.simulator.spec.mesh import Mesh
 from tests.executor.comm.every_type import assert_same_values, tensors_of_every_type
 from tests.executor.comm.test_collectives import check_broadcast, check_complex_sum
 from tests.ranks import replace_ranks, run_on_ranks
@@ -69,7 +70,7 @@ def test_messages_too_large_to_be_buffered_cross_nccl(schedule):
 
 
 def _both_ways():
-    groups = Groups(torch.arange(2).view(2, 1, 1), _gpu(), 60)
+    groups = Groups(Mesh.of({"pp": 2}), _gpu(), 60)
     return groups, Transport(groups, [(0, 1), (1, 0)])
 
 

@@ -17,6 +17,7 @@ from pipeloom.simulator import simulate
 from pipeloom.simulator.engine.timeline_file import timeline_from_dict, timeline_to_dict
 from pipeloom.simulator.plan.actions import Message, input_of
 from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.spec.mesh import Mesh
 from tests.random_plans import random_plan
 from tests.ranks import run_on_ranks
 from tests.toy_stages import batch, mlp, plan_of, squared_error
@@ -82,7 +83,7 @@ def test_an_arrival_that_nobody_saw_takes_the_usual_time():
 
 
 def _offset_ms(ahead_s):
-    line = Groups(torch.arange(2).view(2, 1, 1), torch.device("cpu"), 60).pp
+    line = Groups(Mesh.of({"pp": 2}), torch.device("cpu"), 60).pp
     ahead_s *= dist.get_rank()
     with mock.patch.object(measuring, "perf_counter", lambda: time.perf_counter() + ahead_s):
         return measuring.clock_offset_ms(line)
