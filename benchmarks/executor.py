@@ -2,7 +2,7 @@
 
     python benchmarks/executor.py [--only tiny|transformer|split|recording] [--rounds N]
 
-Two ranks run every contender in turn, round after round, and each figure is the median of the
+Two ranks run every runner in turn, round after round, and each figure is the median of the
 rounds' ratios. It uses the GPUs if there are any. Exit status 1 means that a target was missed.
 """
 
@@ -71,7 +71,7 @@ class Figure(NamedTuple):
     detail: str
 
 
-class Contender:
+class Runner:
     """One way to run a workload's step. `modules` holds this rank's stages."""
 
     def __init__(self, work, schedule, device, pp=RANKS):
@@ -90,13 +90,13 @@ class Contender:
     def timed_step_ms(self):
         for module in self.modules.values():
             module.zero_grad()
-        self.meet()
+        self.barrier()
         start = perf_counter()
         self.step()
-        self.meet()
+        self.barrier()
         return 1000 * (perf_counter() - start)
 
-    def meet(self):
+    def barrier(self):
         dist.all_reduce(torch.zeros(1, device=self.device))
         if self.device.type == "cuda":
             torch.cuda.synchronize()
@@ -105,7 +105,7 @@ class Contender:
         return [p.grad for module in self.modules.values() for p in module.parameters()]
 
 
-class Ours(Contender):
+class PipeloomRunner(Runner):
     def __init__(self, work, schedule, device, **options):
         super().__init__(work, schedule, device)
         self.pipeline = Pipeline(self.plan, self.build_stage, loss_fn, **options)
@@ -114,7 +114,7 @@ class Ours(Contender):
         self.pipeline.step(self.inputs, self.targets)
 
 
-class Unrecorded(Ours):
+class Unrecorded(PipeloomRunner):
     """Also drops the marks that `record=False` keeps, without times, for fault messages."""
 
     def __init__(self, *args):
@@ -126,7 +126,7 @@ class Unrecorded(Ours):
         Recording.mark = mark
 
 
-class Torchs(Contender):
+class TorchRunner(Runner):
     def __init__(self, work, schedule, device):
         super().__init__(work, schedule, device)
         count = len(self.plan.stages)
@@ -144,12 +144,12 @@ class Torchs(Contender):
         self.schedule.step(*self.arguments, **self.keywords, return_outputs=False)
 
 
-def race(contenders, rounds):
-    """Return each contender's step times. The order turns round, so that none always goes first."""
-    times = {name: [] for name in contenders}
+def time_in_turns(runners, rounds):
+    """Return each runner's step times. The order alternates, so that none always goes first."""
+    times = {name: [] for name in runners}
     for number in range(-2, rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
-            step_ms = contenders[name].timed_step_ms()
+        for name in list(runners)[:: -1 if number % 2 else 1]:
+            step_ms = runners[name].timed_step_ms()
             times[name] += [step_ms] * (number >= 0)
     return times
 
@@ -160,26 +160,26 @@ def compared(name, times, ours, theirs, target):
     return Figure(name, ratio, target, detail)
 
 
-def race_with_torch(work, ours, torchs, device, rounds):
-    contenders = {f"our {name}": Ours(work, name, device) for name in ours}
-    contenders |= {f"torch's {name}": Torchs(work, name, device) for name in torchs}
-    times = race(contenders, rounds)
-    for name in set(ours) & set(torchs):  # A race counts only if both did the same work.
-        grads = (contenders[f"{whose} {name}"].grads() for whose in ("our", "torch's"))
+def time_against_torch(work, ours, torchs, device, rounds):
+    runners = {f"our {name}": PipeloomRunner(work, name, device) for name in ours}
+    runners |= {f"torch's {name}": TorchRunner(work, name, device) for name in torchs}
+    times = time_in_turns(runners, rounds)
+    for name in set(ours) & set(torchs):  # The times compare only if both did the same work.
+        grads = (runners[f"{whose} {name}"].grads() for whose in ("our", "torch's"))
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-5)
     return times
 
 
 def tiny(device, rounds):
     targets = {"1F1B": 0.90, "Interleaved1F1B": 0.75, "ZBV": 0.75}
-    times = race_with_torch(TINY, targets, targets, device, 4 * rounds)
+    times = time_against_torch(TINY, targets, targets, device, 4 * rounds)
     for name, target in targets.items():
         yield compared(f"Tiny stages, {name}", times, f"our {name}", f"torch's {name}", target)
 
 
 def transformer(device, rounds):
     ours = ("1F1B", "ZBH1", "ZBH2", "InterleavedZeroBubble", "ZBV")
-    times = race_with_torch(TRANSFORMER, ours, TORCH_SCHEDULES, device, rounds)
+    times = time_against_torch(TRANSFORMER, ours, TORCH_SCHEDULES, device, rounds)
     for name, target in (("1F1B", 1.0 + NOISE), ("ZBV", 0.85)):
         yield compared(f"Transformer, {name}", times, f"our {name}", f"torch's {name}", target)
     best = (
@@ -191,27 +191,27 @@ def transformer(device, rounds):
 
 def split(device, rounds):
     """The jobs' own times, from measured timelines of the same stages."""
-    contenders = {
-        "I + W": Ours(TRANSFORMER, "ZBH1", device),
-        "B": Ours(TRANSFORMER, "1F1B", device),
+    runners = {
+        "I + W": PipeloomRunner(TRANSFORMER, "ZBH1", device),
+        "B": PipeloomRunner(TRANSFORMER, "1F1B", device),
     }
-    times = {name: [] for name in contenders}
-    race(contenders, rounds=0)
+    times = {name: [] for name in runners}
+    time_in_turns(runners, rounds=0)
     for _ in range(rounds):
-        for name, contender in contenders.items():
-            contender.timed_step_ms()
-            spans = [span for own in contender.pipeline.timeline().jobs for span in own]
+        for name, runner in runners.items():
+            runner.timed_step_ms()
+            spans = [span for own in runner.pipeline.timeline().jobs for span in own]
             times[name].append(sum(s.end_ms - s.start_ms for s in spans if s.job.kind != "F"))
     yield compared("Split backward", times, "I + W", "B", 1.05)
 
 
 def recording(device, rounds):
     """Tiny stages are the worst case: the recording's cost per job is the same for any stage."""
-    contenders = {
-        "recorded": Ours(TINY, "1F1B", device),
+    runners = {
+        "recorded": PipeloomRunner(TINY, "1F1B", device),
         "unrecorded": Unrecorded(TINY, "1F1B", device),
     }
-    yield compared("Recording", race(contenders, 20 * rounds), *contenders, 1.02)
+    yield compared("Recording", time_in_turns(runners, 20 * rounds), *runners, 1.02)
 
 
 PARTS = {part.__name__: part for part in (tiny, transformer, split, recording)}
