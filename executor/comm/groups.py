@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from pipeloom.executor.comm.mesh import Backend, new_group, world_has_nccl
-from pipeloom.simulator.spec.mesh import AXES, Axes, Mesh
+from pipeloom.simulator.spec.mesh import Axes, Mesh
 
 
 class AxisGroup(NamedTuple):
@@ -37,13 +37,11 @@ class Groups:
 
     def __init__(
         self,
-        mesh: Mesh | torch.Tensor,
+        mesh: Mesh,
         device: torch.device,
         timeout_s: float,
         grid: torch.Tensor | None = None,
     ) -> None:
-        if isinstance(mesh, torch.Tensor):
-            mesh, grid = Mesh.of(dict(zip(AXES, mesh.shape))), mesh
         on_nccl = device.type == "cuda" and world_has_nccl()
         self.backend = Backend("nccl" if on_nccl else "gloo", device)
         self.mesh = mesh
