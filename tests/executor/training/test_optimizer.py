@@ -82,8 +82,9 @@ def test_tied_embeddings_stay_equal_and_count_once(schedule):
     run = resolve_run(scenario(_TIED, pp=2, schedule=schedule), RunOptions(steps=10, lr=0.01))
     _, norms, weights = _plain_training(run)
     ranks = run_on_ranks(2, _train_and_show, run, "embedding.weight")
-    first, second = (weight for _, copies in ranks for weight, _ in copies)
-    assert torch.equal(first, second)
+    first, *others = (weight for _, copies in ranks for weight, _ in copies)
+    # A V schedule has both ends on one rank, where they share the weight.
+    assert [torch.equal(first, other) for other in others] == ([] if schedule == "ZBV" else [True])
     torch.testing.assert_close(first, weights["embedding.weight"], rtol=0, atol=1e-4)
     assert [row["grad_norm"] for row in ranks[0][0]] == pytest.approx(norms, rel=1e-4)
 
