@@ -3,24 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import prod
 from typing import Literal, NamedTuple
 
 from pipeloom.simulator.spec.mesh import Axis
 
 Sharding = tuple[Axis, ...]  # The axes that split a parameter. It is replicated over the others.
 TENSOR_PARALLEL: Sharding = ("tp",)
+EXPERT_PARALLEL: Sharding = ("ep", "expert_tp")
 
 
 class Module(NamedTuple):
     """A weight, perhaps with a bias, at its unsharded size."""
 
     name: str
-    kind: Literal["norm", "column_parallel", "row_parallel", "embedding"]
+    kind: Literal["norm", "column_parallel", "row_parallel", "replicated", "embedding"]
     sections: tuple[int, ...]  # The weight's rows. A fused matrix has several, each sharded alone.
     columns: int = 1
     bias: bool = False
     sharding: Sharding = ()
     eps: float = 0.0  # Of a norm.
+    copies: int = 1  # One for each routed expert.
+    active_copies: int = 1  # Those that one token passes through.
 
     @property
     def rows(self) -> int:
@@ -44,14 +48,25 @@ def row_parallel(name: str, inputs: int, outputs: int, bias: bool) -> Module:
     return Module(name, "row_parallel", (outputs,), inputs, bias, TENSOR_PARALLEL)
 
 
-def held_parameters(modules: Iterable[Module], tp: int = 1) -> Counter[Sharding]:
-    """Count the parameters that one tensor-parallel peer holds, by their sharding."""
+def held_parameters(
+    modules: Iterable[Module], tp: int = 1, ep: int = 1, expert_tp: int | None = None
+) -> Counter[Sharding]:
+    """Count the parameters that one GPU holds, by their sharding. `expert_tp` defaults to `tp`."""
+    sizes = {"tp": tp, "ep": ep, "expert_tp": expert_tp or tp}
     held: Counter[Sharding] = Counter()
+
+    def add(count: int, sharding: Sharding) -> None:
+        held[sharding] += count // prod(sizes[axis] for axis in sharding)
+
     for module in modules:
-        shards = tp if "tp" in module.sharding else 1
-        held[module.sharding] += module.rows * module.columns // shards
+        add(module.copies * module.rows * module.columns, module.sharding)
         if module.bias and module.kind == "row_parallel":  # It is added after the sum.
-            held[()] += module.rows
+            add(module.copies * module.rows, ("ep",) if "ep" in module.sharding else ())
         elif module.bias:
-            held[module.sharding] += module.rows // shards
+            add(module.copies * module.rows, module.sharding)
     return held
+
+
+def active_modules(modules: Iterable[Module]) -> list[Module]:
+    """Keep only the experts that one token passes through."""
+    return [module._replace(copies=module.active_copies) for module in modules]

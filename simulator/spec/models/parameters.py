@@ -1,4 +1,4 @@
-"""Counts a model's parameters: all of them, or those that one tensor-parallel peer holds."""
+"""Counts a model's parameters: all of them, those that a token uses, or those that a GPU holds."""
 
 from collections import Counter
 from functools import lru_cache
@@ -10,6 +10,7 @@ from pipeloom.simulator.spec.models.modules import (
     TENSOR_PARALLEL,
     Module,
     Sharding,
+    active_modules,
     held_parameters,
 )
 
@@ -26,8 +27,21 @@ def parameter_count(model: Model) -> int:
     return sum(block_parameters(model, block).total() * count for block, count in blocks) - tied
 
 
-def block_parameters(model: Model, block: BlockSpec, tp: int = 1) -> Counter[Sharding]:
-    return held_parameters(block_modules(model, block, tp), tp)
+@lru_cache(maxsize=64)
+def active_parameter_count(model: Model) -> int:
+    """Return `parameter_count` without the experts that a token is not routed to."""
+    idle = 0
+    for layer, count in model.layer_specs.counts():
+        modules = layer.modules(model.hidden)
+        used = held_parameters(active_modules(modules)).total()
+        idle += count * (held_parameters(modules).total() - used)
+    return parameter_count(model) - idle
+
+
+def block_parameters(
+    model: Model, block: BlockSpec, tp: int = 1, ep: int = 1, expert_tp: int | None = None
+) -> Counter[Sharding]:
+    return held_parameters(block_modules(model, block, tp), tp, ep, expert_tp)
 
 
 def block_modules(model: Model, block: BlockSpec, tp: int = 1) -> list[Module]:
@@ -44,9 +58,9 @@ def block_modules(model: Model, block: BlockSpec, tp: int = 1) -> list[Module]:
 
 @lru_cache(maxsize=64)
 def matrix_parameters(layer: LayerSpec, hidden: int) -> int:
-    """Count a layer's weights that are in matmuls."""
-    modules = layer.modules(hidden)
-    return sum(module.rows * module.columns for module in modules if module.kind != "norm")
+    """Count the weights of a layer's matmuls that one token passes through."""
+    matrices = [module for module in layer.modules(hidden) if module.kind != "norm"]
+    return sum(module.active_copies * module.rows * module.columns for module in matrices)
 
 
 def vocab_parameters(model: Model, tp: int = 1) -> int:
