@@ -2,10 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pipeloom.simulator.base.schema import Count, PositiveAmount, Schema
-from pipeloom.simulator.spec.models.modules import Module, NormSpec, column_parallel, row_parallel
+from pipeloom.simulator.spec.models.modules import (
+    TENSOR_PARALLEL,
+    Module,
+    NormSpec,
+    column_parallel,
+    row_parallel,
+)
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,14 @@ class AttentionSpec(Sublayer):
 
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # Of a query and a key.
     rotary: Rotary | None
     dropout: bool  # Whether the scores have a dropout op, at whatever rate.
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a value, and so of a head's output."""
+        return self.head_dim
 
     def cached_values(self, tp: int) -> int:
         """Return what a token leaves in one peer's key/value cache."""
@@ -68,6 +79,8 @@ class GroupedQueryAttention(AttentionSpec):
     qkv_bias: bool
     out_bias: bool
     qk_norm: NormSpec | None
+    qk_norm_across_heads: bool = False  # One norm over all heads, as in OLMo 2.
+    sinks: bool = False  # A learned logit for each head, which joins the softmax.
 
     @property
     def qkv_sections(self) -> tuple[int, ...]:
@@ -75,10 +88,67 @@ class GroupedQueryAttention(AttentionSpec):
 
     def modules(self, hidden: int) -> list[Module]:
         norm = self.qk_norm
+        widths = self.qkv_sections if self.qk_norm_across_heads else (self.head_dim,) * 2
+        sinks = Module("sinks", "norm", (self.heads,), sharding=TENSOR_PARALLEL)
         return [
             column_parallel("qkv_proj", hidden, self.qkv_sections, self.qkv_bias),
-            *(norm.module(name, self.head_dim) for name in ("q_norm", "k_norm") if norm),
+            *(norm.module(*named) for named in zip(("q_norm", "k_norm"), widths) if norm),
+            *([sinks] if self.sinks else []),
             row_parallel("out_proj", self.heads * self.head_dim, hidden, self.out_bias),
+        ]
+
+
+@dataclass(frozen=True)
+class LatentAttention(AttentionSpec):
+    """DeepSeek's multi-head latent attention: keys and values are made from one narrow vector.
+
+    `kv_heads` equals `heads`. `head_dim` is `qk_nope_dim` + `qk_rope_dim`, and the latter is
+    `rotary.dim`. All heads share the rotary part of the key.
+    """
+
+    TP_SHARDED = ("heads", "kv_heads")
+
+    rotary: Rotary
+    q_latent: int | None  # Without it, the queries are projected from the hidden state.
+    kv_latent: int
+    v_head_dim: int
+    latent_norm: NormSpec
+    bias: bool = False  # On the down projections and the output's.
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        """What the latent is projected up to: the keys without their rotary part, and values."""
+        return self.heads * (self.head_dim - self.rotary.dim + self.v_head_dim)
+
+    def cached_values(self, tp: int) -> int:
+        """Every peer needs the whole latent, and the key's rotary part."""
+        return self.kv_latent + self.rotary.dim
+
+    def modules(self, hidden: int) -> list[Module]:
+        def down(name: str, outputs: int) -> Module:  # Every tensor-parallel peer holds all of it.
+            return column_parallel(name, hidden, (outputs,), self.bias)._replace(sharding=())
+
+        queries = [column_parallel("q_proj", hidden, (self.q_width,), False)]
+        if self.q_latent:
+            queries = [
+                down("q_down_proj", self.q_latent),
+                self.latent_norm.module("q_latent_norm", self.q_latent),
+                column_parallel("q_up_proj", self.q_latent, (self.q_width,), False),
+            ]
+        return [
+            *queries,
+            down("kv_down_proj", self.kv_latent + self.rotary.dim),
+            self.latent_norm.module("kv_latent_norm", self.kv_latent),
+            column_parallel("kv_up_proj", self.kv_latent, (self.kv_width,), False),
+            row_parallel("out_proj", self.heads * self.v_head_dim, hidden, self.bias),
         ]
 
 
@@ -101,21 +171,37 @@ class DenseMlp(Sublayer):
         ]
 
 
+# Where a layer's norms stand: before its attention and its MLP, after them (OLMo 2), both before
+# and after (Gemma 2), or one before the two together (Phi, Falcon).
+NormPlacement = Literal["before", "after", "both", "shared"]
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionSpec
     mlp: Sublayer
-    norm: NormSpec  # Before each of the two.
+    norm: NormSpec
     window: int | None  # The most tokens that a query attends to.
     residual_dropout: bool  # Whether each residual add has a dropout op, at whatever rate.
+    norm_placement: NormPlacement = "before"
+    parallel: bool = False  # The attention and the MLP read the same input, as in GPT-NeoX.
+
+    def norms_around(self, half: Literal["attention", "mlp"]) -> tuple[list[str], list[str]]:
+        """Name the norm before the attention or the MLP, and the one after it, where they exist."""
+        placement = self.norm_placement
+        before = placement in ("before", "both") or (placement, half) == ("shared", "attention")
+        return [f"{half}_norm"] * before, [f"{half}_post_norm"] * (placement in ("after", "both"))
 
     def modules(self, hidden: int) -> list[Module]:
-        return [
-            self.norm.module("attention_norm", hidden),
-            *self.attention.modules(hidden),
-            self.norm.module("mlp_norm", hidden),
-            *self.mlp.modules(hidden),
-        ]
+        def with_norms(half: Literal["attention", "mlp"], sublayer: Sublayer) -> list[Module]:
+            before, after = self.norms_around(half)
+            return [
+                *(self.norm.module(name, hidden) for name in before),
+                *sublayer.modules(hidden),
+                *(self.norm.module(name, hidden) for name in after),
+            ]
+
+        return with_norms("attention", self.attention) + with_norms("mlp", self.mlp)
 
     @property
     def sharded_sizes(self) -> dict[str, int]:
