@@ -15,6 +15,7 @@ from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.costs.link_fit import link_constants, with_constants
 from pipeloom.simulator.formats.nccl_tests import parse_nccl_tests
 from pipeloom.simulator.spec.device import device_to_dict, load_device
+from pipeloom.simulator.spec.runnable import check_runnable
 
 if TYPE_CHECKING:
     from pipeloom.executor.profiling.profiler import Profile
@@ -74,6 +75,7 @@ def _measure(scenario: Scenario, seconds: float) -> "Profile":
     from pipeloom.executor.launch.local_device import plan_for_this_machine
     from pipeloom.executor.profiling.profiler import profile
 
+    check_runnable(scenario)
     # The job order has no bearing on an op's time, so none is searched for.
     setup = plan_for_this_machine(scenario.replace(auto_budget_s=0)).setup
     log(f"Timing {setup.model_name or 'the model'} in {setup.dtype} on {setup.device.name} ...")

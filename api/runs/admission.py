@@ -14,6 +14,8 @@ from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.store.plans import PlanSummary
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.mesh import Mesh, ranks_per_node
+from pipeloom.simulator.spec.runnable import check_runnable
+from pipeloom.simulator.spec.scenario import Scenario
 
 CPU = "cpu"
 _USUAL_GPUS_PER_NODE = 8
@@ -31,6 +33,7 @@ def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
     if request.rehearse:
         need = Need(mesh.size("pp"), on_gpus=False)
     elif "model" in scenario:
+        check_runnable(Scenario.parse(scenario))
         on_gpus = bool(machine.gpus) and scenario["device"] != CPU
         need = Need(mesh.size(), on_gpus)
     else:

@@ -11,6 +11,7 @@ from pipeloom.simulator.base.documents import read_document
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.models.lookup import hub_file, model_origin
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.runnable import check_runnable
 from pipeloom.simulator.spec.setup import Setup
 
 
@@ -63,10 +64,11 @@ def source_of(setup: Setup) -> PretrainedFiles | None:
 
 
 def runnable_model(setup: Setup) -> Model:
-    """Return the setup's architecture, if the built-in transformer implements it."""
+    """Return the setup's architecture, if the built-in transformer can run it as it is set up."""
     if setup.model is None:
         raise InputError("this plan has no model. Add `model` to its scenario.", "model")
     setup.model.check_runnable()
+    check_runnable(setup)
     for layer in setup.model.layer_specs.distinct:
         if (rotary := layer.attention.rotary) and rotary.dim % 2:
             message = f"model: rotary positions need an even head_dim, not {rotary.dim}."

@@ -27,6 +27,7 @@ from pipeloom.executor.runtime.step import StepRunner
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.runnable import check_runnable
 
 
 class Pipeline:
@@ -62,7 +63,7 @@ class Pipeline:
         shard_gradients: bool = False,
         record: bool = True,
     ) -> None:
-        _check_runnable(plan)
+        _check_plan(plan)
         setup, members = plan.setup, as_members(tied)
         if count is not None and not callable(count):
             raise InputError(f"count= takes a function of the target, not {type(count).__name__}.")
@@ -189,10 +190,11 @@ class Pipeline:
         return totals.mean.to(self._loss_dtype)
 
 
-def _check_runnable(plan: Plan) -> None:
+def _check_plan(plan: Plan) -> None:
     if not isinstance(plan, Plan):
         raise InputError(
             f"Pipeline takes a Plan, not a {type(plan).__name__}. Make one with make_plan."
         )
     if plan.setup.mode != "training":
         raise InputError(f"Pipeline runs training plans, not mode: {plan.setup.mode}.", "mode")
+    check_runnable(plan.setup)

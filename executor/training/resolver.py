@@ -23,6 +23,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of, make_plan
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.run_options import RunOptions
+from pipeloom.simulator.spec.runnable import check_runnable
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
 
@@ -60,6 +61,7 @@ def _resolve_with_model(source: Scenario | Plan, options: RunOptions) -> RunConf
     earlier = _resumed_folder(options).plan() if checkpoint else None
     if earlier and isinstance(source, Scenario):
         source = resume.completed_scenario(earlier, source)
+    check_runnable(source.setup if isinstance(source, Plan) else source)
     plan = plan_for_this_machine(source)
     setup = plan.setup
     settings = _settings(options, checkpoint)

@@ -20,4 +20,6 @@ def percent(share: float) -> str:
 
 def setting(key: str, value: object) -> str:
     """Return a scenario key and its value as a YAML file has them."""
+    if isinstance(value, tuple):
+        return f"{key}: [{', '.join(map(str, value))}]"
     return f"{key}: {str(value).lower() if isinstance(value, bool) else value}"

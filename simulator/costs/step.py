@@ -9,9 +9,15 @@ from pipeloom.simulator.schedules.jobs import Job, Kind
 
 class JobCost(NamedTuple):
     ms: float
-    collective_ms: float = 0.0  # The part of `ms` spent waiting for tensor-parallel collectives.
+    collective_ms: float = 0.0  # The part of `ms` spent waiting for the layers' own collectives.
     recompute_ms: float = 0.0  # The part of `ms` spent computing the forward again.
     workspace_gib: float = 0.0  # Held on top of the saved activations while the job runs.
+    expert_ms: float = 0.0  # The part of `collective_ms` that moves tokens to and from experts.
+    context_ms: float = 0.0  # The part of `collective_ms` in context-parallel exchanges.
+    fsdp_ms: float = 0.0  # The part of `ms`, outside `collective_ms`, spent waiting for FSDP.
+
+    def slowed(self, factor: float) -> "JobCost":
+        return JobCost(*(ms * factor for ms in self))._replace(workspace_gib=self.workspace_gib)
 
 
 class StageCost(NamedTuple):
