@@ -1,119 +1,147 @@
 """The cost model's error against published training runs, each beside its limit.
 
-    python benchmarks/accuracy.py FOLDER [--rows]
+    python benchmarks/accuracy.py FOLDER [--only TEXT ...] [--rows] [--parts]
 
 FOLDER holds one JSON Lines file per source. A line has `case`, `scenario`, `measured_step_ms` and,
-for some, `measured_peak_allocated_gib`. The exit status is 1 if a limit is missed.
+for some, `measured_peak_gib` with its `memory_kind`, `allocated` or `reserved`. The exit status is
+1 if a limit is missed or a run cannot be priced.
 """
 
 import argparse
-import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pipeloom.simulator import Scenario
-from pipeloom.simulator.engine.memory import peak_memory_gib
+from measured_runs import GROUPS, Limits, Run, by_group, read_lines, read_runs, weights
+
+from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.step_figures import step_figures
+from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
 
-MEAN_LIMITS = {
-    "korthikanti2022": 0.03,
-    "narayanan2021": 0.05,
-    "qi2024": 0.05,
-    "vtrain": 0.09,
-    "simumax_b200": 0.05,
-}
-WORST_LIMITS = {"korthikanti2022": 0.07}
-MEMORY_LIMIT = 0.02
 
-
-class Run(NamedTuple):
-    source: str
-    case: str
-    fitted: bool
+class Prediction(NamedTuple):
+    run: Run
     draft: Draft
     step_ms: float
-    peak_gib: float | None
+    peak_gib: float
+
+    @property
+    def error(self) -> float:
+        return self.step_ms / self.run.step_ms - 1
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_gib <= usable_gib(self.draft)
 
 
-def is_fitted(line: int) -> bool:
-    """Pick one of each two lines: 0, 3, 5, 6, 9, ...
-
-    Taking every other line would leave out a whole setting wherever a table alternates it.
-    """
-    return line.bit_count() % 2 == 0
+def predict(run: Run) -> Prediction:
+    draft = make_draft(resolve(Scenario(**run.scenario)))
+    return Prediction(run, draft, score(draft), max(peak_memory_gib(draft)))
 
 
-def read_runs(folder: Path) -> list[Run]:
-    runs = []
-    for file in sorted(folder.glob("*.jsonl")):
-        rows = [json.loads(line) for line in file.read_text().splitlines() if line.strip()]
-        runs += [
-            Run(
-                file.stem,
-                row["case"],
-                is_fitted(line),
-                make_draft(resolve(Scenario(**row["scenario"]))),
-                row["measured_step_ms"],
-                row.get("measured_peak_allocated_gib"),
-            )
-            for line, row in enumerate(rows)
-            if "measured_step_ms" in row
-        ]
-    if not runs:
-        sys.exit(f"{folder} has no .jsonl file with measured runs.")
-    return runs
+def print_row(one: Prediction, with_parts: bool) -> None:
+    run = one.run
+    memory = f"{one.peak_gib:6.1f} GiB"
+    for kind, gib in (("allocated", run.allocated_gib), ("reserved", run.reserved_gib)):
+        if gib:
+            memory += f", {one.peak_gib / gib - 1:+.1%} of {gib:.1f} {kind}"
+    times = f"{one.step_ms:>9,.0f} for{run.step_ms:>9,.0f} ms{one.error:>+8.1%}"
+    print(f"  {run.case:<58}{times}  {memory}{'' if one.fits else '  DOES NOT FIT'}")
+    if with_parts:
+        parts = step_figures(one.draft).breakdown_ms.items()
+        shown = (f"{name} {ms:,.0f}" for name, ms in parts if ms > 0.002 * one.step_ms)
+        print(f"      {', '.join(shown)}")
 
 
 def report(
-    name: str,
-    errors: Sequence[tuple[Run, float]],
-    mean_limit: float | None,
-    worst_limit: float | None = None,
+    name: str, runs: Sequence[Run], errors: Sequence[float], mean: float | None, worst: float | None
 ) -> bool:
     """Print one line of the table, and say whether it is within its limits."""
-    sizes = [abs(error) for _, error in errors]
-    halves = ([abs(e) for run, e in errors if run.fitted == half] for half in (True, False))
-    figures = [fmean(sizes), *(fmean(half) if half else None for half in halves), max(sizes)]
-    within = fmean(sizes) <= (mean_limit or 1e9) and max(sizes) <= (worst_limit or 1e9)
-    limits = f"mean ≤ {mean_limit:.0%}" if mean_limit else "none"
-    limits += f", worst ≤ {worst_limit:.0%}" if worst_limit else ""
-    cells = "".join(f"{'-' if figure is None else f'{figure:.2%}':>10}" for figure in figures)
-    print(f"{name:<28}{len(sizes):>5}{cells}  {limits}{'' if within else '  MISSED'}")
+    sizes, shares = [abs(error) for error in errors], weights(runs)
+    means = fmean(sizes, shares), fmean(sizes)
+    within = max(means) <= (mean or 1e9) and max(sizes) <= (worst or 1e9)
+    limits = (f"mean ≤ {mean:.0%}" if mean else "") + (f", worst ≤ {worst:.0%}" if worst else "")
+    cells = "".join(f"{figure:>9.1%}" for figure in means)
+    cells += "".join(f"{e:>+9.1%}" for e in (fmean(errors, shares), min(errors), max(errors)))
+    print(f"{name:<28}{len(runs):>5}{cells}  {limits}{'' if within else '  MISSED'}".rstrip())
     return within
+
+
+def report_group(name: str, own: Sequence[Prediction]) -> bool:
+    limits = GROUPS.get(name, Limits())
+    runs, errors = [one.run for one in own], [one.error for one in own]
+    within = report(name, runs, errors, limits.mean, limits.worst)
+    # A prediction is of allocated memory, so it should lie below a figure of reserved memory.
+    for kind, limit in (("allocated", limits.allocated_memory), ("reserved", None)):
+        if known := [(one, gib) for one in own if (gib := getattr(one.run, f"{kind}_gib"))]:
+            runs = [one.run for one, _ in known]
+            errors = [one.peak_gib / gib - 1 for one, gib in known]
+            within &= report(f"  against {kind} memory", runs, errors, limit, None)
+    return within
+
+
+def report_bubbles(rows: Sequence[dict[str, Any]]) -> None:
+    """Compare with the bubbles that a paper simulated from its measured job times."""
+    differences = []
+    for row in rows:
+        scenario = row["scenario"]
+        job_ms = sum(ms for key, ms in scenario["costs"].items() if key != "p2p_ms")
+        for schedule in row["span_bubble"].keys() & SCHEDULES:
+            span_ms = simulate(Scenario(**scenario, schedule=schedule)).rank_span_ms
+            bubble = 1 - scenario["micro_batches"] * job_ms / span_ms
+            differences.append(abs(bubble - row["span_bubble"][schedule]))
+    if differences:
+        print(f"{len(differences)} published bubbles differ by at most {max(differences):.4f}.")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Compare the cost model with measured runs.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", action="store_true", help="also print every run's error")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="REGEX", help="match a file, a group or a case"
+    )
+    parser.add_argument("--rows", action="store_true", help="also print every run")
+    parser.add_argument("--parts", action="store_true", help="and where its step's time goes")
     arguments = parser.parse_args()
-    errors = [(run, score(run.draft) / run.step_ms - 1) for run in read_runs(arguments.folder)]
-    if arguments.rows:
-        for run, error in errors:
-            half = "fitted" if run.fitted else "held out"
-            print(f"{run.source:<18}{run.case:<42}{half:<10}{run.step_ms:>10,.0f} ms{error:>+9.1%}")
+    chosen = re.compile("|".join(arguments.only)).search
+    runs = [
+        run for run in read_runs(arguments.folder) if chosen(f"{run.source} {run.group} {run.case}")
+    ]
+
+    groups: dict[str, list[Prediction]] = {}
+    refused: dict[str, list[str]] = {}
+    for name, own in by_group(runs).items():
+        for run in own:
+            try:
+                groups.setdefault(name, []).append(predict(run))
+            except InputError as error:
+                refused.setdefault(str(error), []).append(run.case)
+    groups = {name: own for name, own in groups.items() if own}
+    if arguments.rows or arguments.parts:
+        for name, predictions in groups.items():
+            print(name)
+            for one in predictions:
+                print_row(one, arguments.parts)
         print()
 
-    titles = "".join(f"{title:>10}" for title in ("mean", "fitted", "held out", "worst"))
-    print(f"{'Absolute error':<28}{'runs':>5}{titles}  limit")
-    within = []
-    for source in dict.fromkeys(run.source for run, _ in errors):
-        own = [(run, error) for run, error in errors if run.source == source]
-        within.append(report(source, own, MEAN_LIMITS.get(source), WORST_LIMITS.get(source)))
-        memory = [
-            (run._replace(fitted=False), max(peak_memory_gib(run.draft)) / run.peak_gib - 1)
-            for run, _ in own
-            if run.peak_gib
-        ]
-        if memory:
-            within.append(report(f"{source}, peak memory", memory, MEMORY_LIMIT))
-    return 0 if all(within) else 1
+    titles = "".join(f"{t:>9}" for t in ("by model", "by run", "bias", "lowest", "highest"))
+    print(f"{'Mean absolute error':<28}{'runs':>5}{titles}  limit")
+    within = [report_group(name, own) for name, own in groups.items()]
+    lines = read_lines(arguments.folder)
+    report_bubbles([row for source, row in lines if "span_bubble" in row and chosen(source)])
+    if too_large := [one.run.case for own in groups.values() for one in own if not one.fits]:
+        print(f"{len(too_large)} ran but are said not to fit: {', '.join(too_large)}")
+    for cause, cases in refused.items():
+        print(f"{len(cases)} not priced, such as {cases[0]}: {cause}")
+    return 0 if all(within) and not refused else 1
 
 
 if __name__ == "__main__":
