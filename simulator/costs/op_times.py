@@ -13,6 +13,7 @@ from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.device import Device
+from pipeloom.simulator.spec.framework import Framework
 from pipeloom.simulator.spec.mesh import LAYER_GROUPS
 from pipeloom.simulator.spec.models.parameters import BlockSpec
 from pipeloom.simulator.spec.scenario import DType
@@ -35,6 +36,7 @@ class Hardware:
     """
 
     device: Device
+    framework: Framework
     dtype: DType
     layer_groups: tuple[Group, ...]
     setup: Setup = field(compare=False)
@@ -49,7 +51,7 @@ class Hardware:
 
 def hardware_of(setup: Setup) -> Hardware:
     groups = tuple(axis_group(setup, axes) for axes in LAYER_GROUPS)
-    return Hardware(setup.device, setup.dtype, groups, setup)
+    return Hardware(setup.device, setup.framework, setup.dtype, groups, setup)
 
 
 def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ...]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.framework import Framework, FusedOp
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import CpExchange, DType, GradDType, Recompute, RecomputedPart
 from pipeloom.simulator.spec.setup import Setup
@@ -29,6 +30,10 @@ class Workload(NamedTuple):
     grad_dtype: GradDType
     compile: bool
     pipelines_tp: bool  # Whether tensor-parallel collectives run under their own matmuls.
+    framework: Framework
+
+    def fuses(self, op: FusedOp) -> bool:
+        return self.compile or op in self.framework.fused
 
     @property
     def whole_seq_len(self) -> int:
@@ -75,4 +80,5 @@ def workload_of(setup: Setup) -> Workload:
         setup.grad_dtype,
         setup.compile,
         setup.tp > 1 and setup.tp_overlap == "pipelined",
+        setup.framework,
     )

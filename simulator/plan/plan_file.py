@@ -1,4 +1,4 @@
-"""Plans as versioned JSON. A plan holds its model and device, so it opens on any machine."""
+"""Plans as versioned JSON. A plan holds its model, device and framework: it opens anywhere."""
 
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -19,6 +19,7 @@ from pipeloom.simulator.plan.stored_pairs import Format1Overlap, Overlap, read_p
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.spec.device import device_to_dict, load_device
+from pipeloom.simulator.spec.framework import DEFAULT_FRAMEWORK, framework_to_dict, load_framework
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
@@ -46,6 +47,7 @@ class _StoredPlan(Schema, Generic[_Overlap]):
     scenario: Scenario
     model: Model | None = None
     device: dict[str, Any]
+    framework: dict[str, Any] | None = None  # A plan without one was priced for Megatron.
     mesh: LongList[tuple[str, int]]
     stages: list[_StoredStage] = Field(min_length=1, max_length=MAX_STAGES)
     programs: list[LongList[str]] = Field(max_length=MAX_RANKS)
@@ -71,6 +73,7 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
         "scenario": plan.scenario.to_dict(),
         "model": setup.model and setup.model.model_dump(mode="json"),
         "device": device_to_dict(setup.device),
+        "framework": framework_to_dict(setup.framework),
         "mesh": [list(axis) for axis in setup.mesh],
         "stages": [{"rank": stage.rank, "layers": len(stage.layers)} for stage in plan.stages],
         "programs": [[str(action) for action in program] for program in plan.programs],
@@ -92,7 +95,11 @@ def plan_from_dict(document: object) -> Plan:
     )
     jobs = [[action for action in program if isinstance(action, Job)] for program in programs]
     setup = resolve(
-        stored.scenario, model=stored.model, device=load_device(stored.device), jobs=jobs
+        stored.scenario,
+        model=stored.model,
+        device=load_device(stored.device),
+        framework=load_framework(stored.framework or DEFAULT_FRAMEWORK),
+        jobs=jobs,
     )
     if not setup.mesh.matches(stored.mesh) or len(placement) != setup.stage_count:
         raise PlanError("its mesh or stages differ from its scenario's. Make the plan again.")

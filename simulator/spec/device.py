@@ -1,15 +1,10 @@
 """A device is a data file: a few constants for the formulas, and a table of op costs."""
 
-import os
 from collections import Counter
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pipeloom.simulator.base.documents import read_settings
 from pipeloom.simulator.base.errors import InputError, suggest
 from pipeloom.simulator.base.schema import (
     AS_NUMBER,
@@ -19,11 +14,9 @@ from pipeloom.simulator.base.schema import (
     LongTuple,
     PositiveAmount,
     Schema,
-    input_errors,
-    normal_key,
 )
-from pipeloom.simulator.base.storage import check_format_version
 from pipeloom.simulator.spec.op_names import OP_NAMES
+from pipeloom.simulator.spec.preset_files import PresetFiles
 from pipeloom.simulator.spec.scenario import DType
 
 FORMAT_VERSION = 1
@@ -63,6 +56,7 @@ class Device(Schema):
 
     bf16_tflops: PositiveAmount | None = None
     fp16_tflops: PositiveAmount | None = None
+    fp8_tflops: PositiveAmount | None = None
     fp32_tflops: PositiveAmount | None = None
     memory_gb_s: PositiveAmount | None = None
     intra_node_gb_s: PositiveAmount
@@ -120,58 +114,14 @@ def device_names() -> list[str]:
     return list(_HARDWARE)
 
 
-def is_device_preset(name: str) -> bool:
-    """Say whether `load_device(name)` leaves the user's files alone."""
-    return _preset_spelling(name) in _PRESETS
-
-
-def load_device(source: str | Mapping[str, Any]) -> Device:
-    """Return a preset, a device file's device, or one given by a device file's content."""
-    if not isinstance(source, str):
-        return _from_document(source, "device")
-    if is_device_preset(source):
-        return _preset(_preset_spelling(source))
-    if os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 - `Path` may raise.
-        return _from_document(read_settings(source), source)
-    raise InputError(
-        f"device: '{source[:200]}' is neither a preset nor a file. {suggest(source, _PRESETS)}",
-        "device",
-    )
-
-
-def device_to_dict(device: Device) -> dict[str, Any]:
-    """Return a self-contained device file's content."""
-    return {"format_version": FORMAT_VERSION} | device.model_dump(mode="json", exclude_none=True)
-
-
-def _preset_spelling(name: str) -> str:
-    return normal_key(name).replace("_", "-")
-
-
-@cache
-def _preset(name: str) -> Device:
-    return _from_document(read_settings(Path(__file__).with_name("devices") / f"{name}.yaml"), name)
-
-
-def _from_document(document: object, source: str) -> Device:
-    with input_errors(source):
-        if not isinstance(document, Mapping):
-            raise InputError("a device file is keys with values, such as 'base: h100'.", "device")
-        header = {"format_version": FORMAT_VERSION, "base": None}
-        keys = {key: value for key, value in document.items() if normal_key(key) not in header}
-        header |= {normal_key(key): document[key] for key in document.keys() - keys.keys()}
-        check_format_version(header, FORMAT_VERSION, "device file")
-        keys = Device.normal_keys(keys)
-        if header["base"] is None:
-            return Device.parse(keys)
-        return _on_base(str(header["base"]), keys)
-
-
-def _on_base(name: str, keys: dict[str, Any]) -> Device:
+def _on_base(base: Device, keys: dict[str, Any]) -> Device:
     """The file's constants replace the preset's, and its entries join the preset's table."""
-    if not is_device_preset(name):
-        raise InputError(f"base: unknown preset '{name[:80]}'. {suggest(name, _PRESETS)}", "device")
-    base = _preset(_preset_spelling(name))
     device = Device.parse(dict(base) | {"ops": ()} | keys)
     entries = {(entry.op, entry.shape, entry.dtype): entry for entry in (*base.ops, *device.ops)}
     return device.model_copy(update={"ops": tuple(entries.values())})
+
+
+_FILES = PresetFiles("device", Device, _PRESETS, "h100", FORMAT_VERSION, _on_base)
+load_device = _FILES.load
+device_to_dict = _FILES.to_dict
+is_device_preset = _FILES.is_preset

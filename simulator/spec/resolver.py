@@ -9,6 +9,7 @@ from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import JobLists
 from pipeloom.simulator.schedules.torch_csv import is_csv_name, read_csv_jobs
 from pipeloom.simulator.spec.device import Device, load_device
+from pipeloom.simulator.spec.framework import Framework, load_framework
 from pipeloom.simulator.spec.given_costs import listed_stages, with_backward_halves
 from pipeloom.simulator.spec.models.lookup import find_model
 from pipeloom.simulator.spec.models.model import Model
@@ -24,6 +25,7 @@ def resolve(
     *,
     model: Model | None = None,
     device: Device | None = None,
+    framework: Framework | None = None,
     jobs: JobLists | None = None,
 ) -> Setup:
     """Return the checked setup. A stored plan passes what it holds, so that nothing is fetched."""
@@ -49,6 +51,8 @@ def resolve(
         "model_name": scenario.model if isinstance(scenario.model, str) else None,
         "device": device,
         "device_name": scenario.device if isinstance(scenario.device, str) else None,
+        "framework": framework or load_framework(scenario.framework),
+        "framework_name": scenario.framework if isinstance(scenario.framework, str) else None,
         "costs": costs and with_backward_halves(costs),
         **{key: getattr(scenario, key) or getattr(device, key) for key in DEVICE_KEYS},
         "schedule": schedule,

@@ -86,9 +86,9 @@ ModelSource = Annotated[
     Annotated[Name, Tag("<value>")] | Annotated[InlineModel, Tag("<table>")],
     _one_or("<table>", "a name, a path or an architecture"),
 ]
-DeviceSource = Annotated[
+PresetSource = Annotated[
     Annotated[Name, Tag("<value>")] | Annotated[dict[str, Any], Tag("<table>")],
-    _one_or("<table>", "a name, a path or a device file's content"),
+    _one_or("<table>", "a name, a path or a file's content"),
 ]
 LayerSplit = Annotated[
     Annotated[SplitRule, AS_WORD, Tag("<value>")]
@@ -145,8 +145,10 @@ class Scenario(Schema):
     """A preset, a Hugging Face id, a config.json or its folder, or an inline architecture."""
     costs: Annotated[GivenCosts | None, Use.TRAINING] = None
     """Job times given directly, in place of the cost model."""
-    device: DeviceSource = "h100"
+    device: PresetSource = "h100"
     """A device preset or a device file."""
+    framework: Annotated[PresetSource, Use.PRICING, Use.TRAINING, Use.OMIT_DEFAULT] = "megatron"
+    """Whose software is priced: megatron, nemo, torchtitan, foundry, pipeloom, or a file."""
     memory_gib: Annotated[PositiveAmount | None, Use.DEVICE_DEFAULT] = None
     """Memory per GPU. Default: the device's."""
     gpus_per_node: Annotated[Count | None, Use.PRICING, Use.DEVICE_DEFAULT] = None

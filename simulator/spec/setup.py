@@ -1,11 +1,17 @@
 """A setup is a scenario with every name looked up and every default filled in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.spec.device import Device, device_to_dict
+from pipeloom.simulator.spec.framework import (
+    DEFAULT_FRAMEWORK,
+    Framework,
+    framework_to_dict,
+    load_framework,
+)
 from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import (
@@ -77,6 +83,8 @@ class Setup:
     mode: Mode
     prompt_len: int | None
     new_tokens: int | None
+    framework: Framework = field(default_factory=lambda: load_framework(DEFAULT_FRAMEWORK))
+    framework_name: str | None = DEFAULT_FRAMEWORK  # The preset or path. None for an inline one.
     compile: bool = False
     cp: int = 1
     cp_exchange: CpExchange = "ring"
@@ -117,10 +125,11 @@ class Setup:
 
     def changed(self, keys: Sequence[str]) -> list[str]:
         """Return those of `keys` that are not at their defaults."""
-        defaults = {key: field.default for key, field in Scenario.model_fields.items()} | {
+        defaults = {key: info.default for key, info in Scenario.model_fields.items()} | {
             **{key: getattr(self.device, key) for key in DEVICE_KEYS},
             "dtype": self.device.default_dtype,
             "seq_len": DEFAULT_SEQ_LEN,
+            "framework": load_framework(DEFAULT_FRAMEWORK),
         }
         return [key for key in keys if getattr(self, key) != defaults[key]]
 
@@ -129,6 +138,7 @@ class Setup:
         keys = {key: getattr(self, key, None) for key in Scenario.model_fields} | {
             "model": self.model_name or self.model,
             "device": self.device_name or device_to_dict(self.device),
+            "framework": self.framework_name or framework_to_dict(self.framework),
             "costs": self.costs and self.costs.model_dump(exclude_none=True),
             "layer_split": layer_split or self.layer_split,
             "global_batch_size": None,

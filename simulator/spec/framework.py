@@ -1,0 +1,58 @@
+"""A framework is a data file: what the training software does, whatever GPU it runs on."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Schema
+from pipeloom.simulator.spec.preset_files import PresetFiles
+
+FORMAT_VERSION = 1
+DEFAULT_FRAMEWORK = "megatron"
+OWN_FRAMEWORK = "pipeloom"  # Describes the executor.
+
+Factor = Annotated[float, Field(ge=0.01, le=100), AS_NUMBER]
+FusedOp = Literal["norms", "rotary", "activation", "residual", "loss"]
+FusedOps = Annotated[
+    tuple[Annotated[FusedOp, AS_WORD], ...],
+    Field(max_length=20),
+    AfterValidator(lambda names: tuple(sorted(set(names)))),
+]
+
+
+class Framework(Schema):
+    """The defaults are Megatron-LM's, for which a device's constants are stated."""
+
+    name: Annotated[str, Field(max_length=200)] = "custom"
+
+    matmul_speed: Factor = 1.0
+    """Times the device's `matmul_efficiency`."""
+    attention_speed: Factor = 1.0
+    """Times the device's `attention_efficiency`."""
+    elementwise_speed: Factor = 1.0
+    """Times the device's `memory_efficiency`, in the model's ops."""
+    host_cost: Factor = 1.0
+    """Times the device's `launch_us` and `collective_launch_us`."""
+
+    fused: FusedOps = ("activation", "loss", "norms", "residual", "rotary")
+    """The ops that are one kernel each. `compile` fuses the others."""
+    selective: Annotated[Literal["attention", "alternate_matmuls"], AS_WORD] = "attention"
+    """What `recompute: selective` runs again: the attention's core, or all else but every other
+    matmul."""
+    gradient_scratch: bool = True
+    """Whether a weight gradient is made in 16 bits before it is accumulated."""
+
+
+def _on_base(base: Framework, keys: dict[str, Any]) -> Framework:
+    return Framework.parse(dict(base) | keys)
+
+
+_PRESETS = (DEFAULT_FRAMEWORK, "nemo", "torchtitan", "foundry", OWN_FRAMEWORK)
+_FILES = PresetFiles("framework", Framework, _PRESETS, "nemo", FORMAT_VERSION, _on_base)
+load_framework = _FILES.load
+framework_to_dict = _FILES.to_dict
+is_framework_preset = _FILES.is_preset
+
+
+def framework_names() -> list[str]:
+    return list(_PRESETS)

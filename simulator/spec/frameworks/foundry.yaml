@@ -1,0 +1,4 @@
+# MosaicML's LLM Foundry: Composer, with autocast and the first FSDP.
+name: foundry
+
+fused: [loss, norms]

@@ -1,0 +1,4 @@
+# Pipeloom's own executor, with its built-in transformer.
+name: pipeloom
+
+gradient_scratch: false       # The matmul adds into the gradient.

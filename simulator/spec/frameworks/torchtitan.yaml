@@ -1,0 +1,5 @@
+# torchtitan: plain PyTorch modules under FSDP2.
+name: torchtitan
+
+fused: []
+selective: alternate_matmuls
