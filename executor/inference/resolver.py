@@ -138,13 +138,13 @@ def _resolve(scenario: Scenario, trained: Plan | None, notes: list[str]) -> Setu
 
 
 def _check_same_model(model: Model, trained: Model) -> None:
-    for key, value in trained.model_dump(exclude={"dropout"}).items():
-        if (given := model.model_dump()[key]) != value:
-            raise InputError(
-                f"the checkpoint's model has {key} {value}, but this one has {given}. Leave the "
-                "model out to use the checkpoint's.",
-                "model",
-            )
+    if keys := trained.differences(model):
+        value, given = trained.model_dump().get(keys[0]), model.model_dump().get(keys[0])
+        raise InputError(
+            f"the checkpoint's model has {keys[0]} {value}, but this one has {given}. Leave the "
+            "model out to use the checkpoint's.",
+            "model",
+        )
 
 
 def _check_memory(plan: Plan, prompts: int, longest: int, new_tokens: int) -> None:

@@ -122,12 +122,12 @@ def _replace_files(draft: Path, target: Path) -> None:
 
 def _config(model: Model) -> Config:
     """Return the first family's config that reads back as the same architecture."""
-    unread = {"dropout", "rope_theta", "rope_scaling"} if is_gpt2(model) else {"dropout"}
-    wanted = model.model_dump(exclude=unread)
+    unread = ("rope_theta", "rope_scaling") if is_gpt2(model) else ()
     nearest: list[str] | None = None
     for config in [_gpt2_config(model)] if is_gpt2(model) else _llama_configs(model):
-        read = model_from_config(config).model_dump()
-        differing = [key for key, value in wanted.items() if read[key] != value]
+        differing = [
+            key for key in model_from_config(config).differences(model) if key not in unread
+        ]
         if not differing:
             return config
         nearest = min(nearest or differing, differing, key=len)

@@ -47,9 +47,10 @@ def check_same_model(earlier: Setup, setup: Setup, was_custom: bool, is_custom: 
         return
     if earlier.model is None or setup.model is None:
         raise InputError("--resume needs the earlier run's model, and this plan has none.", "model")
-    before, now = earlier.model.model_dump(exclude={"dropout"}), setup.model.model_dump()
+    before, now = earlier.model.model_dump(), setup.model.model_dump()
     changes = [
-        f"{key} {now[key]}, not {value}" for key, value in before.items() if now[key] != value
+        f"{key} {now.get(key)}, not {before.get(key)}"
+        for key in earlier.model.differences(setup.model)
     ]
     if changes:
         raise InputError(
