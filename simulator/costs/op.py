@@ -29,6 +29,7 @@ class Op(NamedTuple):
     inner: tuple[Exchange, ...] = ()  # Collectives that a compute op runs for itself.
     recomputed: bool = False  # A forward op that a backward runs again.
     under_collective: bool = False  # Does not wait for the collective just before it.
+    host_us: float = 0.0  # The host's time for it, beyond one launch.
 
     @property
     def stream(self) -> Stream:

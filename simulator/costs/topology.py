@@ -7,6 +7,7 @@ all of them, and is given the slowest link that any of them has.
 from math import sqrt
 from typing import NamedTuple
 
+from pipeloom.simulator.costs.op import Exchange
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
@@ -32,8 +33,37 @@ class Group(NamedTuple):
         if self.size == 1:
             return 0.0
         passes = 2 if kind == "all_reduce" else 1
-        traffic_us = passes * size_bytes * (1 - 1 / self.size) / self.bytes_per_us
+        return self.chunked_us(passes * size_bytes * (1 - 1 / self.size) / self.bytes_per_us)
+
+    def chunked_us(self, traffic_us: float) -> float:
         return (sqrt(self.latency_us) + sqrt(traffic_us)) ** 2
+
+
+def exchange_us(setup: Setup, exchange: Exchange) -> float:
+    """Return the time of a collective inside a layer."""
+    if exchange.kind == "all_to_all":
+        return _all_to_all_us(setup, exchange)
+    return axis_group(setup, exchange.axes).collective_us(exchange.kind, exchange.bytes)
+
+
+def _all_to_all_us(setup: Setup, exchange: Exchange) -> float:
+    """Unlike a ring's, its bytes for other nodes all leave through the sender's own port.
+
+    The links inside the node work at the same time, so the slower of the two parts counts.
+    """
+    group = axis_group(setup, exchange.axes)
+    if group.size == 1:
+        return 0.0
+    members = setup.mesh.members_per_node(exchange.axes, setup.gpus_per_node)
+    inside, outside = (members - 1) / group.size, 1 - members / group.size
+    return group.chunked_us(
+        exchange.bytes
+        / setup.framework.all_to_all_speed
+        * max(
+            inside / _inside_node(setup, members).bytes_per_us,
+            outside / _between_nodes(setup, group.size, 1).bytes_per_us,
+        )
+    )
 
 
 def axis_group(setup: Setup, axes: Axes, pp_rank: int | None = None) -> Group:

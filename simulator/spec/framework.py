@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Schema
+from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
 from pipeloom.simulator.spec.preset_files import PresetFiles
 
 FORMAT_VERSION = 1
@@ -41,6 +41,14 @@ class Framework(Schema):
     matmul."""
     gradient_scratch: bool = True
     """Whether a weight gradient is made in 16 bits before it is accumulated."""
+
+    dispatch: Annotated[Literal["per_node", "per_expert"], AS_WORD] = "per_node"
+    """How often a token crosses the network: once for each node that holds one of its experts, as
+    in DeepEP, or once for each such expert."""
+    all_to_all_speed: Factor = 1.0
+    """Times the links' rates, in an all-to-all."""
+    expert_host_us: Amount = 5000
+    """The host's time for an expert layer's forward and backward, beyond launching its ops."""
 
 
 def _on_base(base: Framework, keys: dict[str, Any]) -> Framework:

@@ -4,7 +4,16 @@ from typing import get_args
 
 from pipeloom.simulator.spec.mesh import CollectiveKind
 
-_WITH_WEIGHTS = ("qkv_proj", "out_proj", "up_proj", "down_proj", "lm_head")
+_WITH_WEIGHTS = (
+    "qkv_proj",
+    "out_proj",
+    "up_proj",
+    "down_proj",
+    "lm_head",
+    "router",
+    "expert_up_proj",
+    "expert_down_proj",
+)
 _WITHOUT_WEIGHT_OP = (
     "attention_norm",
     "qk_norm",
@@ -17,6 +26,12 @@ _WITHOUT_WEIGHT_OP = (
     "attention_residual",
     "mlp_norm",
     "activation",
+    "route",
+    "permute",
+    "expert_sort",
+    "expert_activation",
+    "expert_unsort",
+    "unpermute",
     "mlp_residual",
     "final_norm",
     "loss",
