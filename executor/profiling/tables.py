@@ -51,7 +51,7 @@ def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, n
         **_formula_constants(setup, times),
         **(link_constants(measured.links) if measured.links else {}),
     }
-    device = with_constants(setup.device, constants).model_copy(update={"name": name})
+    device = with_constants(setup.device, constants).model_copy(update={"name": name, "errors": ()})
     hardware = hardware_of(replace(setup, device=device))
     samples_us = defaultdict(list)  # Layers of different specs may share an op and its shape.
     for op, us, _ in times:

@@ -44,6 +44,14 @@ class OpEntry(Schema):
         return op
 
 
+class ErrorEntry(Schema):
+    """The typical error for each kind of model. Without `framework`, it holds for all others."""
+
+    framework: Annotated[str, Field(max_length=200)] | None = None
+    dense: Share | None = None
+    experts: Share | None = None
+
+
 class Device(Schema):
     """One GPU and its links. The defaults are round figures for a recent GPU under Megatron."""
 
@@ -91,6 +99,8 @@ class Device(Schema):
     """Clipping and Adam, as measured. Without it, they are priced by their memory traffic."""
     typical_error: Share = 0.1
     """The relative error to expect of a step time. Closer results are ties."""
+    errors: LongTuple[ErrorEntry] = ()
+    """Where an entry applies, it replaces `typical_error`."""
     ops: LongTuple[OpEntry] = ()
 
     @model_validator(mode="after")
@@ -99,6 +109,9 @@ class Device(Schema):
         for (op, _, _), count in counts.items():
             if count > 1:
                 raise InputError(f"ops: {op} is given twice for one shape and dtype. Keep one.")
+        for framework, count in Counter(entry.framework for entry in self.errors).items():
+            if count > 1:
+                raise InputError(f"errors: {framework or 'the default'} is given twice. Keep one.")
         return self
 
     def __hash__(self) -> int:
@@ -115,8 +128,9 @@ def device_names() -> list[str]:
 
 
 def _on_base(base: Device, keys: dict[str, Any]) -> Device:
-    """The file's constants replace the preset's, and its entries join the preset's table."""
-    device = Device.parse(dict(base) | {"ops": ()} | keys)
+    """The file's constants replace the preset's, and its op entries join the preset's table."""
+    errors = () if "typical_error" in keys else base.errors  # The file's own value holds for all.
+    device = Device.parse(dict(base) | {"ops": (), "errors": errors} | keys)
     entries = {(entry.op, entry.shape, entry.dtype): entry for entry in (*base.ops, *device.ops)}
     return device.model_copy(update={"ops": tuple(entries.values())})
 

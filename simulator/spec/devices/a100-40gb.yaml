@@ -5,4 +5,3 @@ base: a100-80gb
 memory_gib: 40
 memory_gb_s: 1555
 reserve_share: 0.08           # The runtime's part does not shrink with the memory.
-typical_error: 0.04

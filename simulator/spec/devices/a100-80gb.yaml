@@ -28,4 +28,7 @@ inter_node_latency_us: 30     # Assumed: a kernel's start and one switch, per le
 overlap_slowdown: 0.15        # Assumed: NCCL's kernel takes about 14 of the 108 cores.
 
 reserve_share: 0.06           # CUDA's context, NCCL's buffers and fragmentation: about 5 GiB.
-typical_error: 0.03           # The mean over the four sources of their mean errors.
+typical_error: 0.1
+errors:
+  - {framework: megatron, dense: 0.03}
+  - {experts: 0.25}

@@ -8,6 +8,7 @@ memory_gib: 180
 gpus_per_node: 8
 bf16_tflops: 2250
 fp16_tflops: 2250
+fp8_tflops: 4500
 fp32_tflops: 75               # PyTorch leaves TF32 off for matmuls.
 memory_gb_s: 8000
 intra_node_gb_s: 900          # NVLink, each way.
@@ -28,4 +29,7 @@ inter_node_latency_us: 30
 overlap_slowdown: 0.15        # The A100's.
 
 reserve_share: 0.05           # CUDA's context, NCCL's buffers and fragmentation.
-typical_error: 0.03           # Above the measured mean, since the runs are of one model.
+typical_error: 0.1
+errors:
+  - {framework: megatron, dense: 0.03}
+  - {experts: 0.25}

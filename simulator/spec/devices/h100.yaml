@@ -7,6 +7,7 @@ memory_gib: 80
 gpus_per_node: 8
 bf16_tflops: 989
 fp16_tflops: 989
+fp8_tflops: 1979
 fp32_tflops: 67               # PyTorch leaves TF32 off for matmuls.
 memory_gb_s: 3350
 intra_node_gb_s: 450          # NVLink, each way.
@@ -27,4 +28,6 @@ inter_node_latency_us: 30
 overlap_slowdown: 0.15
 
 reserve_share: 0.06           # CUDA's context, NCCL's buffers and fragmentation: about 5 GiB.
-typical_error: 0.05           # Assumed, for telling two layouts on this GPU apart.
+typical_error: 0.1
+errors:
+  - {experts: 0.25}
