@@ -43,7 +43,17 @@ def exchange_us(setup: Setup, exchange: Exchange) -> float:
     """Return the time of a collective inside a layer."""
     if exchange.kind == "all_to_all":
         return _all_to_all_us(setup, exchange)
+    if exchange.kind == "send_recv":
+        return _ring_step_us(setup, exchange)
     return axis_group(setup, exchange.axes).collective_us(exchange.kind, exchange.bytes)
+
+
+def _ring_step_us(setup: Setup, exchange: Exchange) -> float:
+    """Every GPU sends to its neighbour, so the step lasts as long as the slowest link needs."""
+    mesh, axes = setup.mesh, exchange.axes
+    in_node = mesh.members_per_node(axes, setup.gpus_per_node) == mesh.size(axes)
+    link = _inside_node(setup, 2) if in_node else _between_nodes(setup, 2, 1)
+    return link.message_us(exchange.bytes)
 
 
 def _all_to_all_us(setup: Setup, exchange: Exchange) -> float:

@@ -3,6 +3,7 @@
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_GPUS, MAX_JOBS, MAX_MICRO_BATCHES, MAX_STAGES
 from pipeloom.simulator.schedules import stages_per_rank
+from pipeloom.simulator.spec.expert_checks import check_experts
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import Use, keys_for
@@ -13,6 +14,8 @@ _INFERENCE_KEYS = keys_for(Use.INFERENCE)
 
 def check_setup(setup: Setup) -> None:
     """Raise `InputError` unless a plan can be made from `setup`."""
+    if setup.model is not None:
+        check_experts(setup, setup.model)
     _check_size(setup)
     _check_stage_count(setup)
     for key in ("slow_ranks", "slow_links"):

@@ -24,7 +24,8 @@ def parameter_count(model: Model) -> int:
     blocks: list[tuple[BlockSpec, int]] = [("embedding", 1), ("head", 1)]
     blocks += model.layer_specs.counts()
     tied = vocab_parameters(model) if model.tied_embeddings else 0
-    return sum(block_parameters(model, block).total() * count for block, count in blocks) - tied
+    listed = sum(block_parameters(model, block).total() * count for block, count in blocks)
+    return listed - tied + (model.extra_parameters or 0)
 
 
 @lru_cache(maxsize=64)
