@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from pipeloom.simulator.costs.given import price_given
-from pipeloom.simulator.costs.modelled import price_modelled
-from pipeloom.simulator.costs.step import JobCost, StageCost, StepCosts
+from pipeloom.simulator.costs.modelled import is_looping, price_modelled
+from pipeloom.simulator.costs.step import StageCost, StepCosts
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.setup import Setup
 
@@ -39,7 +39,7 @@ def boundary_links(stages: Sequence[Stage], pp: int) -> list[int | None]:
 
     Link `r` joins rank `r` to the next, in both directions. The last leads round to rank 0.
     """
-    loops = all(stage.rank == index % pp for index, stage in enumerate(stages))
+    loops = is_looping(stages, pp)
     links: list[int | None] = []
     for before, after in pairwise(stages):
         if before.rank == after.rank:
@@ -50,14 +50,4 @@ def boundary_links(stages: Sequence[Stage], pp: int) -> list[int | None]:
 
 
 def _slowed(cost: StageCost, factor: float) -> StageCost:
-    return cost._replace(
-        jobs={
-            kind: JobCost(
-                job.ms * factor,
-                job.collective_ms * factor,
-                job.recompute_ms * factor,
-                job.workspace_gib,
-            )
-            for kind, job in cost.jobs.items()
-        }
-    )
+    return cost._replace(jobs={kind: job.slowed(factor) for kind, job in cost.jobs.items()})

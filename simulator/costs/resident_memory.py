@@ -1,38 +1,90 @@
 """What a rank holds all through a step: weights, gradients, optimizer state and buffers."""
 
+from collections import Counter
+from itertools import pairwise
+
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.rank_share import RankShare
 from pipeloom.simulator.costs.transfers import message_bytes
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
-from pipeloom.simulator.spec.models.parameters import matrix_parameters
+from pipeloom.simulator.spec.mesh import REPLICA_AXES
+from pipeloom.simulator.spec.models.layers import LayerSpec
+from pipeloom.simulator.spec.models.modules import Sharding
 from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.zero import zero_of
 
 
 def resident_gib(setup: Setup, work: Workload, share: RankShare) -> dict[str, float]:
-    parameters = share.parameters.total()
-    resident = {name: parameters * size for name, size in bytes_per_parameter(setup).items()}
-    # A 16-bit weight gradient passes through a buffer that all layers share.
-    matrices = (matrix_parameters(layer, work.model.hidden) for layer in share.layer_specs)
-    scratch = max(matrices, default=0) // setup.tp * work.value_bytes
-    resident["gradient_scratch"] = 0 if setup.dtype == "fp32" else scratch
+    resident = parameter_bytes(setup, share.parameters)
+    matrices = (_distinct_matrices(work, layer) for layer in share.layer_specs)
+    has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch
+    resident["gradient_scratch"] = has_scratch * max(matrices, default=0) * work.value_bytes
     resident["transfer_buffers"] = 2 * share.sides * message_bytes(work)  # One in, one out.
-    return {name: size / GIB for name, size in resident.items()}
+    return {name: size / GIB for name, size in (resident | _in_flight(setup, share)).items()}
 
 
 def reserve_gib(setup: Setup) -> float:
     return round(setup.memory_gib * setup.device.reserve_share, 9)
 
 
-def bytes_per_parameter(setup: Setup) -> dict[str, float]:
-    """Return what each parameter of a rank keeps resident."""
+def parameter_bytes(setup: Setup, parameters: Counter[Sharding]) -> dict[str, float]:
+    """Return what these parameters keep resident on a GPU, each sharded over its own replicas."""
+    experts = sum(count for sharding, count in parameters.items() if "ep" in sharding)
+    dense, routed = bytes_per_parameter(setup), bytes_per_parameter(setup, of_experts=True)
+    others = parameters.total() - experts
+    return {name: others * dense[name] + experts * routed[name] for name in dense}
+
+
+def bytes_per_parameter(setup: Setup, of_experts: bool = False) -> dict[str, float]:
+    """Return what each dense parameter of a rank keeps resident, or each of its routed experts'."""
+    zero, replicas = zero_of(setup), setup.mesh.size("expert_dp" if of_experts else REPLICA_AXES)
     mixed = setup.dtype != "fp32"
-    state = (2 + mixed) * FP32_BYTES  # Adam's two moments, and a master copy of 16-bit weights.
+    weights, state = weight_bytes(setup), 2 * FP32_BYTES  # Adam's two moments.
+    if zero.weights and setup.framework.fp32_shards:
+        weights = FP32_BYTES
+    elif mixed:
+        state += FP32_BYTES  # A master copy.
     return {
-        "weights": 2 if mixed else FP32_BYTES,
-        "gradients": FP32_BYTES,
-        "optimizer_state": state / optimizer_shards(setup),
+        "weights": weights / (replicas if zero.weights else 1),
+        "gradients": gradient_bytes(setup) / (replicas if zero.gradients else 1),
+        "optimizer_state": state / (replicas if zero.optimizer_state else 1),
     }
 
 
-def optimizer_shards(setup: Setup) -> int:
-    return setup.dp if setup.zero else 1
+def weight_bytes(setup: Setup) -> int:
+    """Return the size of a weight as it is gathered and used."""
+    return FP32_BYTES if setup.dtype == "fp32" else 2
+
+
+def gradient_bytes(setup: Setup) -> int:
+    """Return the size of a gradient as it is kept and reduced."""
+    return FP32_BYTES if setup.grad_dtype == "fp32" else 2
+
+
+def _distinct_matrices(work: Workload, layer: LayerSpec) -> int:
+    """A 16-bit weight gradient passes through a buffer that all layers and experts share."""
+    sizes: Counter[int] = Counter()
+    for module in layer.modules(work.model.hidden):
+        if module.kind != "norm":
+            shards = work.expert_tp if "ep" in module.sharding else work.tp
+            sizes[shards if module.sharding else 1] += module.rows * module.columns
+    return sum(size // shards for shards, size in sizes.items())
+
+
+def _in_flight(setup: Setup, share: RankShare) -> dict[str, float]:
+    """FSDP holds two blocks whole: the one that computes, and the one in a collective."""
+    zero, held = zero_of(setup), dict[str, float]()
+    if not zero.gradients:
+        return held
+    sizes = [
+        share.replicas.replicated(block.parameters)
+        for block, count in share.blocks
+        for _ in range(min(count, 2))
+    ]
+    neighbours = list(pairwise([0, *sizes, 0]))
+    weight, gradient = weight_bytes(setup), gradient_bytes(setup)
+    if zero.weights:
+        held["gathered_weights"] = weight * max(map(sum, neighbours))
+    # A gradient is made in the weights' dtype, while the next block's is reduced in its own.
+    held["unsharded_gradients"] = max(weight * own + gradient * later for own, later in neighbours)
+    return held

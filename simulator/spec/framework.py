@@ -41,6 +41,12 @@ class Framework(Schema):
     matmul."""
     gradient_scratch: bool = True
     """Whether a weight gradient is made in 16 bits before it is accumulated."""
+    fp32_shards: bool = False
+    """Whether FSDP keeps its shards in fp32 alone, and copies them into and out of its buffers."""
+    overlaps_weight_gather: bool = False
+    """Whether `zero: 1` gathers the weights under the next step's forward."""
+    overlaps_across_stages: bool = False
+    """Whether an interleaved rank reduces and gathers one stage under the jobs of its others."""
 
     dispatch: Annotated[Literal["per_node", "per_expert"], AS_WORD] = "per_node"
     """How often a token crosses the network: once for each node that holds one of its experts, as

@@ -2,3 +2,4 @@
 name: foundry
 
 fused: [loss, norms]
+fp32_shards: true

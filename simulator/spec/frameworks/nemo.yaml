@@ -3,3 +3,5 @@ name: nemo
 base: megatron
 
 gradient_scratch: false       # The matmul adds into the gradient.
+overlaps_weight_gather: true  # --overlap-param-gather
+overlaps_across_stages: true

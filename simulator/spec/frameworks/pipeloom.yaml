@@ -2,3 +2,4 @@
 name: pipeloom
 
 gradient_scratch: false       # The matmul adds into the gradient.
+overlaps_weight_gather: true

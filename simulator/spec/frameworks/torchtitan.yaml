@@ -3,3 +3,4 @@ name: torchtitan
 
 fused: []
 selective: alternate_matmuls
+fp32_shards: true

@@ -1,0 +1,77 @@
+"""FSDP inside a job: weights are gathered a block ahead, and gradients reduce-scattered behind."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from pipeloom.simulator.costs.blocks import BlockCost
+from pipeloom.simulator.costs.op_times import memory_us, overlapped_us
+from pipeloom.simulator.costs.rank_share import Runs
+from pipeloom.simulator.costs.replicas import Replicas
+from pipeloom.simulator.costs.resident_memory import gradient_bytes, weight_bytes
+from pipeloom.simulator.costs.step import JobCost, StageCost
+from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.zero import zero_of
+
+
+class _Unit(NamedTuple):
+    """One block's part of a job."""
+
+    compute_us: float = 0.0
+    gather_us: float = 0.0
+    reduce_us: float = 0.0
+    copy_us: float = 0.0  # Into and out of the collectives' buffers, on the compute stream.
+
+
+def with_fsdp(setup: Setup, cost: StageCost, blocks: Runs, replicas: Replicas) -> StageCost:
+    """Lengthen a stage's jobs by what their compute does not hide."""
+
+    def lengthened(kind: Kind, job: JobCost) -> JobCost:
+        runs = [(_unit(setup, block, kind, replicas), count) for block, count in blocks]
+        ms = _exposed_us(setup, runs if kind == "F" else runs[::-1]) / 1e3
+        return job._replace(ms=job.ms + ms, fsdp_ms=ms)
+
+    return cost._replace(jobs={kind: lengthened(kind, job) for kind, job in cost.jobs.items()})
+
+
+def _unit(setup: Setup, block: BlockCost, kind: Kind, replicas: Replicas) -> _Unit:
+    """A weight gradient needs no weights, and one gather serves recomputation and backward."""
+    job, parameters = block.jobs[kind], block.parameters
+    weight, gradient = weight_bytes(setup), gradient_bytes(setup)
+    gather_us = reduce_us = copied_bytes = 0.0
+    if zero_of(setup).weights and kind != "W":
+        gather_us = replicas.collective_us("all_gather", parameters, weight)
+        copied_bytes += 2 * weight
+    if kind in "BW":
+        reduce_us = replicas.collective_us("reduce_scatter", parameters, gradient)
+        copied_bytes += weight + gradient
+    copied_bytes *= setup.framework.fp32_shards * replicas.replicated(parameters)
+    copy_us = memory_us(copied_bytes, setup.device, "FSDP's copies") if copied_bytes else 0.0
+    # The block's own collectives take the communication stream, so they hide nothing.
+    return _Unit(1e3 * (job.ms - job.collective_ms), gather_us, reduce_us, copy_us)
+
+
+def _exposed_us(setup: Setup, runs: Sequence[tuple[_Unit, int]]) -> float:
+    """The first gather and the last reduction have nothing beside them."""
+    exposed_us = runs[0][0].gather_us + runs[-1][0].reduce_us
+    for before, unit, after, count in _with_neighbours(runs):
+        beside_us = before.reduce_us + after.gather_us
+        if setup.dp_overlap:
+            beside_us = overlapped_us(unit.compute_us, beside_us, setup.device) - unit.compute_us
+        exposed_us += count * (beside_us + unit.copy_us)
+    return exposed_us
+
+
+def _with_neighbours(
+    runs: Sequence[tuple[_Unit, int]],
+) -> Iterator[tuple[_Unit, _Unit, _Unit, int]]:
+    """Yield each unit between the one before it and the one after, and how often that occurs."""
+    edges = pairwise([_Unit(), *(unit for unit, _ in runs), _Unit()])
+    for ((before, unit), (_, after)), (_, count) in zip(pairwise(edges), runs):
+        if count == 1:
+            yield before, unit, after, 1
+        else:
+            yield before, unit, unit, 1
+            yield unit, unit, unit, count - 2
+            yield unit, unit, after, 1
