@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from functools import lru_cache, partial
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.op_times import (
@@ -15,7 +15,7 @@ from pipeloom.simulator.costs.op_times import (
     overlapped_us,
     timed_block,
 )
-from pipeloom.simulator.costs.ops import block_of
+from pipeloom.simulator.costs.ops import Traffic, block_of, traffic_of
 from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import KINDS, Kind
@@ -24,6 +24,7 @@ from pipeloom.simulator.spec.device import Device
 from pipeloom.simulator.spec.models.modules import Sharding
 from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, vocab_parameters
 from pipeloom.simulator.spec.models.per_layer import PerLayer
+from pipeloom.simulator.spec.recompute import LayerCounts, recomputed_layers
 from pipeloom.simulator.spec.setup import Setup
 
 T = TypeVar("T")
@@ -59,17 +60,39 @@ class BlockCost(NamedTuple):
 class Blocks(PerBlock[BlockCost]):
     job_overhead_ms: float  # Once per F, B and I of a stage.
     sources: Mapping[str, CostSource]
+    recompute_layers: LayerCounts | None
+    plain_layers: PerLayer[BlockCost]  # As `layers`, for those that `recompute_layers` leaves out.
+
+    def indexes(self, stage: Stage) -> tuple[int, ...]:
+        """Return `PerLayer.indexes`. Those of plain layers count from the end, and are negative."""
+        own, count = self.layers.indexes(stage.layers), len(self.layers.distinct)
+        recomputed = recomputed_layers(self.recompute_layers, stage)
+        return own[:recomputed] + tuple(index - count for index in own[recomputed:])
+
+    def held(
+        self, layers: Iterable[int], embedding: bool, head: bool
+    ) -> list[tuple[BlockCost, int]]:
+        both = PerLayer(self.layers.distinct + self.plain_layers.distinct, ())
+        return PerBlock(self.embedding, both, self.head).held(layers, embedding, head)
+
+    @property
+    def least_layers(self) -> PerLayer[BlockCost]:
+        """For bounds: each layer's least time and least memory, whether it is recomputed or not."""
+        least = (
+            plain._replace(activation_gib=min(layer.activation_gib, plain.activation_gib))
+            for layer, plain in zip(self.layers.distinct, self.plain_layers.distinct)
+        )
+        return PerLayer(tuple(least), self.layers.order)
 
 
 def block_costs(setup: Setup) -> Blocks:
     """Price the blocks for jobs that are in no overlapped pair."""
     hides = setup.tp > 1 and setup.tp_overlap in ("weight_grad", "best")
-    return _block_costs(workload_of(setup), hardware_of(setup), hides)
+    return _block_costs(workload_of(setup), hardware_of(setup), hides, setup.recompute_layers)
 
 
 def stage_cost(blocks: Blocks, stage: Stage) -> StageCost:
-    layers = blocks.layers.indexes(stage.layers)
-    return _stage_cost(blocks, layers, stage.has_embedding, stage.has_head)
+    return _stage_cost(blocks, blocks.indexes(stage), stage.has_embedding, stage.has_head)
 
 
 @lru_cache(maxsize=1024)
@@ -85,7 +108,7 @@ def _stage_cost(blocks: Blocks, layers: tuple[int, ...], embedding: bool, head: 
 def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: float) -> JobCost:
     """`parts` are in the backward's order, each with how many of it there are."""
     ms = 0.0 if kind == "W" else overhead_ms
-    collective_ms = recompute_ms = workspace_gib = 0.0
+    collective_ms = recompute_ms = expert_ms = context_ms = workspace_gib = 0.0
     # A stage's saved tensors count as held all through a job, though it makes or frees them block
     # by block. This is the correction so far, which offsets the later blocks' workspaces.
     change_gib = 0.0
@@ -94,6 +117,8 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
         ms += count * job.ms
         collective_ms += count * job.collective_ms
         recompute_ms += count * job.recompute_ms
+        expert_ms += count * job.expert_ms
+        context_ms += count * job.context_ms
         each_gib = {
             "F": -block.activation_gib,  # Not yet saved when the blocks before it run.
             "B": -block.activation_gib,
@@ -103,14 +128,19 @@ def _stage_job(parts: Sequence[tuple[BlockCost, int]], kind: Kind, overhead_ms: 
         highest_gib = change_gib + max(0.0, (count - 1) * each_gib)
         workspace_gib = max(workspace_gib, highest_gib + job.workspace_gib)
         change_gib += count * each_gib
-    return JobCost(ms, collective_ms, recompute_ms, workspace_gib)
+    return JobCost(ms, collective_ms, recompute_ms, workspace_gib, expert_ms, context_ms)
 
 
 @lru_cache(maxsize=256)
-def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) -> Blocks:
+def _block_costs(
+    work: Workload,
+    hardware: Hardware,
+    hides_collectives: bool,
+    recompute_layers: LayerCounts | None,
+) -> Blocks:
     sources: dict[str, CostSource] = {}
 
-    def priced(spec: BlockSpec) -> BlockCost:
+    def priced(spec: BlockSpec, work: Workload = work) -> BlockCost:
         block = block_of(work, spec, hides_collectives)
         timed = timed_block(work, hardware, spec, hides_collectives)
         sources.update((op.name, source) for op, _, source in timed["F"] + timed["B"])
@@ -122,30 +152,44 @@ def _block_costs(work: Workload, hardware: Hardware, hides_collectives: bool) ->
             # The logits' gradient overwrites them, so only hidden states are in flight. The
             # matrix's gradient is made whole before it is accumulated.
             forward = input_grad = 2 * work.tokens * work.model.hidden * work.value_bytes
-            weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
+            if work.framework.gradient_scratch:
+                weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
         workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
         return BlockCost(
             {kind: _job(timed[kind], hardware.device, workspace[kind] / GIB) for kind in KINDS},
             activation_gib=sum(op.saved_bytes for op in block.ops["F"]) / GIB,
             weight_grad_gib=block.kept_bytes / GIB,
-            parameters=block_parameters(work.model, spec, work.tp),
+            parameters=block_parameters(work.model, spec, work.tp, work.ep, work.expert_tp),
         )
 
     overhead_ms = hardware.device.job_overhead_us / 1e3
     embedding, layers = priced("embedding"), work.model.layer_specs.map(priced)
-    return Blocks(embedding, layers, priced("head"), overhead_ms, sources)
+    plain = layers
+    if recompute_layers is not None:
+        plain = work.model.layer_specs.map(partial(priced, work=work._replace(recompute="none")))
+    return Blocks(embedding, layers, priced("head"), overhead_ms, sources, recompute_layers, plain)
 
 
 def _job(timed: Sequence[TimedOp], device: Device, workspace_gib: float) -> JobCost:
-    compute_us = waiting_us = recompute_us = previous_us = 0.0
+    compute_us = recompute_us = previous_us = 0.0
+    waiting_us: dict[Traffic, float] = dict.fromkeys(get_args(Traffic), 0.0)
+    traffic: Traffic = "tensor"  # Of the last collective.
     for op, us, _ in timed:
         if op.collective:
-            waiting_us += us
+            traffic = traffic_of(op.collective)
+            waiting_us[traffic] += us
         else:
             compute_us += us
             recompute_us += us * op.recomputed
         if op.under_collective:
-            waiting_us -= us + previous_us - overlapped_us(us, previous_us, device)
+            waiting_us[traffic] -= us + previous_us - overlapped_us(us, previous_us, device)
         previous_us = us
-    total_ms = (compute_us + waiting_us) / 1e3
-    return JobCost(total_ms, waiting_us / 1e3, recompute_us / 1e3, workspace_gib)
+    collective_us = sum(waiting_us.values())
+    return JobCost(
+        ms=(compute_us + collective_us) / 1e3,
+        collective_ms=collective_us / 1e3,
+        recompute_ms=recompute_us / 1e3,
+        workspace_gib=workspace_gib,
+        expert_ms=waiting_us["expert"] / 1e3,
+        context_ms=waiting_us["context"] / 1e3,
+    )

@@ -10,6 +10,7 @@ class Stage(NamedTuple):
     layers: range  # Empty without a model, or where the stage is only the embedding or the head.
     has_embedding: bool
     has_head: bool
+    number: int = 0  # Its place among the stages.
 
 
 def make_stages(placement: Sequence[int], layer_split: Sequence[int]) -> tuple[Stage, ...]:
@@ -17,6 +18,6 @@ def make_stages(placement: Sequence[int], layer_split: Sequence[int]) -> tuple[S
     starts = list(accumulate(layer_split, initial=0))
     last = len(placement) - 1
     return tuple(
-        Stage(rank, range(starts[index], starts[index + 1]), index == 0, index == last)
+        Stage(rank, range(starts[index], starts[index + 1]), index == 0, index == last, index)
         for index, rank in enumerate(placement)
     )

@@ -7,7 +7,18 @@ from typing import Literal, NamedTuple
 from pipeloom.simulator.costs.op import Op, Shape
 
 # The attention's core goes from queries, keys and values to the output projection's input.
-Part = Literal["embedding", "norms", "attention", "attention_core", "mlp", "residual", "head"]
+# `latent_up` makes those from latent attention's latents. `experts` is a whole expert MLP.
+Part = Literal[
+    "embedding",
+    "norms",
+    "attention",
+    "latent_up",
+    "attention_core",
+    "mlp",
+    "experts",
+    "residual",
+    "head",
+]
 MASK_BYTES = 1
 
 
