@@ -41,7 +41,7 @@ class DataFolder:
 
     def check_scenario(self, scenario: Scenario) -> None:
         """Refuse a scenario that would have any file outside the folder read."""
-        for key in ("model", "device", "schedule"):
+        for key in ("model", "device", "framework", "schedule"):
             name = getattr(scenario, key)
             if isinstance(name, str) and os.path.isdir(path := self.locate(name, key)):  # noqa: PTH112
                 for entry in path.iterdir():  # A model's config, weights or tokenizer may be links.

@@ -12,6 +12,18 @@ MODELLED: Examples = {
 }
 SCENARIOS: Examples = {
     **MODELLED,
+    "experts": (
+        "An expert model, with the days and the cost of its training",
+        {
+            "model": "mixtral-8x7b",
+            "pp": 4,
+            "dp": 8,
+            "ep": 8,
+            "zero": 1,
+            "tokens": "2T",
+            "gpu_hour_price": 2.5,
+        },
+    ),
     "costs": (
         "Job times given directly",
         {

@@ -19,6 +19,7 @@ from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Comparison, Scenario, compare
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.storage import write_atomically
+from pipeloom.simulator.results.summary import outlook
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.spec.resolver import resolve
 
@@ -86,5 +87,7 @@ def print_comparison(comparison: Comparison) -> None:
     say(f"{LEGEND}\n", "dim")
     for schedule, reason in comparison.skipped:
         say(f"Skipped {schedule}: {reason}", "dim")
+    for sentence in outlook(results[0]):
+        say(sentence)
     say_notes(results[0].notes)
     say(comparison.verdict, "bold")

@@ -7,11 +7,13 @@ from rich.table import Table
 from pipeloom.cli.output import say, table
 from pipeloom.simulator import Result
 from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures, expert_axes
 from pipeloom.simulator.spec.setup import Setup
 
 
 def heading(setup: Setup, tokens: str | None = None) -> str:
-    layout = ", ".join(f"{axis} {size}" for axis, size in setup.mesh if size > 1 or axis == "pp")
+    axes = [f"{axis} {size}" for axis, size in setup.mesh if size > 1 or axis == "pp"]
+    layout = ", ".join(axes + expert_axes(setup))
     batch = f"{setup.micro_batches} micro-batches"
     if setup.costs is not None:
         return f"Given costs · {layout} · {batch}"
@@ -24,7 +26,8 @@ def heading(setup: Setup, tokens: str | None = None) -> str:
 def results_table(results: Sequence[Result]) -> Table:
     with_model = all(result.mfu is not None for result in results)
     throughput = ("MFU", "Tokens/s") if with_model else ()
-    shown = table("Schedule", "Stages", "Step", "Bubble", *throughput, "Peak memory", "Fits")
+    titles = ("Schedule", "Stages", "Step", "Bubble", *throughput, *budget_titles(results[0]))
+    shown = table(*titles, "Peak memory", "Fits")
     for result in results:
         figures = [
             str(len(result.outline.stages)),
@@ -33,9 +36,14 @@ def results_table(results: Sequence[Result]) -> Table:
         ]
         if with_model:
             figures += [percent(result.mfu or 0.0), f"{result.tokens_per_s:,.0f}"]
+        figures += budget_figures(result).values()
         figures += [memory(max(result.peak_memory_gib)), "yes" if result.fits else "no"]
         shown.add_row(result.schedule, *figures, style=None if result.fits else "dim")
     return shown
+
+
+def budget_titles(result: Result) -> list[str]:
+    return [BUDGET_TITLES[key] for key in budget_figures(result)]
 
 
 def breakdown_table(breakdown_ms: dict[str, float]) -> Table:

@@ -11,10 +11,11 @@ from rich.table import Table
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json, say, table
 from pipeloom.cli.progress import progress_bar
-from pipeloom.cli.results import say_notes
+from pipeloom.cli.results import budget_titles, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.results.summary import budget_figures, expert_axes, outlook, switch_words
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching import Progress, Search, search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
@@ -32,7 +33,7 @@ _CHOSEN_KEYS = (
 def command(
     source: ScenarioInput,
     gpus: Annotated[
-        int | None, typer.Option(help="How many GPUs to use. Default: tp × pp × dp.")
+        int | None, typer.Option(help="How many GPUs to use. Default: tp × cp × pp × dp.")
     ] = None,
     framework: Annotated[
         str | None,
@@ -64,7 +65,8 @@ def _progress_words(now: Progress) -> str:
 def _print_search(found: Search) -> None:
     out, setup = console(), found.results[0].setup
     what = setup.model_name or ("Inline model" if setup.model else "Given costs")
-    say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
+    held = [f"cp {setup.cp}"] * (setup.cp > 1) + expert_axes(setup)
+    say(" · ".join([f"{what} on {found.gpus:,} × {setup.device.name}", *held]), "bold")
     out.print(Group("", _plans_table(found.ranked, numbered=True), ""))
     if any(each.tie for each in found.ranked):
         within = f": within {percent(found.tie_margin)}" if found.tie_margin else ""
@@ -83,6 +85,8 @@ def _print_search(found: Search) -> None:
             )
         out.print(Group("", misses))
     say("")
+    for sentence in outlook(found.results[0]):
+        say(sentence)
     say_notes(found.notes + found.results[0].notes)
     say(found.verdict, "bold")
     if setup.model and setup.stage_count > 1:
@@ -90,7 +94,9 @@ def _print_search(found: Search) -> None:
 
 
 def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
-    shown = table("", "tp", "pp", "dp", "Batches", "Step", "MFU", "Memory")
+    shown = table(
+        "", "tp", "pp", "dp", "Batches", "Step", "MFU", "Memory", *budget_titles(plans[0].result)
+    )
     shown.add_column("Schedule and settings", overflow="fold")
     shown.padding = (0, 1, 0, 0)
     for place, each in enumerate(plans, start=1):
@@ -102,6 +108,7 @@ def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
             duration(result.step_ms),
             "" if result.mfu is None else percent(result.mfu),
             memory(max(result.peak_memory_gib)),
+            *budget_figures(result).values(),
             ", ".join([schedule_label(setup), *_settings(setup)]),
         )
     return shown
@@ -109,8 +116,7 @@ def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
 
 def _settings(setup: Setup) -> list[str]:
     words = {
-        "recompute": f"{setup.recompute} recompute",
-        "zero": "ZeRO",
+        **switch_words(setup),
         "sequence_parallel": "SP",
         "tp_overlap": f"tp overlap {setup.tp_overlap}",
         "p2p_overlap": "blocking sends",
@@ -128,6 +134,8 @@ def _plan_command(source: ScenarioInput, setup: Setup) -> str:
         for key in _CHOSEN_KEYS
         if getattr(setup, key) != getattr(given, key)
     }
+    if setup.framework_name not in (None, given.framework):  # Implied by --for.
+        keys["framework"] = setup.framework_name
     if setup.virtual_stages == 1 and setup.schedule != AUTO:
         keys.pop("virtual_stages", None)  # It is the default.
     if setup.costs is not None:
@@ -144,5 +152,5 @@ def _flag(key: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list | tuple):
-        return [f"--{name}", ",".join(map(str, value))]
+        return [f"--{name}", ",".join(map(str, value)) if len(value) > 1 else json.dumps(value)]
     return [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -18,6 +18,7 @@ from pipeloom.simulator import InferenceResult, Result, simulate, simulate_infer
 from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.engine.timeline_file import timeline_to_dict
+from pipeloom.simulator.results.summary import outlook
 from pipeloom.simulator.results.verdict import verdict_on
 
 TimelineOption = Annotated[
@@ -62,6 +63,8 @@ def _details(result: Result) -> list[str]:
     lines = [f"Peak memory by rank: {', '.join(map(memory, result.peak_memory_gib))}."]
     if result.layer_split is not None:
         lines.append(f"Layers by stage: {', '.join(map(str, result.layer_split))}.")
+    if result.active_parameters != result.parameters:
+        lines.append(f"Parameters: {result.parameters:,}, {result.active_parameters:,} a token.")
     if sources := Counter(result.outline.costs.sources.values()):
         counts = ", ".join(f"{count} by {source}" for source, count in sources.most_common())
         lines.append(f"Ops priced: {counts}.")
@@ -70,4 +73,4 @@ def _details(result: Result) -> list[str]:
         lines.append(
             f"Lower bound: {duration(bound.lower_bound_ms)}, a gap of {gap}, for {bound.holds_for}."
         )
-    return lines
+    return lines + outlook(result)

@@ -18,6 +18,7 @@ from pipeloom.api.store.plans import Plans
 from pipeloom.api.store.runs import Run, RunOutcome, Runs
 from pipeloom.simulator.base.errors import DiskFullError, InputError
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import Scenario
 
 _RETRY_S = 1.0
@@ -101,6 +102,8 @@ class RunQueue:
         plan = await self._plans.summary(request.plan_id)
         self._folder.check_scenario(Scenario.parse(plan["scenario"]))
         input_paths(self._folder, request)
+        if not request.rehearse and (model := await self._plans.model(request.plan_id)):
+            Model.parse(model).check_runnable()
         return admit(self._machine, plan, request)
 
     def _check_resumable(self, earlier: Run) -> None:

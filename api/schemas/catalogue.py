@@ -30,6 +30,7 @@ class MachineReply(Reply):
 class Presets(Reply):
     models: dict[str, Model]
     devices: dict[str, DevicePreset]
+    frameworks: list[str]
     schedules: list[str]
     exports: list[str]
     machine: MachineReply

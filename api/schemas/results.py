@@ -35,13 +35,22 @@ class Prediction(Reply):
     """Parts that sum to `step_ms`."""
     notes: list[str]
     parameters: int | None = None
-    """With a model, as are the next four."""
+    """With a model, as are the next six."""
+    active_parameters: int | None = None
+    """Those that one token uses."""
+    typical_error: float | None = None
+    """The error to expect in `step_ms`, as a share; null where the times were given."""
     mfu: float | None = None
     tokens_per_s: float | None = None
     resident_gib: list[dict[str, float]] | None = None
     """Per rank: what stays in memory through the step."""
     cost_sources: dict[str, str] | None = None
     """Where each op's time came from."""
+    days: float | None = None
+    """The whole training. With the scenario's `tokens`, as is `gpu_hours`."""
+    gpu_hours: float | None = None
+    cost: float | None = None
+    """With `gpu_hour_price` too, and in its currency."""
     lower_bound_ms: float | None = None
     """For Auto, as are the next two."""
     bound_holds_for: str | None = None
@@ -77,6 +86,7 @@ class InferenceReply(Reply):
     headroom_gib: float
     layer_split: list[int]
     parameters: int
+    active_parameters: int
     best_micro_batch_size: int | None
     """The size at which the same batch is done soonest; null if none fits."""
     best_tokens_per_s: float | None

@@ -10,6 +10,10 @@ from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 PlanSummary = dict[str, Any]  # A `schemas.stored.StoredPlan`, as JSON.
 
 _SELECT = "SELECT position, id, created_at, summary FROM plans"
+_SELECT_MODEL = (
+    "SELECT CASE WHEN json_valid(CAST(file AS TEXT)) "
+    "THEN json_quote(json_extract(CAST(file AS TEXT), '$.model')) END FROM plans"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Plans:
         if not is_json:
             raise self.database.report_damage(f"plans.file of {plan_id} is not JSON")
         return bytes(file)
+
+    async def model(self, plan_id: str) -> Any:
+        """Return the architecture in a plan's file, without loading its programs."""
+        return self.database.parse_json((await self._row(_SELECT_MODEL, plan_id))[0])
 
     async def page(self, paging: Paging) -> Page[PlanSummary]:
         return await self.database.page(_SELECT, {}, paging, self._summary)

@@ -35,6 +35,7 @@ from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.searching import search
 from pipeloom.simulator.spec.device import device_names, load_device
+from pipeloom.simulator.spec.framework import framework_names
 from pipeloom.simulator.spec.models.hf_config import model_from_config
 from pipeloom.simulator.spec.models.parameters import parameter_count
 from pipeloom.simulator.spec.models.presets import preset_model, preset_names
@@ -141,6 +142,7 @@ def presets(machine: Machine) -> bytes:
         "max_cpu_ranks": machine.max_cpu_ranks,
     }
     names = {"schedules": [*SCHEDULES, AUTO], "exports": ["plan", *TARGETS]}
+    names["frameworks"] = list(framework_names())
     return encode({"models": models, "devices": devices, **names, "machine": offer})
 
 

@@ -14,6 +14,11 @@ def memory(gib: float) -> str:
     return f"{gib:,.3g} GiB" if abs(gib) < 100 else f"{gib:,.0f} GiB"
 
 
+def amount(number: float) -> str:
+    """Return three significant digits, or more before the decimal point."""
+    return f"{number:.3g}" if number < 100 else f"{number:,.0f}"
+
+
 def percent(share: float) -> str:
     return f"{share:.1%}"
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.engine.dependencies import cross_rank_dependencies
 from pipeloom.simulator.engine.explain import CAUSES, Explanation
 from pipeloom.simulator.engine.timeline import JobSpan, Timeline
+from pipeloom.simulator.results.breakdown import job_parts
 
 Event = dict[str, Any]
 
@@ -15,11 +17,16 @@ _CATEGORIES = {"F": "forward", "B": "backward", "I": "input_gradient", "W": "wei
 _FLOW_INSET_MS = 1e-3  # A flow binds to the slice that encloses it, so it keeps off the edges.
 
 
-def chrome_trace(timeline: Timeline, name: str = "Pipeloom") -> dict[str, Any]:
-    """Return the trace of a simulated or measured step, ready for `json.dumps`."""
+def chrome_trace(
+    timeline: Timeline, name: str = "Pipeloom", costs: StepCosts | None = None
+) -> dict[str, Any]:
+    """Return the trace of a simulated or measured step, ready for `json.dumps`.
+
+    With the costs that were simulated, each job lists its recomputation and communication.
+    """
     explanation = Explanation(timeline)
     events = [
-        *_jobs(timeline, explanation),
+        *_jobs(timeline, explanation, costs),
         *_sends(timeline),
         *_flows(timeline),
         *_memory(timeline),
@@ -41,7 +48,7 @@ def _slice(rank: int, thread: int, name: str, category: str, span: Any, **args: 
     return {"ph": "X", "name": name, "cat": category, **place, "args": args}
 
 
-def _jobs(timeline: Timeline, explanation: Explanation) -> Iterator[Event]:
+def _jobs(timeline: Timeline, explanation: Explanation, costs: StepCosts | None) -> Iterator[Event]:
     critical = set(explanation.critical_path())
     for rank, spans in enumerate(timeline.jobs):
         for span in spans:
@@ -49,6 +56,9 @@ def _jobs(timeline: Timeline, explanation: Explanation) -> Iterator[Event]:
             args = job._asdict() | {"critical": job in critical}
             if span.partner:
                 args["overlaps"] = str(span.partner)
+            if costs is not None:  # In a pair, some of this time lies under the partner's compute.
+                parts = job_parts(costs.stages[job.stage].jobs[job.kind]).items()
+                args |= {f"{part}_ms": round(ms, 6) for part, ms in parts if round(ms, 6)}
             yield _slice(rank, _COMPUTE, str(job), _CATEGORIES[job.kind], span, **args)
         for closing in timeline.closing[rank]:
             yield _slice(rank, _COMPUTE, closing.name, "closing", closing)

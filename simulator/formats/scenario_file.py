@@ -21,7 +21,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import plan_from_dict
 from pipeloom.simulator.spec.scenario import Scenario
 
-_PATH_KEYS = ("model", "device", "schedule")
+_PATH_KEYS = ("model", "device", "framework", "schedule")
 
 
 def load_scenario(path: StrPath) -> Scenario:

@@ -7,11 +7,12 @@ import base64
 import gzip
 import json
 
-from pipeloom.simulator.base.errors import LimitError
+from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MIB
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import plan_to_dict
 from pipeloom.simulator.spec.mesh import ranks_per_node
+from pipeloom.simulator.spec.runnable import check_runnable
 
 _MAX_SCRIPT_BYTES = 4 * MIB  # Slurm's default `max_script_size`.
 
@@ -72,6 +73,12 @@ def slurm_script(plan: Plan) -> str:
 
 def slurm_refusal(plan: Plan) -> str | None:
     setup = plan.setup
+    try:
+        check_runnable(setup)
+        if setup.model and setup.model.extended_keys:
+            setup.model.check_runnable()
+    except InputError as error:
+        return str(error)
     per_node = ranks_per_node(setup.gpus, setup.gpus_per_node)
     if setup.costs is None and per_node < min(setup.gpus, setup.gpus_per_node):
         return (

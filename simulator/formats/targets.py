@@ -1,7 +1,7 @@
 """The formats that a plan can be exported to, and what each would lose."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.results.result import simulate
 from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
 from pipeloom.simulator.spec.frameworks import MEGATRON, PADDLE, TORCH, Framework
+from pipeloom.simulator.spec.runnable import simulated_only
 
 
 class Export(NamedTuple):
@@ -45,11 +46,36 @@ def _csv_notes(plan: Plan) -> list[str]:
         )
     if plan.setup.compile:
         notes.append("The plan has compile: true. Wrap each stage's layers in torch.compile.")
+    if settings := _listed(simulated_only(plan.setup)):
+        notes.append(f"The CSV cannot hold {settings}. Set the same in the framework.")
     return notes
 
 
+def _csv_refusal(plan: Plan) -> str | None:
+    if plan.setup.ep_overlap:
+        return "the CSV cannot hold the cuts of ep_overlap: true. Remove it."
+    return order_refusal(plan.jobs)
+
+
+def _settings_refusal(plan: Plan) -> str | None:
+    """The Megatron and Paddle exports write the settings that the executor runs, and no others."""
+    settings = _listed(simulated_only(plan.setup))
+    return f"this export does not write {settings}." if settings else None
+
+
+def _megatron_refusal(plan: Plan) -> str | None:
+    if (model := plan.setup.model) and model.extended_keys:
+        return f"this export does not write the model's {', '.join(model.extended_keys)}."
+    return _settings_refusal(plan)
+
+
+def _listed(settings: Mapping[str, object]) -> str:
+    return ", ".join(setting(key, value) for key, value in settings.items())
+
+
 def _trace(plan: Plan, _notes: Sequence[str]) -> str:
-    return json.dumps(chrome_trace(simulate(plan).timeline, plan.setup.schedule)) + "\n"
+    result = simulate(plan)
+    return json.dumps(chrome_trace(result.timeline, result.schedule, result.draft.costs)) + "\n"
 
 
 TARGETS = {
@@ -62,7 +88,7 @@ TARGETS = {
             "The job order, for torch.distributed.pipelining and torchtitan",
             lambda plan, _: format_csv(plan.jobs),
             TORCH,
-            refusal=lambda plan: order_refusal(plan.jobs),
+            refusal=_csv_refusal,
             notes=_csv_notes,
         ),
         Target(
@@ -72,6 +98,7 @@ TARGETS = {
             "Megatron-LM flags, with the layout string",
             megatron_flags,
             MEGATRON,
+            refusal=_megatron_refusal,
         ),
         Target(
             "paddle",
@@ -80,6 +107,7 @@ TARGETS = {
             "Settings for Paddle's Fleet and its auto-parallel scheduler",
             paddle_settings,
             PADDLE,
+            refusal=_settings_refusal,
             notes=paddle_notes,
         ),
         Target(
@@ -103,6 +131,9 @@ def export(plan: Plan, target: str) -> Export:
     notes = found.notes(plan)
     if found.framework is not None:
         notes = [*_imposed_notes(plan, found.framework), *notes]
+        if plan.setup.changed(["framework"]):
+            name = plan.setup.framework_name or "an inline one"
+            notes.append(f"The plan was priced for framework: {name}. The export does not set it.")
     return Export(found.write(plan, notes), notes)
 
 

@@ -15,7 +15,7 @@ from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.inference import costs
 from pipeloom.simulator.inference.passes import Passes
 from pipeloom.simulator.inference.stages import TRAINING_KEYS, plan_inference, resolve_inference
-from pipeloom.simulator.spec.models.parameters import parameter_count
+from pipeloom.simulator.spec.models.parameters import active_parameter_count, parameter_count
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
 
@@ -32,6 +32,7 @@ _FIGURES = (
     "headroom_gib",
     "layer_split",
     "parameters",
+    "active_parameters",
     "best_micro_batch_size",
     "best_tokens_per_s",
     "notes",
@@ -122,6 +123,11 @@ class InferenceResult:
     @property
     def parameters(self) -> int:
         return parameter_count(workload_of(self.setup).model)
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses."""
+        return active_parameter_count(workload_of(self.setup).model)
 
     @cached_property
     def timeline(self) -> Timeline:

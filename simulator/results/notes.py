@@ -6,7 +6,17 @@ from pipeloom.simulator.base.wording import percent, setting
 from pipeloom.simulator.costs.prices import boundary_links
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.spec.mesh import REPLICA_AXES
 from pipeloom.simulator.spec.setup import MODEL_KEYS, RUN_KEYS, Setup
+
+_READ_BESIDE_COSTS = ("layer_split", "seq_len", "tokens", "gpu_hour_price")
+# {key: the axes without which it does nothing}
+_NEEDS = {
+    "zero": REPLICA_AXES,
+    "sequence_parallel": ("tp",),
+    "tp_overlap": ("tp",),
+    "cp_exchange": ("cp",),
+}
 
 
 def notes_on(draft: Draft) -> list[str]:
@@ -20,26 +30,32 @@ def notes_on(draft: Draft) -> list[str]:
             )
     if setup.costs is not None:
         keys = setup.changed(("tp", "dp", *MODEL_KEYS, *RUN_KEYS))
-        if unpriced := [key for key in keys if key not in ("layer_split", "seq_len")]:
+        if unpriced := [key for key in keys if key not in _READ_BESIDE_COSTS]:
             notes.append(
                 f"The times come from costs, so these shape a run but not this prediction: "
                 f"{', '.join(unpriced)}."
             )
     else:
         notes += _ineffective_settings(setup) + _overlap_notes(draft)
+    if setup.gpu_hour_price is not None and setup.tokens is None:
+        notes.append("gpu_hour_price has no effect without tokens, the length of the training.")
     return notes + setup.pricing_notes
 
 
 def _ineffective_settings(setup: Setup) -> list[str]:
-    needs = {"zero": "dp", "sequence_parallel": "tp", "tp_overlap": "tp"}
     return [
-        f"{setting(key, getattr(setup, key))} has no effect while {needs[key]} is 1."
-        for key in setup.changed(list(needs))
-        if getattr(setup, needs[key]) == 1 and getattr(setup, key) != "none"
+        f"{setting(key, getattr(setup, key))} has no effect while {_NEEDS[key][0]} is 1."
+        for key in setup.changed(list(_NEEDS))
+        if setup.mesh.size(_NEEDS[key]) == 1 and getattr(setup, key) != "none"
     ]
 
 
 def _overlap_notes(draft: Draft) -> list[str]:
+    if draft.setup.ep_overlap and not draft.pairs:
+        return [
+            "ep_overlap overlaps nothing here, since no pair shortens this step and fits. It needs "
+            "a backward whose next forward has its input, as under DualPipeV."
+        ]
     policy = draft.setup.tp_overlap
     if draft.setup.tp == 1 or policy not in ("paddle", "best"):
         return []

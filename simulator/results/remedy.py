@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from math import gcd
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
@@ -13,6 +14,7 @@ from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.drafts import draft_schedule, with_schedule
 from pipeloom.simulator.planning.overlap.pairs import add_pairs
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
+from pipeloom.simulator.spec.mesh import REPLICA_AXES
 from pipeloom.simulator.spec.setup import Setup
 
 Changes = dict[str, Any]
@@ -27,7 +29,10 @@ class Remedy(NamedTuple):
     gpus: int
 
     def __str__(self) -> str:
-        return " and ".join(setting(key, value) for key, value in self.changes.items())
+        return " and ".join(
+            f"{key} unset" if value is None else setting(key, value)
+            for key, value in self.changes.items()
+        )
 
 
 def find_remedy(draft: Draft) -> Remedy | None:
@@ -37,7 +42,9 @@ def find_remedy(draft: Draft) -> Remedy | None:
         setup = replace(setup, schedule=_low_memory_schedule(setup), any_placement=False)
     tries = max(4, _JOB_BUDGET // sum(map(len, draft.jobs)))
     ranked_on = setup
-    if setup.tp_overlap == "best" and setup.model and setup.model.layers > _MAX_LAYERS_TO_PAIR:
+    if setup.ep_overlap:
+        ranked_on = replace(setup, ep_overlap=False)
+    elif setup.tp_overlap == "best" and setup.model and setup.model.layers > _MAX_LAYERS_TO_PAIR:
         ranked_on = replace(setup, tp_overlap="weight_grad")  # The same without pairs.
     for options in _candidate_changes(setup):
         found = [
@@ -79,11 +86,13 @@ def _memory_savers(setup: Setup) -> list[Changes]:
         return []
     size = setup.micro_batch_size
     options: list[Changes] = [
-        {"zero": 1} if setup.dp > 1 else {},
+        {"zero": 1} if setup.mesh.size(REPLICA_AXES) > 1 and not setup.zero else {},
+        {"zero": 3} if setup.zero == 2 else {},
+        _more_expert_parallelism(setup),
         {"sequence_parallel": True} if setup.tp > 1 else {},
         {"flash_attention": True},
         {"recompute": "selective"} if setup.recompute == "none" else {},
-        {"recompute": "full"},
+        {"recompute_layers": None} if setup.recompute == "full" else {"recompute": "full"},
         *(
             {"micro_batch_size": smaller, "micro_batches": setup.micro_batches * size // smaller}
             for smaller in dict.fromkeys((size // 2, 1))
@@ -91,6 +100,12 @@ def _memory_savers(setup: Setup) -> list[Changes]:
         ),
     ]
     return [one for one in options if any(getattr(setup, key) != one[key] for key in one)]
+
+
+def _more_expert_parallelism(setup: Setup) -> Changes:
+    """Return the most that the experts and a pipeline rank's GPUs allow."""
+    experts = setup.model.experts if setup.model else None
+    return {"ep": setup.ep * gcd((experts or 1) // setup.ep, setup.mesh.size("expert_dp"))}
 
 
 def _remedy_if_fits(setup: Setup, changes: Changes) -> Remedy | None:

@@ -15,9 +15,11 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.lowering import lower
 from pipeloom.simulator.planning.planner import draft_of, make_draft
 from pipeloom.simulator.results.breakdown import breakdown_ms
+from pipeloom.simulator.results.budget import budget
 from pipeloom.simulator.results.notes import notes_on
 from pipeloom.simulator.results.remedy import Remedy, find_remedy
 from pipeloom.simulator.results.step_figures import StepFigures, job_timeline, step_figures
+from pipeloom.simulator.spec.models.parameters import active_parameter_count
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
@@ -124,6 +126,31 @@ class Result:
         return throughput.parameter_count(model) if model else None
 
     @property
+    def active_parameters(self) -> int | None:
+        """Those that one token uses."""
+        model = self.setup.model
+        return active_parameter_count(model) if model else None
+
+    @property
+    def typical_error(self) -> float | None:
+        """The error to expect in `step_ms`, as a share. None where the times were given."""
+        return None if self.setup.costs else self.setup.device.typical_error
+
+    @property
+    def days(self) -> float | None:
+        """The length of the whole training. It needs the scenario's `tokens`."""
+        return budget(self.setup, self.step_ms).get("days")
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return budget(self.setup, self.step_ms).get("gpu_hours")
+
+    @property
+    def cost(self) -> float | None:
+        """In the currency of the scenario's `gpu_hour_price`."""
+        return budget(self.setup, self.step_ms).get("cost")
+
+    @property
     def mfu(self) -> float | None:
         setup = self.setup
         if setup.model is None or self.step_ms == 0:
@@ -162,6 +189,7 @@ class Result:
         }
         if self.setup.model is not None:
             document |= {name: getattr(self, name) for name in _MODEL_FIGURES}
+            document |= budget(self.setup, self.step_ms)
             document["resident_gib"] = [dict(rank.resident_gib) for rank in costs.ranks]
             document["cost_sources"] = dict(costs.sources)
         if bound is not None:
@@ -184,7 +212,7 @@ _FIGURES = (
     "breakdown_ms",
     "notes",
 )
-_MODEL_FIGURES = ("parameters", "mfu", "tokens_per_s")
+_MODEL_FIGURES = ("parameters", "active_parameters", "mfu", "tokens_per_s", "typical_error")
 
 
 def simulate(plan: Plan | Scenario) -> Result:

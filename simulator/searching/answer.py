@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.wording import duration, memory, percent, setting
 from pipeloom.simulator.results.result import Result
+from pipeloom.simulator.results.summary import expert_axes
 from pipeloom.simulator.results.verdict import shortfall
 from pipeloom.simulator.searching.near_misses import NearMiss
 from pipeloom.simulator.spec.setup import Setup
 
 _SWITCHES = (
     "recompute",
+    "recompute_layers",
     "zero",
     "sequence_parallel",
     "tp_overlap",
     "p2p_overlap",
     "scatter_gather",
+    "ep_overlap",
+    "fp8",
 )
 
 
@@ -30,7 +34,8 @@ class Ranked(NamedTuple):
     @property
     def label(self) -> str:
         setup = self.result.setup
-        parts = [f"tp {setup.tp}", f"pp {setup.pp}", f"dp {setup.dp}", schedule_label(setup)]
+        parts = [f"tp {setup.tp}", f"pp {setup.pp}", f"dp {setup.dp}"]
+        parts += [f"cp {setup.cp}"] * (setup.cp > 1) + [*expert_axes(setup), schedule_label(setup)]
         if setup.model is not None:
             batches = "micro-batch" if setup.micro_batches == 1 else "micro-batches"
             parts.append(f"{setup.micro_batches} {batches} of {setup.micro_batch_size}")

@@ -1,7 +1,7 @@
 """What a search is asked: the GPUs, the keys that stay fixed, and what all candidates share."""
 
 from dataclasses import replace
-from math import lcm
+from math import gcd, lcm, prod
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError, LimitError
@@ -9,7 +9,7 @@ from pipeloom.simulator.base.limits import MAX_GPUS
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.spec.frameworks import Framework, find_framework
-from pipeloom.simulator.spec.mesh import Mesh
+from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
@@ -18,6 +18,8 @@ from pipeloom.simulator.spec.setup import Setup
 _SEQUENCES_PER_GPU = 4
 _USUAL_TOKENS_PER_STEP = 1 << 22
 _MOST_GPUS_PER_SEQUENCE = 8
+_PRICED_AS = {"megatron": "megatron", "torch": "torchtitan"}  # Paddle has no framework file.
+_FREE_AXES = {"tp", "pp", "dp"}
 
 
 class Question(NamedTuple):
@@ -32,6 +34,9 @@ class Question(NamedTuple):
 
 def read_question(scenario: Scenario, gpus: int | None, framework: str | None) -> Question:
     runner = None if framework is None else find_framework(framework)
+    implied = framework and _PRICED_AS.get(framework.strip().lower())
+    if implied and scenario.costs is None and "framework" not in scenario.model_fields_set:
+        scenario = scenario.replace(framework=implied)
     gpus = _checked_gpus(scenario, gpus)
     base = _base(scenario, gpus)
     fixed = {key: getattr(scenario, key) for key in scenario.model_fields_set}
@@ -47,7 +52,20 @@ def read_question(scenario: Scenario, gpus: int | None, framework: str | None) -
     slow = max((rank for rank, _ in base.slow_ranks + base.slow_links), default=0)
     if slow and "pp" not in fixed and base.costs is None:
         notes.append(f"Rank {slow} is named as slow, so pp is at least {slow + 1}.")
+    notes += _expert_notes(base, fixed, gpus)
     return Question(gpus, runner, base, fixed, batch, wants_auto, notes + base.pricing_notes)
+
+
+def _expert_notes(base: Setup, fixed: dict[str, Any], gpus: int) -> list[str]:
+    experts = base.model.experts if base.model and base.costs is None else None
+    most = gcd(experts or 1, gpus // fixed.get("pp", 1))
+    if "ep" in fixed or most == 1:
+        return []
+    sizes = ", ".join(str(size) for size in range(2, most + 1) if most % size == 0)
+    return [
+        f"The search does not choose ep, so in every plan a replica holds all {experts} experts. "
+        f"Expert parallelism saves memory and often time: search again with --ep, one of {sizes}."
+    ]
 
 
 def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | None, list[str]]:
@@ -58,6 +76,7 @@ def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | 
             "With micro_batches fixed, the global batch differs between plans, so they are "
             "ranked by tokens per second. Set global_batch_size to compare equal steps."
         ]
+    gpus //= base.cp  # Context-parallel peers share their sequences.
     batch = _SEQUENCES_PER_GPU * gpus
     while (
         batch * base.seq_len > _USUAL_TOKENS_PER_STEP
@@ -76,17 +95,17 @@ def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | 
 
 
 def _checked_gpus(scenario: Scenario, gpus: int | None) -> int:
-    given = {key: getattr(scenario, key) for key in ("tp", "pp", "dp")}
+    given = {key: getattr(scenario, key) for key in ("tp", "cp", "pp", "dp")}
     given = {key: size for key, size in given.items() if key in scenario.model_fields_set}
-    used = Mesh.of(vars(scenario)).size()
-    if gpus is None and not given:
+    used = _gpus_of(scenario)
+    if gpus is None and not given.keys() & _FREE_AXES:
         raise InputError("search needs to know how many GPUs to use, as in --gpus 64.", "gpus")
     gpus = used if gpus is None else gpus
     if gpus < 1:
         raise InputError(f"gpus should be at least 1; it is {gpus}.", "gpus")
     if gpus > MAX_GPUS:
         raise LimitError(f"gpus: {gpus:,} is above the limit of {MAX_GPUS:,}.", "gpus")
-    if gpus % used or (len(given) == 3 and gpus != used):
+    if gpus % used or (given.keys() >= _FREE_AXES and gpus != used):
         degrees = " × ".join(f"{key} {size}" for key, size in given.items())
         raise InputError(
             f"the scenario fixes {degrees}, which cannot make {gpus:,} GPUs. Change gpus, or "
@@ -94,6 +113,10 @@ def _checked_gpus(scenario: Scenario, gpus: int | None) -> int:
             "gpus",
         )
     return gpus
+
+
+def _gpus_of(scenario: Scenario) -> int:
+    return prod(getattr(scenario, axis) for axis in AXES)
 
 
 def _base(scenario: Scenario, gpus: int) -> Setup:
@@ -105,18 +128,21 @@ def _base(scenario: Scenario, gpus: int) -> Setup:
         scenario = scenario.replace(schedule=AUTO)  # It takes any number of stages.
     if scenario.costs is not None:
         free = next((key for key in ("pp", "dp", "tp") if key not in given), None)
-        rest = gpus // (Mesh.of(vars(scenario)).size())
+        rest = gpus // _gpus_of(scenario)
         return replace(
             resolve(scenario.replace(**{free: rest} if free else {})), any_placement=False
         )
     later = ["global_batch_size", "micro_batches", "virtual_stages", "layer_split"]
-    later += ["slow_ranks", "slow_links"]
+    later += ["slow_ranks", "slow_links", "recompute_layers"]
+    if "dp" not in given:  # Enough for any regrouping. Each candidate has its own.
+        scenario = scenario.replace(dp=scenario.ep * (scenario.expert_tp or 1))
     if is_csv_name(scenario.schedule):  # The file is checked against these.
         later = ["global_batch_size"]
     return replace(
         resolve(scenario.replace(**dict.fromkeys(later))),
         any_placement=False,
         layer_split=scenario.layer_split,
+        recompute_layers=scenario.recompute_layers,
         slow_ranks=tuple(sorted(scenario.slow_ranks.items())),
         slow_links=tuple(sorted(scenario.slow_links.items())),
     )

@@ -5,6 +5,7 @@ from math import isclose
 
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.engine.memory import usable_gib
+from pipeloom.simulator.results.breakdown import parts_of_jobs
 from pipeloom.simulator.searching.best_first import Found
 
 
@@ -37,15 +38,19 @@ def _time_parts(found: Found) -> dict[str, float]:
     draft = found.draft
     costs = draft.costs
     tally = Counter(job[:2] for jobs in draft.jobs for job in jobs)
-    jobs = [(costs.stages[stage].jobs[kind], count) for (stage, kind), count in tally.items()]
+    alone_ms = sum(costs.stages[stage].jobs[kind].ms * n for (stage, kind), n in tally.items())
     hidden_ms = sum(
         costs.job_ms(backward) + costs.job_ms(forward) - costs.pairs[backward].end_ms
         for backward, forward, _ in draft.pairs.values()
     )
+    in_jobs = parts_of_jobs(draft.jobs, costs, alone_ms - hidden_ms)
     totals_ms = {
-        "compute": sum(n * (job.ms - job.collective_ms - job.recompute_ms) for job, n in jobs),
-        "recomputation": sum(n * job.recompute_ms for job, n in jobs),
-        "in tp collectives": sum(n * job.collective_ms for job, n in jobs) - hidden_ms,
+        "compute": in_jobs["forward"] + in_jobs["backward"],
+        "recomputation": in_jobs["recompute"],
+        "in tp collectives": in_jobs["tensor_parallel"],
+        "in the experts' all-to-alls": in_jobs["expert_parallel"],
+        "in cp exchanges": in_jobs["context_parallel"],
+        "waiting for FSDP": in_jobs["fsdp"],
         "in dp collectives": sum(sum(rank.collective_ms.values()) for rank in costs.ranks),
         "in the optimizer": sum(rank.optimizer_ms for rank in costs.ranks),
     }

@@ -29,6 +29,7 @@ _SIMPLEST: dict[str, Any] = {
     "virtual_stages": 1,
     "layer_split": "even",
     "micro_batches": 1,
+    "recompute_layers": None,
 }
 
 
@@ -55,7 +56,7 @@ class Space:
     @cached_property
     def degrees(self) -> list[dict[str, Any]]:
         """The ways to share out the GPUs that the model allows."""
-        gpus, found = self.question.gpus, []
+        gpus, found = self.question.gpus // self._base.cp, []
         for tp in self._values("tp", _divisors(gpus)):
             for pp in self._values("pp", _divisors(gpus // tp)):
                 dp = self._fixed.get("dp", gpus // (tp * pp))
@@ -92,7 +93,7 @@ class Space:
         pairing = self._framework.pairing if self._framework else "best"
         options: dict[str, Sequence[Any]] = {
             "recompute": ("none", *["selective"] * (not setup.flash_attention), "full"),
-            "zero": (0, 1)[: 1 + (setup.dp > 1)],
+            "zero": (0, 1)[: 1 + (setup.dp * setup.cp > 1)],
             "sequence_parallel": (False, True)[: 1 + sharded],
             "tp_overlap": ("weight_grad", pairing)[: 1 + (sharded and pairing is not None)],
         }
@@ -162,8 +163,9 @@ class Space:
     def _stage_counts(self, layout: Setup) -> Sequence[int]:
         if "virtual_stages" in self._fixed:
             return [self._fixed["virtual_stages"]]
-        if isinstance(layout.layer_split, tuple):
-            return [max(1, len(layout.layer_split) // layout.pp)]
+        for by_stage in (layout.layer_split, layout.recompute_layers):
+            if isinstance(by_stage, tuple):
+                return [max(1, len(by_stage) // layout.pp)]
         if layout.model is None or layout.costs is not None:
             return sorted({*range(1, _FEW_STAGES + 1), layout.virtual_stages})
         # The embedding and the head may each take a layer's place.

@@ -39,6 +39,8 @@ TpOverlap = Literal["none", "weight_grad", "paddle", "best", "pipelined"]
 SplitRule = Literal["balanced", "even"]
 Mode = Literal["training", "inference"]
 
+_EXPONENTS = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
+_MAX_TOKENS = 10**18
 _BACKWARD_HALVES = {"backward_input_ms", "backward_weight_ms"}
 
 
@@ -76,6 +78,20 @@ def _text(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
 
+def _tokens(value: object) -> object:
+    """Read 15.6T as 15.6e12."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().upper()
+    if exponent := _EXPONENTS.get(text[-1:]):
+        text = f"{text[:-1].strip()}e{exponent}"
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("should be a number, such as 2e12, 300B or 2T") from None
+
+
+TokenCount = Annotated[int, Field(ge=1, le=_MAX_TOKENS), AS_NUMBER, BeforeValidator(_tokens)]
 Name = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_text)]
 PerStage = Annotated[
     Annotated[Amount, Tag("<value>")]
@@ -235,6 +251,10 @@ class Scenario(Schema):
         float, Field(ge=0, le=3600), AS_NUMBER, Use.TRAINING, Use.OMIT_DEFAULT
     ] = 10.0
     """How long Auto may look for a faster order."""
+    tokens: Annotated[TokenCount | None, Use.MODEL, Use.TRAINING, Use.OMIT_DEFAULT] = None
+    """The length of the whole training, such as 2e12 or 2T. Adds days and GPU hours."""
+    gpu_hour_price: Annotated[Amount | None, Use.MODEL, Use.TRAINING, Use.OMIT_DEFAULT] = None
+    """The price of one GPU for an hour, in any currency. With tokens, it adds the cost."""
     mode: Annotated[Mode, AS_WORD, Use.OMIT_DEFAULT] = "training"
     """training or inference."""
     prompt_len: Annotated[Count | None, Use.INFERENCE] = None

@@ -95,6 +95,8 @@ class Setup:
     fp8: bool = False
     grad_dtype: GradDType = "fp32"
     recompute_layers: int | tuple[int, ...] | None = None
+    tokens: int | None = None
+    gpu_hour_price: float | None = None
 
     @property
     def stage_count(self) -> int:

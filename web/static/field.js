@@ -103,6 +103,7 @@ function switchControl(spec, onEdit) {
 }
 
 function describe(value) {
+  if (Array.isArray(value)) return value.join(", ");
   if (typeof value !== "object") return String(value);
   return value.layers ? `${value.layers} layers of width ${value.hidden}` : CUSTOM;
 }

@@ -13,6 +13,7 @@ from pipeloom.simulator.formats.targets import TARGETS, refusal
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.comparison import Comparison, compare, preference
 from pipeloom.simulator.results.result import Result, simulate
+from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures, expert_axes
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Name, Scenario
@@ -82,7 +83,7 @@ def comparison_summary(comparison: Comparison) -> Json:
     return {
         "verdict": comparison.verdict,
         "fits": best.fits,
-        "facts": _facts(best.setup),
+        "facts": _facts(best.setup) + _outlook(best),
         "notes": best.notes,
         "remedy": best.remedy and {"text": str(best.remedy), "changes": best.remedy.changes},
         "rows": rows,
@@ -119,8 +120,13 @@ def _layers(split: Sequence[int]) -> str:
     return " ".join(map(str, words if len(words) <= 16 else [*words[:15], "…"]))
 
 
+def _outlook(best: Result) -> list[str]:
+    error = [f"typical error {percent(best.typical_error)}"] if best.typical_error else []
+    return error + [f"{BUDGET_TITLES[key]}: {text}" for key, text in budget_figures(best).items()]
+
+
 def _facts(setup: Setup) -> list[str]:
-    layout = [str(setup.mesh)]
+    layout = [str(setup.mesh), *expert_axes(setup)]
     batch = f"{setup.micro_batches:,} micro-batches"
     if setup.costs is not None or setup.model is None:
         return ["Direct costs", *layout, batch]

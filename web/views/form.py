@@ -99,7 +99,7 @@ def _sections() -> dict[str, list[_Field]]:
             _Field("recompute", "Recompute", "choice", 3, get_args(Recompute)),
             _Field("tp_overlap", "TP overlap", "choice", 3, get_args(TpOverlap)),
             _Field("dtype", "Precision", "choice", 3, get_args(DType)),
-            _Field("zero", "ZeRO stage", "choice", 3, (0, 1)),
+            _Field("zero", "ZeRO stage", "choice", 3, (0, 1, 2, 3)),
             _Field("p2p_overlap", "P2P overlap", "switch"),
             _Field("dp_overlap", "DP overlap", "switch"),
             _Field("sequence_parallel", "Seq. parallel", "switch"),

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pipeloom.simulator.base.schema import Count, Schema
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.results.result import Result
+from pipeloom.simulator.results.summary import expert_axes, outlook, switch_words
 from pipeloom.simulator.searching import search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
 from pipeloom.simulator.spec.resolver import resolve
@@ -25,13 +26,11 @@ _KEYS: dict[_Choice, tuple[str, ...]] = {
     "dp": ("dp",),
     "schedule": ("schedule", "virtual_stages"),
     "micro_batch_size": ("micro_batch_size",),
-    "recompute": ("recompute",),
+    "recompute": ("recompute", "recompute_layers"),
     "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap"),
 }
 # What a table has room for, when the key is not at its default.
 _SWITCH_WORDS = {
-    "recompute": "{} recompute",
-    "zero": "ZeRO",
     "sequence_parallel": "seq. parallel",
     "tp_overlap": "overlap {}",
     "scatter_gather": "no scatter",
@@ -68,7 +67,7 @@ def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
             f"global batch {setup.global_batch_size:,}",
             f"{found.candidates:,} candidates",
         ],
-        "notes": found.notes,
+        "notes": found.notes + (outlook(best.result) if setup.tokens else []),
         "rows": rows,
         "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.result.outline)),
     }
@@ -87,11 +86,12 @@ def _fixed_keys(setup: Setup, keep: set[_Choice]) -> dict[str, Any]:
 
 def _row(plan: Ranked, best: Result) -> Json:
     setup = plan.result.setup
-    changed = setup.changed(tuple(_SWITCH_WORDS))
+    words = {key: word.format(getattr(setup, key)) for key, word in _SWITCH_WORDS.items()}
+    words = switch_words(setup) | words
     return result_row(plan.result, best) | {
-        "label": f"{setup.mesh}, {schedule_label(setup)}",
+        "label": ", ".join([str(setup.mesh), *expert_axes(setup), schedule_label(setup)]),
         "batch": f"{setup.micro_batches:,} × {setup.micro_batch_size}",
-        "switches": ", ".join(_SWITCH_WORDS[key].format(getattr(setup, key)) for key in changed),
+        "switches": ", ".join(words[key] for key in setup.changed(list(words))),
         "why_lost": plan.why_lost,
         "scenario": to_panel(setup),
     }

@@ -45,8 +45,8 @@ export function searchView(app) {
 
   async function refresh(state, signal) {
     const options = { gpus: state.gpus, framework: state.framework, keep: listed(state.keep) };
-    const { pp = 1, tp = 1, dp = 1 } = state.scenario;
-    Object.assign(gpus, { value: options.gpus ?? "", placeholder: pp * tp * dp || "" });
+    const { pp = 1, tp = 1, cp = 1, dp = 1 } = state.scenario;
+    Object.assign(gpus, { value: options.gpus ?? "", placeholder: pp * tp * cp * dp || "" });
     framework.value = options.framework ?? "";
     for (const box of keep) box.checked = options.keep?.includes(box.value);
     const reply = await fetchSearch(state.scenario, options, signal);
