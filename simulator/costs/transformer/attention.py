@@ -1,13 +1,18 @@
-"""The ops of each kind of attention, and of the core that they share."""
+"""The ops of each kind of attention, around the core that they share."""
 
 from functools import singledispatch
-from math import prod
 
-from pipeloom.simulator.costs.op import Op, Shape
-from pipeloom.simulator.costs.transformer.linear import column_parallel, row_parallel
-from pipeloom.simulator.costs.transformer.node import MASK_BYTES, Node, elementwise, in_part
+from pipeloom.simulator.costs.op import Op
+from pipeloom.simulator.costs.transformer.attention_core import Core
+from pipeloom.simulator.costs.transformer.context_parallel import core_nodes
+from pipeloom.simulator.costs.transformer.linear import column_parallel, linear, row_parallel
+from pipeloom.simulator.costs.transformer.node import Node, elementwise, in_part
 from pipeloom.simulator.costs.workload import Workload
-from pipeloom.simulator.spec.models.layers import AttentionSpec, GroupedQueryAttention
+from pipeloom.simulator.spec.models.layers import (
+    AttentionSpec,
+    GroupedQueryAttention,
+    LatentAttention,
+)
 
 
 @singledispatch
@@ -23,60 +28,62 @@ def _grouped_query(spec: GroupedQueryAttention, work: Workload, window: int) -> 
     return [
         *column_parallel(work, "qkv_proj", sum(spec.qkv_sections) // tp),
         *([elementwise("qk_norm", shape, 2 * size, 5 * size, size)] if spec.qk_norm else []),
+        # Where only a part of each head is rotated, the rest is copied.
         *([elementwise("rotary", shape, 2 * size, 2 * size)] if spec.rotary else []),
-        *_core(spec, work, window),
-        *row_parallel(work, "out_proj", spec.heads * spec.head_dim // tp),
+        *_core_and_output(spec, work, window),
     ]
 
 
-def _core(spec: AttentionSpec, work: Workload, window: int) -> list[Node]:
-    if work.flash_attention:
-        return in_part("attention_core", [_flash_attention(spec, work, window)])
-    return in_part("attention_core", _plain_attention(spec, work))
+@attention_nodes.register
+def _latent(spec: LatentAttention, work: Workload, window: int) -> list[Node]:
+    """Every tensor-parallel peer makes the latents of the tokens that it holds."""
+    size, tp, rope = work.value_bytes, work.tp, spec.rotary.dim
+    batch, held, hidden = work.residual_shape
 
+    def down(name: str, latent: int, outputs: int) -> list[Node]:
+        return [
+            linear(work._replace(seq_len=held), f"{name}_down_proj", hidden, outputs),
+            elementwise(f"{name}_latent_norm", (batch, held, latent), 2 * size, 5 * size, size),
+        ]
 
-def _attention_sizes(spec: AttentionSpec, work: Workload) -> tuple[Shape, int, int]:
-    """Return the attention's shape, and the bytes of its queries and of its keys."""
-    heads, kv_heads = spec.heads // work.tp, spec.kv_heads // work.tp
-    head_bytes = work.tokens * spec.head_dim * work.value_bytes
-    shape = (work.batch, work.seq_len, heads, kv_heads, spec.head_dim)
-    return shape, heads * head_bytes, kv_heads * head_bytes
+    def up(name: str, latent: int, outputs: int) -> list[Node]:
+        narrow = work._replace(model=work.model.model_copy(update={"hidden": latent}))
+        nodes = column_parallel(narrow, f"{name}_up_proj", outputs // tp)
+        return in_part("latent_up", map(_keeping_its_input, nodes))
 
-
-def _flash_attention(spec: AttentionSpec, work: Workload, window: int) -> Node:
-    shape, queries, keys = _attention_sizes(spec, work)
-    unmasked = window * (2 * work.seq_len - window + 1) // 2
-    product = 2 * work.batch * spec.heads // work.tp * unmasked * spec.head_dim
-    inputs = queries + 2 * keys  # The output is saved too, as the next matmul's input.
-    return Node(
-        Op("attention", shape, 2 * product, inputs + queries, saved_bytes=inputs),
-        # Four products for the gradients, and one to make the scores again.
-        Op("attention_grad", shape, 5 * product, 2 * (inputs + queries)),
-        checkpoint_bytes=inputs,
-    )
-
-
-def _plain_attention(spec: AttentionSpec, work: Workload) -> list[Node]:
-    """Every score is computed and stored, masked or not."""
-    size = work.value_bytes
-    shape, queries, keys = _attention_sizes(spec, work)
-    square = (work.batch, spec.heads // work.tp, work.seq_len, work.seq_len)
-    count = prod(square)
-    flops, scores = 2 * count * spec.head_dim, count * size
-
-    def product(name: str, outputs: int, saved: int) -> Node:
-        # Heads are moved in front of the sequence, or back, by a copy.
-        moved = scores + 3 * queries + keys
-        forward = Op(name, shape, flops, moved, saved, outputs)
-        grad = Op(f"{name}_grad", shape, 2 * flops, 2 * moved, outputs=outputs)
-        return Node(forward, grad, output_bytes=outputs * size, checkpoint_bytes=saved)
-
-    on_scores = [elementwise("softmax", square, 2 * size, 3 * size, saved=size)]
-    if spec.dropout:
-        moved, saved = 2 * size + MASK_BYTES, size + MASK_BYTES
-        on_scores.append(elementwise("attention_dropout", square, moved, moved, saved))
+    kv_down = down("kv", spec.kv_latent, spec.kv_latent + rope)
+    kv_down[0] = _sharing_its_input(kv_down[0])
+    if spec.q_latent:
+        nodes = down("q", spec.q_latent, spec.q_latent) + kv_down
+        nodes += up("q", spec.q_latent, spec.q_width)
+    else:
+        nodes = column_parallel(work, "q_proj", spec.q_width // tp) + kv_down
+    # Rotating also joins each head's query and key from their two parts, and copies out its value.
+    shape = (batch, work.seq_len, spec.heads // tp, 2 * spec.head_dim + spec.v_head_dim)
     return [
-        product("attention_scores", count, queries + keys),
-        *on_scores,
-        product("attention_values", queries // size, keys),
+        *nodes,
+        *up("kv", spec.kv_latent, spec.kv_width),
+        *in_part("latent_up", [elementwise("rotary", shape, 2 * size, 2 * size)]),
+        *_core_and_output(spec, work, window),
     ]
+
+
+def _core_and_output(spec: AttentionSpec, work: Workload, window: int) -> list[Node]:
+    return [
+        *in_part("attention_core", core_nodes(Core.of(spec, work), work, window)),
+        *row_parallel(work, "out_proj", spec.heads * spec.value_dim // work.tp),
+    ]
+
+
+def _saved_bytes(op: Op | None) -> int:
+    return op.saved_bytes if op else 0
+
+
+def _keeping_its_input(node: Node) -> Node:
+    return node._replace(checkpoint_bytes=_saved_bytes(node.forward))
+
+
+def _sharing_its_input(node: Node) -> Node:
+    """The queries' projection has saved that input already."""
+    forward = node.forward and node.forward._replace(saved_bytes=0)
+    return node._replace(forward=forward, kept_bytes=node.kept_bytes - _saved_bytes(node.forward))
