@@ -17,9 +17,11 @@ def tokens_per_s(setup: Setup, step_ms: float) -> float:
 
 def flops_per_token(model: Model, seq_len: int) -> int:
     """Count as PaLM and Korthikanti et al. do: masked scores in, and recomputation out."""
-    products = vocab_parameters(model)
-    for layer, count in model.layer_specs.counts():
-        scores = 2 * layer.attended(seq_len) * layer.attention.heads * layer.attention.head_dim
+    mtp = model.mtp_layers or 0  # Each module has a projection, a layer and a pass of the head.
+    products = (1 + mtp) * vocab_parameters(model) + mtp * 2 * model.hidden**2
+    for layer, count in [*model.layer_specs.counts(), (model.layer_specs[-1], mtp)]:
+        heads = layer.attention
+        scores = layer.attended(seq_len) * heads.heads * (heads.head_dim + heads.value_dim)
         products += count * (matrix_parameters(layer, model.hidden) + scores)
     return 6 * products
 

@@ -13,6 +13,12 @@ _WITH_WEIGHTS = (
     "router",
     "expert_up_proj",
     "expert_down_proj",
+    "q_proj",
+    "q_down_proj",
+    "q_up_proj",
+    "kv_down_proj",
+    "kv_up_proj",
+    "mtp_proj",
 )
 _WITHOUT_WEIGHT_OP = (
     "attention_norm",
@@ -34,6 +40,15 @@ _WITHOUT_WEIGHT_OP = (
     "unpermute",
     "mlp_residual",
     "final_norm",
+    "attention_post_norm",
+    "mlp_post_norm",
+    "q_latent_norm",
+    "kv_latent_norm",
+    "ring_attention",
+    "ring_merge",
+    "heads_reorder",
+    "mtp_embedding_norm",
+    "mtp_hidden_norm",
     "loss",
 )
 _LOOKUPS = ("embedding", "positions")

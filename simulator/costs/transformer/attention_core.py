@@ -64,11 +64,10 @@ def flash_attention(core: Core, scores: int, name: str = "attention") -> Node:
     with_keys, with_values = flops * core.head_dim, flops * core.value_dim
     # The output is saved too, as the next matmul's input.
     inputs, moved = core.input_bytes, core.input_bytes + core.output_bytes
-    keys = max(1, scores // core.seq_len)
     return Node(
-        Op(name, core.shape, with_keys + with_values, moved, saved_bytes=inputs, keys=keys),
+        Op(name, core.shape, with_keys + with_values, moved, saved_bytes=inputs),
         # Four products for the gradients, and one to make the scores again.
-        Op(f"{name}_grad", core.shape, 3 * with_keys + 2 * with_values, 2 * moved, keys=keys),
+        Op(f"{name}_grad", core.shape, 3 * with_keys + 2 * with_values, 2 * moved),
         checkpoint_bytes=inputs,
     )
 
