@@ -13,6 +13,7 @@ from pipeloom.simulator.spec.models.modules import (
     active_modules,
     held_parameters,
 )
+from pipeloom.simulator.spec.models.mtp import mtp_modules, without_mtp
 
 # A stage is made of blocks: the embedding, layers and the head.
 BlockSpec = Literal["embedding", "head"] | LayerSpec
@@ -20,7 +21,8 @@ BlockSpec = Literal["embedding", "head"] | LayerSpec
 
 @lru_cache(maxsize=64)
 def parameter_count(model: Model) -> int:
-    """Return the published count: a tied embedding once, and the vocabulary unpadded."""
+    """Return the published count: a tied embedding once, no padding, and no MTP modules."""
+    model = without_mtp(model)
     blocks: list[tuple[BlockSpec, int]] = [("embedding", 1), ("head", 1)]
     blocks += model.layer_specs.counts()
     tied = vocab_parameters(model) if model.tied_embeddings else 0
@@ -52,7 +54,10 @@ def block_modules(model: Model, block: BlockSpec, tp: int = 1) -> list[Module]:
     rows = vocab_shard(model, tp) * tp
     vocab = Module("embedding", "embedding", (rows,), model.hidden, sharding=TENSOR_PARALLEL)
     if block == "head":
-        return [model.norm.module("final_norm", model.hidden), vocab._replace(name="lm_head")]
+        head = [model.norm.module("final_norm", model.hidden), vocab._replace(name="lm_head")]
+        # MTP modules look tokens up too: in a tied head's matrix, or in a copy of the embedding.
+        copy = [vocab] if model.mtp_layers and not model.tied_embeddings else []
+        return head + copy + mtp_modules(model)
     positions = Module("positions", "embedding", (model.context,), model.hidden)
     return [vocab, positions] if model.learned_positions else [vocab]
 
@@ -67,6 +72,11 @@ def matrix_parameters(layer: LayerSpec, hidden: int) -> int:
 def vocab_parameters(model: Model, tp: int = 1) -> int:
     """Return the size of the embedding's matrix, which is the head's too."""
     return vocab_shard(model, tp) * model.hidden
+
+
+def shared_parameters(model: Model, tp: int = 1) -> int:
+    """Count the embedding's parameters of which the head's block has a copy."""
+    return vocab_parameters(model, tp) if model.tied_embeddings or model.mtp_layers else 0
 
 
 def vocab_shard(model: Model, tp: int) -> int:
