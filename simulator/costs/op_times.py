@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.op import Exchange, Op, Shape
 from pipeloom.simulator.costs.ops import block_of, stage_blocks
-from pipeloom.simulator.costs.topology import Group, axis_group
+from pipeloom.simulator.costs.topology import Group, axis_group, exchange_us
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
@@ -35,7 +35,7 @@ class Hardware:
     It is equal for layouts that give a layer the same groups, so a search prices that layer once.
     """
 
-    device: Device
+    device: Device  # With the efficiencies and host costs that the framework has on it.
     framework: Framework
     dtype: DType
     layer_groups: tuple[Group, ...]
@@ -43,15 +43,27 @@ class Hardware:
 
     def collectives_us(self, *collectives: Exchange) -> float:
         """Return their time one after another, each in the group of its own axes."""
-        return sum(
-            axis_group(self.setup, axes).collective_us(kind, size)
-            for kind, axes, size in collectives
-        )
+        return sum(exchange_us(self.setup, one) for one in collectives)
 
 
 def hardware_of(setup: Setup) -> Hardware:
     groups = tuple(axis_group(setup, axes) for axes in LAYER_GROUPS)
-    return Hardware(setup.device, setup.framework, setup.dtype, groups, setup)
+    device = _under(setup.framework, setup.device)
+    return Hardware(device, setup.framework, setup.dtype, groups, setup)
+
+
+@lru_cache(maxsize=16)
+def _under(framework: Framework, device: Device) -> Device:
+    """Scale the formulas' constants. The table's entries are measurements, and stay."""
+    speeds = {
+        "matmul_efficiency": framework.matmul_speed,
+        "attention_efficiency": framework.attention_speed,
+        "memory_efficiency": framework.elementwise_speed,
+    }
+    constants = {key: min(1.0, getattr(device, key) * speed) for key, speed in speeds.items()}
+    for key in ("launch_us", "collective_launch_us"):
+        constants[key] = getattr(device, key) * framework.host_cost
+    return device.model_copy(update=constants)
 
 
 def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ...]:
@@ -68,6 +80,8 @@ def timed_block(
 ) -> Mapping[Kind, tuple[TimedOp, ...]]:
     ops = block_of(work, spec, hides_collectives).ops
     timed = {kind: tuple(time_op(op, hardware) for op in listed) for kind, listed in ops.items()}
+    if work.pipelines_tp:
+        timed = {kind: _pipelined(listed, work.tp, hardware) for kind, listed in timed.items()}
     forward, backward = (host_stretch(timed[kind], hardware.device) for kind in ("F", "B"))
     return {
         kind: _stretched(listed, forward if kind == "F" else backward)
@@ -76,12 +90,20 @@ def timed_block(
 
 
 def time_op(op: Op, hardware: Hardware) -> TimedOp:
-    if table := _table(hardware.device, hardware.dtype):
+    if table := _table(hardware.device, "fp8" if op.fp8 else hardware.dtype):
         if (op.name, op.shape) in table:
             return TimedOp(op, table[op.name, op.shape], "shape_entry")
         if (op.name, None) in table:
             return TimedOp(op, table[op.name, None], "op_entry")
     return TimedOp(op, _formula_us(op, hardware), "formula")
+
+
+def exposed_us(op: Op, hardware: Hardware) -> float:
+    """Return the part of a compute op's time that is spent on its `inner` collectives."""
+    timed = time_op(op, hardware)
+    if not op.inner or timed.source != "formula":
+        return 0.0
+    return timed.us - _formula_us(op._replace(inner=()), hardware)
 
 
 def overlapped_us(compute_us: float, collective_us: float, device: Device) -> float:
@@ -104,13 +126,33 @@ def host_stretch(timed: Sequence[TimedOp], device: Device) -> float:
     if not timed or any(source != "formula" for _, _, source in timed):
         return 1.0
     host_us = sum(
-        (device.collective_launch_us if op.collective else device.launch_us)
+        (device.collective_launch_us if op.collective else device.launch_us * op.kernels)
         + len(op.inner) * device.launch_us
+        + op.host_us
         for op, _, _ in timed
     )
     collective_us = sum(us for op, us, _ in timed if op.collective)
     compute_us = sum(us for op, us, _ in timed if not op.collective)
     return max(1.0, (host_us - collective_us) / compute_us)
+
+
+def _pipelined(timed: tuple[TimedOp, ...], tp: int, hardware: Hardware) -> tuple[TimedOp, ...]:
+    """Leave each tensor-parallel collective the time that its own matmul does not cover.
+
+    Both are cut into `tp` pieces. One piece of the matmul has nothing to run beside: the first
+    under a gather, which feeds the next op, and the last under a sum of the previous op's result.
+    """
+    result = list(timed)
+    for index, (op, us, _) in enumerate(timed):
+        if op.collective is None or op.collective.axes != "tp":
+            continue
+        other = index + (1 if op.collective.kind == "all_gather" else -1)
+        if 0 <= other < len(timed) and timed[other].op.outputs:
+            beside_us = timed[other].us * (1 - 1 / tp)
+            hidden_us = us + beside_us - overlapped_us(beside_us, us, hardware.device)
+            left_us = us - hidden_us * hardware.framework.pipelined_share
+            result[index] = timed[index]._replace(us=left_us)
+    return tuple(result)
 
 
 def _stretched(timed: tuple[TimedOp, ...], factor: float) -> tuple[TimedOp, ...]:
@@ -120,7 +162,7 @@ def _stretched(timed: tuple[TimedOp, ...], factor: float) -> tuple[TimedOp, ...]
 
 
 @lru_cache(maxsize=16)
-def _table(device: Device, dtype: DType) -> dict[tuple[str, Shape | None], float]:
+def _table(device: Device, dtype: str) -> dict[tuple[str, Shape | None], float]:
     """An entry for this dtype comes before one for any."""
     return {
         (entry.op, entry.shape): entry.us
@@ -139,7 +181,7 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
         return _at_peak_bandwidth_us(op.bytes, device, op.name) / device.softmax_efficiency
     if not op.flops:
         return memory_us(op.bytes, device, op.name) + inner_us
-    tflops = device.peak_tflops(dtype)
+    tflops = device.fp8_tflops if op.fp8 else device.peak_tflops(dtype)
     if tflops is None:
         raise InputError(
             f"{op.name} has no cost: {device.name} has no {dtype} matmul rate, nor an entry for "
@@ -151,10 +193,12 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
         efficiency = device.matmul_efficiency / (1 + device.matmul_half_outputs / op.outputs)
     else:
         efficiency = device.attention_efficiency
+    if op.fp8:
+        efficiency *= hardware.framework.fp8_speed
     arithmetic_us = op.flops / (tflops * 1e6 * efficiency)
     roofline_us = max(arithmetic_us, _at_peak_bandwidth_us(op.bytes, device, op.name))
     # A saved input is gathered again under the input gradient, a matmul of the same size.
-    return overlapped_us(roofline_us, inner_us, device)
+    return overlapped_us(roofline_us, inner_us, device) + memory_us(op.side_bytes, device, op.name)
 
 
 def _at_peak_bandwidth_us(size_bytes: float, device: Device, what: str) -> float:

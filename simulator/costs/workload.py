@@ -36,6 +36,15 @@ class Workload(NamedTuple):
         return self.compile or op in self.framework.fused
 
     @property
+    def drops(self) -> bool:
+        """Whether the layers' dropout ops, if they have any, do work."""
+        return self.model.dropout > 0 or self.framework.assumes_dropout
+
+    @property
+    def grad_bytes(self) -> int:
+        return FP32_BYTES if self.grad_dtype == "fp32" else 2
+
+    @property
     def whole_seq_len(self) -> int:
         return self.seq_len * self.cp
 

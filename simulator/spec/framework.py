@@ -31,6 +31,8 @@ class Framework(Schema):
     """Times the device's `attention_efficiency`."""
     elementwise_speed: Factor = 1.0
     """Times the device's `memory_efficiency`, in the model's ops."""
+    fp8_speed: Factor = 0.9
+    """An FP8 matmul's share of its peak, over a 16-bit one's."""
     host_cost: Factor = 1.0
     """Times the device's `launch_us` and `collective_launch_us`."""
 
@@ -39,6 +41,18 @@ class Framework(Schema):
     selective: Annotated[Literal["attention", "alternate_matmuls"], AS_WORD] = "attention"
     """What `recompute: selective` runs again: the attention's core, or all else but every other
     matmul."""
+    assumes_dropout: bool = True
+    """Whether a GPT-style model is priced with dropout even if it states none."""
+    flash_dropout: bool = True
+    """Whether flash attention applies dropout. If not, dropout makes it store the scores."""
+    pipelined_share: Annotated[float, Field(ge=0, le=1), AS_NUMBER] = 1.0
+    """What `tp_overlap: pipelined` hides, of all that pieces of equal size could."""
+    fp8_cast_bytes: Annotated[float, Field(ge=0, le=1000), AS_NUMBER] = 4.0
+    """Moved to scale and cast one value: it is read, and written plain and transposed."""
+    fp8_keeps_weights: bool = True
+    """Whether weights are cast to FP8 once a step. If not, every matmul casts its own."""
+    fp8_weight_bytes: Annotated[float, Field(ge=0, le=8), AS_NUMBER] = 2.0
+    """What FP8 copies add to each parameter of the layers' matrices."""
     gradient_scratch: bool = True
     """Whether a weight gradient is made in 16 bits before it is accumulated."""
     fp32_shards: bool = False

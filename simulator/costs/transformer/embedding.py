@@ -3,11 +3,7 @@
 from math import prod
 
 from pipeloom.simulator.costs.op import Exchange, Op, Shape
-from pipeloom.simulator.costs.transformer.linear import (
-    ACCUMULATE_BYTES,
-    column_parallel,
-    sum_partials,
-)
+from pipeloom.simulator.costs.transformer.linear import column_parallel, sum_partials
 from pipeloom.simulator.costs.transformer.node import Node
 from pipeloom.simulator.costs.transformer.norms import norm
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
@@ -17,12 +13,13 @@ TOKEN_BYTES = 8
 
 
 def embedding_nodes(work: Workload) -> list[Node]:
+    work = work._replace(fp8=False)  # FP8 is for the layers alone.
     model, size = work.model, work.value_bytes
     values = work.tokens * model.hidden
     rows = vocab_shard(model, work.tp)
     shape: Shape = (work.batch, work.seq_len, rows, model.hidden)
     # The gradient is scattered into a dense matrix of zeros, which is then accumulated.
-    scatter_bytes = values * size + rows * model.hidden * (2 * size + ACCUMULATE_BYTES)
+    scatter_bytes = values * size + rows * model.hidden * 2 * (size + work.grad_bytes)
     lookup = Node(
         Op("embedding", shape, bytes=2 * values * size, saved_bytes=work.tokens * TOKEN_BYTES),
         grad=None,
@@ -43,6 +40,7 @@ def embedding_nodes(work: Workload) -> list[Node]:
 
 
 def head_nodes(work: Workload) -> list[Node]:
+    work = work._replace(fp8=False)
     width = vocab_shard(work.model, work.tp)
     logits = work.tokens * width * work.value_bytes
     # A fused cross-entropy: the logits keep their dtype, and their gradient overwrites them.

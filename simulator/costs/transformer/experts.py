@@ -133,6 +133,7 @@ def _grouped(work: Workload, load: ExpertLoad, name: str, inputs: int, outputs: 
             shape=(count, rows, inputs, outputs),
             flops=op.flops * load.rows // rows,
             bytes=op.bytes * count,
+            side_bytes=op.side_bytes * count,
             saved_bytes=op.saved_bytes * load.rows // rows,
         )
 

@@ -14,6 +14,7 @@ def norm(work: Workload, name: str) -> Node:
 def residual(work: Workload, name: str, dropout: bool) -> Node:
     """Bias, dropout and add. The backward also sums the gradients of the two branches."""
     stream, size = work.residual_bytes, work.value_bytes
+    dropout = dropout and work.drops
     mask = MASK_BYTES if dropout else 0
     backward = 3 * stream + (stream + 2 * size + mask if dropout else 0)
     node = elementwise(name, work.residual_shape, 2 * stream + size + mask, backward, mask)

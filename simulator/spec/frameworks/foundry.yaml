@@ -3,3 +3,7 @@ name: foundry
 
 fused: [loss, norms]
 fp32_shards: true
+assumes_dropout: false
+fp8_keeps_weights: false      # FSDP gathers 16-bit weights for every micro-batch.
+fp8_weight_bytes: 0
+dispatch: per_expert

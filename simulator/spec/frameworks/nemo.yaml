@@ -5,3 +5,5 @@ base: megatron
 gradient_scratch: false       # The matmul adds into the gradient.
 overlaps_weight_gather: true  # --overlap-param-gather
 overlaps_across_stages: true
+assumes_dropout: false        # Its recipes turn dropout off.
+fp8_weight_bytes: 0           # The two FP8 copies take the place of the 16-bit weights.

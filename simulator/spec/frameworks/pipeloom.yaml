@@ -3,3 +3,7 @@ name: pipeloom
 
 gradient_scratch: false       # The matmul adds into the gradient.
 overlaps_weight_gather: true
+fused: [activation, loss, norms, residual]
+assumes_dropout: false
+flash_dropout: false          # A fused kernel's masks would change with the layout.
+dispatch: per_expert

@@ -4,3 +4,8 @@ name: torchtitan
 fused: []
 selective: alternate_matmuls
 fp32_shards: true
+assumes_dropout: false
+fp8_cast_bytes: 8             # torchao finds each tensor's largest value first, in a pass of its own.
+fp8_keeps_weights: false
+fp8_weight_bytes: 0
+dispatch: per_expert
