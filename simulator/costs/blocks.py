@@ -154,6 +154,8 @@ def _block_costs(
             forward = input_grad = 2 * work.tokens * work.model.hidden * work.value_bytes
             if work.framework.gradient_scratch:
                 weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
+        forward += max(op.scratch_bytes for op in block.ops["F"])
+        input_grad += max((op.scratch_bytes for op in block.ops["I"]), default=0)
         workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
         return BlockCost(
             {kind: _job(timed[kind], hardware.device, workspace[kind] / GIB) for kind in KINDS},

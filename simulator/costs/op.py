@@ -29,6 +29,7 @@ class Op(NamedTuple):
     inner: tuple[Exchange, ...] = ()  # Collectives that a compute op runs for itself.
     recomputed: bool = False  # A forward op that a backward runs again.
     under_collective: bool = False  # Does not wait for the collective just before it.
+    keys: int = 0  # Flash attention: how many a query meets in one kernel, on average.
     fp8: bool = False  # A matmul whose operands are FP8, or the gather of such an operand.
     side_bytes: int = 0  # Moved by the element-wise kernels around a matmul, such as casts.
     scratch_bytes: int = 0  # Held only while it runs.

@@ -191,8 +191,9 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
         )
     if op.outputs:  # A small result leaves cores idle in its last wave of tiles.
         efficiency = device.matmul_efficiency / (1 + device.matmul_half_outputs / op.outputs)
-    else:
-        efficiency = device.attention_efficiency
+    else:  # A short row of attention tiles is mostly its start, its end and the mask's diagonal.
+        short = device.attention_half_keys / op.keys if op.keys else 0.0
+        efficiency = device.attention_efficiency / (1 + short)
     if op.fp8:
         efficiency *= hardware.framework.fp8_speed
     arithmetic_us = op.flops / (tflops * 1e6 * efficiency)

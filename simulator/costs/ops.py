@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from pipeloom.simulator.costs.op import Exchange, Op
 from pipeloom.simulator.costs.recompute import kept, layer_regions
 from pipeloom.simulator.costs.transformer import block_nodes
+from pipeloom.simulator.costs.transformer.kernels import as_run
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
@@ -78,7 +79,7 @@ def stage_blocks(model: Model, stage: Stage, kind: Kind) -> list[tuple[BlockId, 
 @lru_cache(maxsize=128)
 def block_of(work: Workload, spec: BlockSpec, hides_collectives: bool) -> Block:
     """With `hides_collectives`, B runs an input gradient's collective under the weight gradient."""
-    nodes = block_nodes(work, spec)
+    nodes = [as_run(work, node) for node in block_nodes(work, spec)]
     regions = layer_regions(work, spec, nodes) if isinstance(spec, LayerSpec) else [kept(nodes)]
     forward: list[Op] = []
     backward: list[Op] = []

@@ -1,7 +1,7 @@
 """A device is a data file: a few constants for the formulas, and a table of op costs."""
 
 from collections import Counter
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -34,7 +34,7 @@ class OpEntry(Schema):
     op: Annotated[str, AS_WORD]
     us: Amount
     shape: LongTuple[Count] | None = None
-    dtype: Annotated[DType, AS_WORD] | None = None
+    dtype: Annotated[Literal[DType, "fp8"], AS_WORD] | None = None
 
     @field_validator("op")
     @classmethod
@@ -78,6 +78,8 @@ class Device(Schema):
     """A matmul with this many results reaches half of that efficiency."""
     attention_efficiency: Efficiency = 0.5
     """The share of the peak that flash attention sustains."""
+    attention_half_keys: Amount = 0
+    """Flash attention in which a query meets this many keys reaches half of that efficiency."""
     memory_efficiency: Efficiency = 0.8
     """The share of the memory's rate that element-wise ops sustain."""
     softmax_efficiency: Efficiency = 0.5

@@ -71,8 +71,8 @@ def _unfused_kind(work: Workload, op: Op) -> FusedOp | None:
         kind = "norms"
     elif last_word == "rotary":
         kind = "rotary"
-    elif last_word == "activation" and work.model.gated_mlp:
-        kind = "activation"
+    elif last_word == "activation" and op.saved_bytes > prod(op.shape) * work.value_bytes:
+        kind = "activation"  # It saves two inputs, so it is gated.
     elif last_word == "residual" and op.saved_bytes:  # All that it saves is a dropout's mask.
         kind = "residual"
     else:
@@ -86,7 +86,7 @@ def _idle(op: Op) -> Op:
 
 def _storing_scores(work: Workload, forward: Op, grad: Op) -> tuple[Op, Op]:
     """Every score is made, masked or not, and made again in the backward."""
-    batch, tokens, heads, _, head_dim = forward.shape
+    batch, tokens, heads, _, head_dim = forward.shape[:5]
     count, size = batch * heads * tokens * tokens, work.value_bytes
     product, moved = 2 * count * head_dim, count * (_SCORE_PASSES * size + MASK_BYTES)
     # The softmax's result, the mask and what it leaves. A mask is drawn in fp32.
