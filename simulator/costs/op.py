@@ -11,7 +11,7 @@ Stream = Literal["compute", "communication"]
 class Exchange(NamedTuple):
     """A collective over axes of the mesh. `bytes` is the whole, unsharded tensor's size."""
 
-    kind: CollectiveKind
+    kind: CollectiveKind | Literal["send_recv"]  # In that step of a ring, each GPU sends `bytes`.
     axes: Axes
     bytes: int
 

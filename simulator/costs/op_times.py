@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.op import Exchange, Op, Shape
-from pipeloom.simulator.costs.ops import block_of, stage_blocks
+from pipeloom.simulator.costs.ops import block_of, stage_workloads
 from pipeloom.simulator.costs.topology import Group, axis_group, exchange_us
-from pipeloom.simulator.costs.workload import Workload, workload_of
+from pipeloom.simulator.costs.workload import Workload
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.device import Device
@@ -68,10 +68,10 @@ def _under(framework: Framework, device: Device) -> Device:
 
 def timed_stage_ops(setup: Setup, stage: Stage, kind: Kind) -> tuple[TimedOp, ...]:
     """Return `stage_ops` with their times."""
-    work, hardware = workload_of(setup), hardware_of(setup)
-    hides = setup.tp_overlap == "weight_grad"
-    blocks = stage_blocks(work.model, stage, kind)
-    return tuple(op for _, spec in blocks for op in timed_block(work, hardware, spec, hides)[kind])
+    hardware, hides = hardware_of(setup), setup.tp_overlap == "weight_grad"
+    blocks = stage_workloads(setup, stage, kind)
+    timed = (timed_block(work, hardware, spec, hides)[kind] for _, spec, work in blocks)
+    return tuple(op for listed in timed for op in listed)
 
 
 @lru_cache(maxsize=128)
