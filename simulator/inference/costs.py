@@ -1,7 +1,8 @@
 """What one pass of a micro-batch costs: over its prompts, or over one new token of each sequence.
 
-The ops are training's forward ops. Decoding is memory-bound: every pass reads all the weights and
-the whole cache. Training's matmul formula, fitted to large products, does not hold for it.
+The ops are training's forward ops. Decoding is memory-bound: every pass reads the cache and all the
+weights, but for experts that none of its tokens reach. Training's matmul formula, fitted to large
+products, does not hold for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ from pipeloom.simulator.costs.transfers import transfer_us
 from pipeloom.simulator.costs.transformer.embedding import TOKEN_BYTES
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
 from pipeloom.simulator.schedules.stages import Stage
-from pipeloom.simulator.spec.models.layers import LayerSpec
+from pipeloom.simulator.spec.models.layers import LatentAttention, LayerSpec
 from pipeloom.simulator.spec.models.model import Model
-from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, vocab_parameters
+from pipeloom.simulator.spec.models.modules import held_parameters
+from pipeloom.simulator.spec.models.mtp import without_mtp
+from pipeloom.simulator.spec.models.parameters import BlockSpec, block_modules, vocab_parameters
 from pipeloom.simulator.spec.setup import Setup
 
 _TRAINING_OPS = ("loss", "attention_dropout")
@@ -49,7 +52,7 @@ def prompt_ms(setup: Setup) -> PerBlock[float]:
 
 
 def decoding_ms(setup: Setup, keys: float) -> PerBlock[float]:
-    """Price one new token that attends to `keys` tokens. The times are linear in `keys`."""
+    """Price one new token that attends to `keys` tokens. The times are linear between windows."""
     hardware = hardware_of(setup)
     return _decoding_ms(setup, keys, lambda op: _memory_bound_us(op, hardware))
 
@@ -90,9 +93,9 @@ def rank_memory(setup: Setup, stage: Stage) -> RankMemory:
     prompt_len, new_tokens = lengths(setup)
     work = _workload(setup, prompt_len)
     model, tp = work.model, work.tp
-    held = stage_total(_per_block(model, lambda b: block_parameters(model, b, tp).total()), stage)
+    held = stage_total(_per_block(model, lambda block: _weight_bytes(work, block)), stage)
     if stage.has_embedding and stage.has_head and model.tied_embeddings:
-        held -= vocab_parameters(model, tp)
+        held -= vocab_parameters(model, tp) * work.value_bytes
     layers = model.layer_specs.runs(model.layer_specs.indexes(stage.layers))
     cache = setup.micro_batches * sum(
         count * _cache_bytes(work, layer, prompt_len + new_tokens) for layer, count in layers
@@ -103,11 +106,25 @@ def rank_memory(setup: Setup, stage: Stage) -> RankMemory:
         (block_of(work, each, False).widest_bytes for each, _ in layers), default=0
     )
     workspace += stage.has_head * work.batch * model.vocab * FP32_BYTES
-    return RankMemory(held * work.value_bytes / GIB, cache / GIB, workspace / GIB)
+    return RankMemory(held / GIB, cache / GIB, workspace / GIB)
 
 
 def _workload(setup: Setup, tokens: int) -> Workload:
-    return workload_of(setup)._replace(seq_len=tokens)
+    """Multi-token prediction serves training alone."""
+    work = workload_of(setup)
+    return work._replace(model=without_mtp(work.model), seq_len=tokens)
+
+
+def _weight_bytes(work: Workload, block: BlockSpec) -> int:
+    """Under `fp8`, the matrices of a layer but for its router are kept in one byte."""
+    modules, sizes = block_modules(work.model, block, work.tp), (work.tp, work.ep, work.expert_tp)
+    held = held_parameters(modules, *sizes).total() * work.value_bytes
+    if not (work.fp8 and isinstance(block, LayerSpec)):
+        return held
+    matrices = [
+        one._replace(bias=False) for one in modules if one.kind != "norm" and one.name != "router"
+    ]
+    return held - held_parameters(matrices, *sizes).total() * (work.value_bytes - 1)
 
 
 def _per_block(model: Model, figure: Callable[[BlockSpec], float]) -> PerBlock[float]:
@@ -131,17 +148,22 @@ def _decoding_ms(setup: Setup, keys: float, op_us: Callable[[Op], float]) -> Per
 def _decoding_ops(work: Workload, block: BlockSpec, keys: float) -> list[Op]:
     ops = _ops(work, block)
     if isinstance(block, LayerSpec):
-        return [
-            op._replace(flops=round(op.flops * keys), bytes=_cache_bytes(work, block, keys))
-            if op.name == "attention"
-            else op
-            for op in ops
-        ]
+        return [_over_cache(op, work, block, keys) if op.name == "attention" else op for op in ops]
     if block == "head" and work.tp > 1:  # A token is chosen from the whole vocabulary.
         shape = (work.batch, work.model.vocab)
         gather = Exchange("all_gather", "tp", prod(shape) * work.value_bytes)
         ops.append(Op("all_gather", shape, collective=gather))
     return ops
+
+
+def _over_cache(attention: Op, work: Workload, layer: LayerSpec, keys: float) -> Op:
+    """Stretch the attention of one token over the keys that its window holds."""
+    spec, flops, keys = layer.attention, attention.flops, min(keys, layer.window or keys)
+    if isinstance(spec, LatentAttention):
+        # The up projection is applied to the query and the output, so heads work on the latent.
+        width = spec.cached_values(work.tp) + spec.kv_latent
+        flops = 2 * work.batch * spec.heads // work.tp * width
+    return attention._replace(flops=round(flops * keys), bytes=_cache_bytes(work, layer, keys))
 
 
 def _memory_bound_us(op: Op, hardware: Hardware) -> float:

@@ -7,9 +7,11 @@ numbered so in the timeline.
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from pipeloom.simulator.base.gc_pause import gc_paused
+from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.engine.timeline import JobSpan, MemorySample, Timeline, TransferSpan
 from pipeloom.simulator.inference import costs
 from pipeloom.simulator.plan.actions import Message
@@ -27,6 +29,23 @@ class TokenTimes(NamedTuple):
     last_ms: list[float]
 
 
+class _Segment(NamedTuple):
+    """Decoding rounds over which each rank's job time grows linearly with the keys."""
+
+    rounds: range
+    base_round: int
+    base_ms: list[float]
+    growth_ms: list[float]
+
+    def job_ms(self, number: float) -> list[float]:
+        later = number - self.base_round
+        return [base + later * growth for base, growth in zip(self.base_ms, self.growth_ms)]
+
+    def total_ms(self) -> list[float]:
+        middle = (self.rounds.start + self.rounds.stop - 1) / 2
+        return [len(self.rounds) * ms for ms in self.job_ms(middle)]
+
+
 class Passes:
     def __init__(self, plan: Plan) -> None:
         setup, stages = plan.setup, plan.stages
@@ -37,21 +56,13 @@ class Passes:
         self._prompt_ms = costs.job_ms(setup, stages, costs.prompt_ms(setup))
         self._prompt_link_ms = costs.link_ms(setup, prompt_len)
         self._token_link_ms = costs.link_ms(setup, 1)
-        # A decoding job's time grows linearly with its round, as the cache does.
-        self._base_ms, after_ms = (
-            costs.job_ms(setup, stages, costs.decoding_ms(setup, prompt_len + number))
-            for number in (0, self._rounds)
-        )
-        self._growth_ms = [(b - a) / self._rounds for a, b in zip(self._base_ms, after_ms)]
+        self._segments = _segments(plan)
 
     @cached_property
     def busy_ms(self) -> list[float]:
         """Each rank's time in jobs."""
-        later = self._rounds - 1
-        return [
-            self._count * (prompt + later * (base + growth * self._rounds / 2))
-            for prompt, base, growth in zip(self._prompt_ms, self._base_ms, self._growth_ms)
-        ]
+        totals_ms = [segment.total_ms() for segment in self._segments]
+        return [self._count * sum(parts) for parts in zip(self._prompt_ms, *totals_ms)]
 
     @property
     def lower_bound_ms(self) -> float:
@@ -110,5 +121,26 @@ class Passes:
         """Return each rank's job time and link time."""
         if number == 0:
             return self._prompt_ms, self._prompt_link_ms
-        jobs = [base + number * growth for base, growth in zip(self._base_ms, self._growth_ms)]
-        return jobs, self._token_link_ms
+        segment = next(each for each in self._segments if number in each.rounds)
+        return segment.job_ms(number), self._token_link_ms
+
+
+def _segments(plan: Plan) -> list[_Segment]:
+    """Cut the decoding rounds wherever the keys outgrow a sliding window."""
+    setup = plan.setup
+    prompt_len, rounds = costs.lengths(setup)
+    windows = {layer.window for layer in workload_of(setup).model.layer_specs.distinct}
+    filled = {size - prompt_len for size in windows if size and 0 < size - prompt_len < rounds}
+    times_ms = {
+        number: costs.job_ms(setup, plan.stages, costs.decoding_ms(setup, prompt_len + number))
+        for number in sorted({0, *filled, rounds})
+    }
+    return [
+        _Segment(
+            range(max(1, start), stop),
+            start,
+            first_ms,
+            [(after - first) / (stop - start) for first, after in zip(first_ms, after_ms)],
+        )
+        for (start, first_ms), (stop, after_ms) in pairwise(times_ms.items())
+    ]

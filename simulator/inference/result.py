@@ -158,6 +158,8 @@ class InferenceResult:
                 f"{duration(host_ms)} to issue one by one. The figures assume CUDA graphs or the "
                 "like. pipeloom generate issues them one by one."
             )
+        if workload_of(setup).model.mtp_layers:
+            notes.append("Generation neither holds nor runs the multi-token prediction modules.")
         if prompt_len + new_tokens > (context := workload_of(setup).model.context):
             notes.append(f"The sequences are longer than the model's context, {context} tokens.")
         return notes

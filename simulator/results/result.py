@@ -23,6 +23,7 @@ from pipeloom.simulator.spec.models.parameters import active_parameter_count
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.typical_error import typical_error
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Result:
     @property
     def typical_error(self) -> float | None:
         """The error to expect in `step_ms`, as a share. None where the times were given."""
-        return None if self.setup.costs else self.setup.device.typical_error
+        return None if self.setup.costs else typical_error(self.setup)
 
     @property
     def days(self) -> float | None:

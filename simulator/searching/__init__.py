@@ -20,6 +20,7 @@ from pipeloom.simulator.searching.reasons import slowdown, why_lost
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.typical_error import typical_error
 
 __all__ = ["Progress", "Search", "search"]
 
@@ -55,7 +56,7 @@ def search(
     notes = question.notes + _notes(space, tree, fits=bool(frontier))
     has_neighbours = frontier and not question.wants_auto
     misses, notes_on_misses = near_misses(space, best[0]) if has_neighbours else ([], [])
-    margin = 0.0 if base.costs else base.device.typical_error
+    margin = 0.0 if base.costs else typical_error(base)
     ranked = _ranked(best, frontier, margin)
     return Search(
         gpus=question.gpus,

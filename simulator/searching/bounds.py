@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.blocks import BlockCost, block_costs
-from pipeloom.simulator.costs.resident_memory import bytes_per_parameter
+from pipeloom.simulator.costs.resident_memory import parameter_bytes
 from pipeloom.simulator.costs.step import StepCosts
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.searching.outline import Outline, Tally, outline_of
 from pipeloom.simulator.searching.pairs import Savings
-from pipeloom.simulator.spec.models.parameters import parameter_count
 from pipeloom.simulator.spec.setup import Setup
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
@@ -58,7 +57,7 @@ def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
     def busy_ms(block: BlockCost) -> float:
         return least_ms(block, ("F", "B"), ("F", "I", "W"))
 
-    layers = blocks.layers.counts()
+    layers = blocks.least_layers.counts()
     layer_ms, head_ms = [(busy_ms(layer), count) for layer, count in layers], busy_ms(blocks.head)
     work_ms = busy_ms(blocks.embedding) + sum(ms * count for ms, count in layer_ms) + head_ms
     work_ms += 2 * pp * blocks.job_overhead_ms
@@ -69,7 +68,7 @@ def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
     )
 
     # A layer's activations are held while their micro-batch goes through it and the later layers.
-    trips = blocks.layers.map(
+    trips = blocks.least_layers.map(
         lambda layer: (layer.activation_gib, least_ms(layer, ("F", "B"), ("F", "I")))
     )
     round_trip_ms = activation_gib = held_gib_ms = 0.0
@@ -78,17 +77,18 @@ def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
         held_gib_ms += count * gib * (round_trip_ms + ms * (count + 1) / 2)
         round_trip_ms += count * ms
         activation_gib += count * gib
-    parameter_gib = _ROUNDING * sum(bytes_per_parameter(setup).values()) / GIB
-    resident_gib = parameter_gib * parameter_count(setup.model) / (setup.tp * pp)
-    layer_gib = [
-        (parameter_gib * layer.parameters.total() + layer.activation_gib, count)
-        for layer, count in layers
-    ]
+
+    def held_gib(block: BlockCost) -> float:
+        return _ROUNDING * sum(parameter_bytes(setup, block.parameters).values()) / GIB
+
+    ends = [blocks.head] if setup.model.tied_embeddings else [blocks.embedding, blocks.head]
+    resident_gib = (sum(map(held_gib, ends)) + sum(held_gib(one) * n for one, n in layers)) / pp
+    layer_gib = [(held_gib(layer) + layer.activation_gib, count) for layer, count in layers]
     return Bound(
         ms=_ROUNDING * max(setup.micro_batches * busiest_ms, round_trip_ms),
         gib=max(
             resident_gib + activation_gib / pp,
-            _fullest_rank(layer_gib, pp, parameter_gib * blocks.head.parameters.total()),
+            _fullest_rank(layer_gib, pp, held_gib(blocks.head)),
         ),
         resident_gib=resident_gib,
         activation_gib_ms=setup.micro_batches * held_gib_ms / pp,
@@ -140,6 +140,8 @@ class Priced:
 
     def schedule_bound(self, schedule: str) -> Bound:
         """Bound a named schedule, from the job order of the first rank and of the busiest."""
+        if self._setup.ep_overlap:  # Pairing may swap jobs, so the schedule's order does not hold.
+            return self.bound
         outlines = {rank: outline_of(schedule, self._shape, rank) for rank in self._ranks}
         splits = any(kind == "I" for each in outlines.values() for _, kind in each.jobs)
         backward_ms = [min(ms["I"], ms["B"]) if splits else ms["B"] for ms in self._ms]
@@ -162,6 +164,8 @@ class Priced:
 
     def warm_up_bound(self, schedule: str) -> Bound:
         """Most candidates are too large by the first rank's warm-up alone, which is soon known."""
+        if self._setup.ep_overlap:
+            return self.bound
         # A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed.
         count = min(self._shape.micro_batches, _SHORT_STEP_GROUPS * self._shape.pp)
         outline = outline_of(schedule, self._shape._replace(micro_batches=count), 0)

@@ -53,7 +53,9 @@ class Tree:
         work = sum(size * pairs.planner_work(layout) for layout, size in sizes.items())
         self._estimates_pairs = work > _SMALL_SPACE
         self._share_saved = pairs.USUAL_SHARE_SAVED if self._estimates_pairs else 1.0
-        self._pairs_are_optional = "tp_overlap" not in space.question.fixed
+        self._pairs_are_optional = not (
+            "tp_overlap" in space.question.fixed or space.question.base.ep_overlap
+        )
         self._planner_work = 0
         # Job lists are large, so few are kept, and a branch that waits its turn holds none.
         self._jobs = lru_cache(maxsize=16)(_jobs)

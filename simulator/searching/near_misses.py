@@ -30,13 +30,15 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
     """Change one choice of the best plan at a time. Return those, fastest first, and notes."""
     misses, notes = [], []
     shared: Changes = {}
-    if "tp_overlap" not in space.question.fixed and best.draft.pairs:
+    ep_overlap = best.outline.setup.ep_overlap
+    if (ep_overlap or "tp_overlap" not in space.question.fixed) and best.draft.pairs:
         # Planning pairs for each is slow, so the others are compared with the plan without them.
-        shared = {"tp_overlap": "weight_grad"}
+        key, value = ("ep_overlap", False) if ep_overlap else ("tp_overlap", "weight_grad")
+        shared = {key: value}
         unpaired = Found.of(make_draft(replace(best.outline.setup, **shared)))
         misses.append(_near_miss(shared, {}, unpaired, best))
         notes.append(
-            "The other near misses have tp_overlap: weight_grad, and are held against the "
+            f"The other near misses have {setting(key, value)}, and are held against the "
             f"{duration(unpaired.ms)} that the best plan takes with it."
         )
         best = unpaired

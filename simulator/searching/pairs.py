@@ -25,7 +25,9 @@ _JOBS_PER_LAYER_SQUARED = 3_000  # Cutting two stages takes as long as scoring t
 
 def planner_work(setup: Setup) -> int:
     """Return roughly how long `best` takes to plan, as a number of jobs to score."""
-    if setup.model is None or setup.tp == 1 or setup.tp_overlap != "best":
+    if setup.model is None or not (
+        setup.ep_overlap or (setup.tp > 1 and setup.tp_overlap == "best")
+    ):
         return 0
     jobs = 2 * setup.stage_count * setup.micro_batches
     layers = -(-setup.model.layers // setup.stage_count)
@@ -55,6 +57,8 @@ def likely_ms(draft: Draft, savings: Savings) -> float:
     ends, job_ms = job_ends(draft), draft.costs.job_ms
 
     def saved_ms(backward: Job, forward: Job) -> float:
+        if draft.setup.ep_overlap and backward.kind == "F":  # The planner may swap the two.
+            backward, forward = forward, backward
         if backward.kind not in "BI" or forward.kind != "F":
             return 0.0
         made_ms = ends.get(forward._replace(stage=forward.stage - 1), 0.0)

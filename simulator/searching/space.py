@@ -91,6 +91,8 @@ class Space:
         """
         sharded = setup.tp > 1
         pairing = self._framework.pairing if self._framework else "best"
+        if setup.ep_overlap:  # Its pairs hide the tensor-parallel collectives too.
+            pairing = None
         options: dict[str, Sequence[Any]] = {
             "recompute": ("none", *["selective"] * (not setup.flash_attention), "full"),
             "zero": (0, 1)[: 1 + (setup.dp * setup.cp > 1)],

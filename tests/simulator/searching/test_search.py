@@ -28,7 +28,7 @@ def test_every_result_is_whole_and_simulates_to_the_same_time(found):
 
 def test_ties_are_the_plans_within_the_cost_models_error(found):
     best, *others = found.to_dict()["results"]
-    limit_ms = best["step_ms"] * (1 + found.results[0].plan.setup.device.typical_error)
+    limit_ms = best["step_ms"] * (1 + found.results[0].typical_error)
     assert [entry["tie"] for entry in others] == [entry["step_ms"] <= limit_ms for entry in others]
     assert best["why_lost"] is None and all("slower" in entry["why_lost"] for entry in others)
 
