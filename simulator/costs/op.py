@@ -8,12 +8,18 @@ Shape = tuple[int, ...]
 Stream = Literal["compute", "communication"]
 
 
+class Routing(NamedTuple):
+    experts: int
+    experts_per_token: int
+
+
 class Exchange(NamedTuple):
     """A collective over axes of the mesh. `bytes` is the whole, unsharded tensor's size."""
 
     kind: CollectiveKind | Literal["send_recv"]  # In that step of a ring, each GPU sends `bytes`.
     axes: Axes
     bytes: int
+    routing: Routing | None = None  # Set if an all-to-all sends a token to each node only once.
 
 
 class Op(NamedTuple):

@@ -4,14 +4,21 @@ This is the one module that takes a pipeline rank's GPUs to be symmetric: one pi
 all of them, and is given the slowest link that any of them has.
 """
 
-from math import sqrt
+from math import prod, sqrt
 from typing import NamedTuple
 
-from pipeloom.simulator.costs.op import Exchange
+from pipeloom.simulator.costs.op import Exchange, Routing
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
 _BYTES_PER_US_IN_GB_S = 1e3
+
+
+class Ports(NamedTuple):
+    """How a group that spans nodes reaches the network."""
+
+    members: int  # On each node.
+    bytes_per_us: float  # Of each member.
 
 
 class Group(NamedTuple):
@@ -20,6 +27,7 @@ class Group(NamedTuple):
     size: int
     latency_us: float
     bytes_per_us: float
+    ports: Ports | None = None  # None inside a node.
 
     def message_us(self, size_bytes: float) -> float:
         return self.latency_us + size_bytes / self.bytes_per_us
@@ -33,47 +41,47 @@ class Group(NamedTuple):
         if self.size == 1:
             return 0.0
         passes = 2 if kind == "all_reduce" else 1
-        return self.chunked_us(passes * size_bytes * (1 - 1 / self.size) / self.bytes_per_us)
-
-    def chunked_us(self, traffic_us: float) -> float:
+        traffic_us = passes * size_bytes * (1 - 1 / self.size) / self.bytes_per_us
         return (sqrt(self.latency_us) + sqrt(traffic_us)) ** 2
 
 
 def exchange_us(setup: Setup, exchange: Exchange) -> float:
     """Return the time of a collective inside a layer."""
-    if exchange.kind == "all_to_all":
-        return _all_to_all_us(setup, exchange)
-    if exchange.kind == "send_recv":
-        return _ring_step_us(setup, exchange)
-    return axis_group(setup, exchange.axes).collective_us(exchange.kind, exchange.bytes)
-
-
-def _ring_step_us(setup: Setup, exchange: Exchange) -> float:
-    """Every GPU sends to its neighbour, so the step lasts as long as the slowest link needs."""
-    mesh, axes = setup.mesh, exchange.axes
-    in_node = mesh.members_per_node(axes, setup.gpus_per_node) == mesh.size(axes)
-    link = _inside_node(setup, 2) if in_node else _between_nodes(setup, 2, 1)
-    return link.message_us(exchange.bytes)
-
-
-def _all_to_all_us(setup: Setup, exchange: Exchange) -> float:
-    """Unlike a ring's, its bytes for other nodes all leave through the sender's own port.
-
-    The links inside the node work at the same time, so the slower of the two parts counts.
-    """
     group = axis_group(setup, exchange.axes)
     if group.size == 1:
         return 0.0
-    members = setup.mesh.members_per_node(exchange.axes, setup.gpus_per_node)
-    inside, outside = (members - 1) / group.size, 1 - members / group.size
-    return group.chunked_us(
-        exchange.bytes
-        / setup.framework.all_to_all_speed
-        * max(
-            inside / _inside_node(setup, members).bytes_per_us,
-            outside / _between_nodes(setup, group.size, 1).bytes_per_us,
-        )
+    if exchange.kind == "all_to_all":
+        return group.latency_us + _all_to_all_traffic_us(setup, group, exchange)
+    if exchange.kind == "send_recv":  # A ring's step lasts as long as its slowest link needs.
+        link = _between_nodes(setup, 2, 1) if group.ports else _inside_node(setup, 2)
+        return link.message_us(exchange.bytes)
+    return group.collective_us(exchange.kind, exchange.bytes)
+
+
+def _all_to_all_traffic_us(setup: Setup, group: Group, exchange: Exchange) -> float:
+    """Each GPU sends directly to its peers, so its bytes for other nodes leave through its port.
+
+    The links inside the node work at the same time, so the slower of the two parts counts.
+    """
+    members = group.ports.members if group.ports else group.size
+    nodes = group.size / members
+    inside, outside = (members - 1) / group.size, 1 - 1 / nodes  # Shares of the bytes.
+    if routing := exchange.routing:  # Whichever GPU a token reaches passes it on inside its node.
+        inside = 1 - 1 / members
+        outside = (nodes - 1) * _chance_of_node(routing, nodes) / routing.experts_per_token
+    us_per_byte = (
+        inside / _inside_node(setup, members).bytes_per_us / setup.framework.all_to_all_speed
     )
+    if group.ports:
+        us_per_byte = max(us_per_byte, outside / group.ports.bytes_per_us)
+    return exchange.bytes * us_per_byte
+
+
+def _chance_of_node(routing: Routing, nodes: float) -> float:
+    """Return the chance that a token chooses an expert on a given node, if it chooses evenly."""
+    experts, chosen = routing
+    elsewhere = experts * (1 - 1 / nodes)
+    return 1 - prod(max(0.0, elsewhere - taken) / (experts - taken) for taken in range(chosen))
 
 
 def axis_group(setup: Setup, axes: Axes, pp_rank: int | None = None) -> Group:
@@ -125,4 +133,5 @@ def _between_nodes(setup: Setup, size: int, members_per_node: int) -> Group:
     if members_per_node > 1:
         bytes_per_us = min(bytes_per_us, _inside_node(setup, size).bytes_per_us)
     tree_depth = max(1, ((size - 1) // members_per_node).bit_length())
-    return Group(size, tree_depth * device.inter_node_latency_us, bytes_per_us)
+    ports = Ports(members_per_node, gb_s * _BYTES_PER_US_IN_GB_S / members_per_node)
+    return Group(size, tree_depth * device.inter_node_latency_us, bytes_per_us, ports)

@@ -7,7 +7,7 @@ GPU's, since the combine makes the others wait for it.
 from math import ceil
 from typing import NamedTuple
 
-from pipeloom.simulator.costs.op import Exchange, Op
+from pipeloom.simulator.costs.op import Exchange, Op, Routing
 from pipeloom.simulator.costs.transformer.activation import activation
 from pipeloom.simulator.costs.transformer.linear import linear
 from pipeloom.simulator.costs.transformer.node import Node, elementwise
@@ -95,12 +95,14 @@ def _dispatch_and_combine(
 
     steps = [copies(("permute", "unpermute"), load.tokens, load.sent_rows)]
     if work.ep > 1:
-        all_to_all = _collective(work, "all_to_all", "ep", work.ep, load.received_rows)
+        per_node = work.framework.dispatch == "per_node"
+        routing = Routing(spec.experts, spec.experts_per_token) if per_node else None
+        all_to_all = _collective(work, "all_to_all", "ep", load.received_rows, routing)
         buffers = (load.sent_rows + load.received_rows) * row_bytes
         steps.append([Node(all_to_all, all_to_all, output_bytes=buffers)] * 2)
     if work.expert_tp > 1 and not _is_replicated(work):
-        gather = _collective(work, "all_gather", "expert_tp", work.expert_tp, load.rows)
-        scatter = _collective(work, "reduce_scatter", "expert_tp", work.expert_tp, load.rows)
+        gather = _collective(work, "all_gather", "expert_tp", load.rows)
+        scatter = _collective(work, "reduce_scatter", "expert_tp", load.rows)
         steps.append([Node(gather, scatter), Node(scatter, gather)])
     if len(steps) > 1 and load.experts > 1:  # Rows arrive by sender, and are needed by expert.
         steps.append(copies(("expert_sort", "expert_unsort"), load.rows, load.rows))
@@ -112,14 +114,17 @@ def _tensor_parallel_ends(work: Workload) -> tuple[list[Node], list[Node]]:
     if work.tp == 1 or work.sequence_parallel:
         return [], []
     kind: CollectiveKind = "all_reduce" if _is_replicated(work) else "all_gather"
-    whole = _collective(work, kind, "tp", work.tp, work.tokens)
+    whole = _collective(work, kind, "tp", work.tokens)
     return [Node(None, whole)], [Node(whole, None)]
 
 
-def _collective(work: Workload, kind: CollectiveKind, axis: Axis, peers: int, rows: int) -> Op:
+def _collective(
+    work: Workload, kind: CollectiveKind, axis: Axis, rows: int, routing: Routing | None = None
+) -> Op:
     hidden = work.model.hidden
     size = rows * hidden * work.value_bytes
-    return Op(kind, (peers, 1, rows, hidden), bytes=size, collective=Exchange(kind, axis, size))
+    shape = (getattr(work, axis), 1, rows, hidden)
+    return Op(kind, shape, bytes=size, collective=Exchange(kind, axis, size, routing))
 
 
 def _grouped(work: Workload, load: ExpertLoad, name: str, inputs: int, outputs: int) -> Node:
