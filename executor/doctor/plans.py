@@ -8,6 +8,7 @@ from pipeloom.executor.launch import World
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.framework import OWN_FRAMEWORK
 from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.scenario import Scenario
 
@@ -58,6 +59,7 @@ def step_scenario(ranks: int, preset: str, on_gpus: bool, crowded: bool = False)
     return Scenario(
         model=model | {"gated_mlp": True},
         device=preset,
+        framework=OWN_FRAMEWORK,
         gpus_per_node=ranks,  # The profile times all ranks' links as one tier.
         pp=pp,
         dp=ranks // pp,

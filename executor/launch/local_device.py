@@ -11,6 +11,7 @@ from pipeloom.simulator.base.wording import memory
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import make_plan
 from pipeloom.simulator.spec.device import Device, device_names, is_device_preset, load_device
+from pipeloom.simulator.spec.framework import OWN_FRAMEWORK
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import DEVICE_KEYS, Setup
 
@@ -29,8 +30,14 @@ def local_device(cpu_only: bool = False) -> str:
 
 
 def plan_for_this_machine(source: Scenario | Plan) -> Plan:
-    """Return the plan to run, priced for this machine. A finished plan keeps its programs."""
+    """Return the plan to run, priced for this machine, and by default for this executor.
+
+    A finished plan keeps its programs and its framework.
+    """
     if isinstance(source, Scenario):
+        is_modelled = source.model is not None and source.costs is None
+        if is_modelled and source.mode == "training" and "framework" not in source.model_fields_set:
+            source = source.replace(framework=OWN_FRAMEWORK)
         if "device" not in source.model_fields_set:
             return make_plan(source.replace(device=local_device()))
         source = make_plan(source)

@@ -36,7 +36,7 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
         shared_out = _share_out(miniature, index, measured)
         for op in _compute_ops(replace(setup, recompute="none"), block, "FIW"):
             # Under sequence parallelism, a norm or residual sees only a part of the tokens.
-            part = 1.0 if op.flops else op.bytes / small[op.name].bytes
+            part = 1.0 if op.flops or not op.bytes else op.bytes / small[op.name].bytes
             preset_us = time_op(op._replace(inner=()), hardware).us
             found.append(OpTime(op, shared_out[op.name] * part, preset_us))
     return found

@@ -1,10 +1,11 @@
 """A framework is a data file: what the training software does, whatever GPU it runs on."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field
 
 from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
+from pipeloom.simulator.schedules import canonical_name
 from pipeloom.simulator.spec.preset_files import PresetFiles
 
 FORMAT_VERSION = 1
@@ -12,6 +13,7 @@ DEFAULT_FRAMEWORK = "megatron"
 OWN_FRAMEWORK = "pipeloom"  # Describes the executor.
 
 Factor = Annotated[float, Field(ge=0.01, le=100), AS_NUMBER]
+ScheduleName = Annotated[str, Field(max_length=200), AfterValidator(canonical_name)]
 FusedOp = Literal["norms", "rotary", "activation", "residual", "loss"]
 FusedOps = Annotated[
     tuple[Annotated[FusedOp, AS_WORD], ...],
@@ -21,9 +23,18 @@ FusedOps = Annotated[
 
 
 class Framework(Schema):
-    """The defaults are Megatron-LM's, for which a device's constants are stated."""
+    """The default costs are Megatron-LM's, for which a device's constants are stated."""
 
     name: Annotated[str, Field(max_length=200)] = "custom"
+    title: Annotated[str, Field(max_length=200)] | None = None
+    """Its name in a sentence. Default: `name`."""
+
+    schedules: Annotated[tuple[ScheduleName, ...], Field(min_length=1, max_length=50)] | None = None
+    """The schedules that it runs. Default: any job order."""
+    tp_pairing: Annotated[Literal["none", "paddle", "best", "any"], AS_WORD] = "none"
+    """The `tp_overlap` by which it runs a backward's collectives under the next forward."""
+    runtime: Annotated[Literal["megatron", "torch", "paddle"], AS_WORD] | None = None
+    """Whose pipeline runtime it uses, and so whose further limits it has."""
 
     matmul_speed: Factor = 1.0
     """Times the device's `matmul_efficiency`."""
@@ -37,7 +48,7 @@ class Framework(Schema):
     """Times the device's `launch_us` and `collective_launch_us`."""
 
     fused: FusedOps = ("activation", "loss", "norms", "residual", "rotary")
-    """The ops that are one kernel each. `compile` fuses the others."""
+    """The ops that are one kernel each. `compile` fuses the others, but for the loss."""
     selective: Annotated[Literal["attention", "alternate_matmuls"], AS_WORD] = "attention"
     """What `recompute: selective` runs again: the attention's core, or all else but every other
     matmul."""
@@ -53,6 +64,10 @@ class Framework(Schema):
     """Whether weights are cast to FP8 once a step. If not, every matmul casts its own."""
     fp8_weight_bytes: Annotated[float, Field(ge=0, le=8), AS_NUMBER] = 2.0
     """What FP8 copies add to each parameter of the layers' matrices."""
+    master_remainders: bool = False
+    """Whether the master copy of a bf16 weight holds only the 16 bits that the weight lacks."""
+    reserve_factor: Annotated[float, Field(ge=0, le=10), AS_NUMBER] = 1.0
+    """Times the device's `reserve_share`."""
     gradient_scratch: bool = True
     """Whether a weight gradient is made in 16 bits before it is accumulated."""
     fp32_shards: bool = False
@@ -70,12 +85,19 @@ class Framework(Schema):
     expert_host_us: Amount = 5000
     """The host's time for an expert layer's forward and backward, beyond launching its ops."""
 
+    @property
+    def fuses_layers(self) -> bool:
+        """Whether `compile` finds nothing left to fuse."""
+        return {*get_args(FusedOp)} <= {*self.fused, "loss"}
+
 
 def _on_base(base: Framework, keys: dict[str, Any]) -> Framework:
-    return Framework.parse(dict(base) | keys)
+    renamed = {"title": None} if "name" in keys else {}
+    return Framework.parse(dict(base) | renamed | keys)
 
 
-_PRESETS = (DEFAULT_FRAMEWORK, "nemo", "torchtitan", "foundry", OWN_FRAMEWORK)
+_PRICED = (DEFAULT_FRAMEWORK, "nemo", "torchtitan", "foundry", OWN_FRAMEWORK)
+_PRESETS = (*_PRICED, "paddle")  # The last says only what it can run.
 _FILES = PresetFiles("framework", Framework, _PRESETS, "nemo", FORMAT_VERSION, _on_base)
 load_framework = _FILES.load
 framework_to_dict = _FILES.to_dict
@@ -83,4 +105,4 @@ is_framework_preset = _FILES.is_preset
 
 
 def framework_names() -> list[str]:
-    return list(_PRESETS)
+    return list(_PRICED)

@@ -120,10 +120,19 @@ class Setup:
 
     @property
     def pricing_notes(self) -> list[str]:
-        """Name the settings that a run applies, but that the cost model has no price for."""
-        if not self.compile or self.costs is not None:
-            return []
-        return ["compile has no price in the cost model: the prediction is for eager execution."]
+        """Say how `compile` and `fp8` are priced, where the figures do not show it."""
+        notes = []
+        if self.compile and self.costs is None and self.framework.fuses_layers:
+            notes.append(
+                f"compile changes no figure here: {self.framework.name} fuses the layers' ops "
+                "already."
+            )
+        if self.fp8 and self.device.bf16_tflops:
+            notes.append(
+                f"MFU is a share of the bf16 peak, {self.device.bf16_tflops:,g} TFLOP/s, as it is "
+                "without fp8."
+            )
+        return notes
 
     def changed(self, keys: Sequence[str]) -> list[str]:
         """Return those of `keys` that are not at their defaults."""

@@ -1,5 +1,6 @@
 # MosaicML's LLM Foundry: Composer, with autocast and the first FSDP.
 name: foundry
+title: LLM Foundry
 
 fused: [loss, norms]
 fp32_shards: true

@@ -1,6 +1,8 @@
 # Pipeloom's own executor, with its built-in transformer.
 name: pipeloom
+title: Pipeloom
 
+tp_pairing: any
 gradient_scratch: false       # The matmul adds into the gradient.
 overlaps_weight_gather: true
 fused: [activation, loss, norms, residual]
