@@ -33,11 +33,12 @@ class RankCost(NamedTuple):
 
 
 class PairCost(NamedTuple):
-    """Moments in an overlapped pair, from its start, when no input is late."""
+    """Moments in an overlapped pair, from its start, when no input is late; and its memory."""
 
     forward_start_ms: float
     backward_end_ms: float
     end_ms: float
+    added_gib: float  # What the forward adds to the backward's peak.
 
 
 @dataclass(frozen=True)

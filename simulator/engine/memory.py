@@ -21,7 +21,7 @@ def held_gib(draft: Draft, rank: int) -> Iterator[tuple[float, float]]:
             continue
         during = held + kinds[kind].workspace_gib
         if pairs and job in pairs:  # The next forward's activations are already being made.
-            during += stages[pairs[job].forward.stage].activation_gib
+            during += draft.costs.pairs[job].added_gib
         if kind == "B":
             held -= activation
         elif kind == "I":

@@ -59,7 +59,7 @@ def job_durations(draft: Draft) -> list[dict[Kind, list[float]]]:
     ]
     exceptions = dict(costs.measured_ms)
     for backward, pair in draft.pairs.items():
-        _, backward_end_ms, end_ms = costs.pairs[backward]
+        _, backward_end_ms, end_ms, _ = costs.pairs[backward]
         exceptions[backward], exceptions[pair.forward] = backward_end_ms, end_ms - backward_end_ms
     for (stage, kind, micro_batch), ms in exceptions.items():
         durations[stage][kind][micro_batch] = ms

@@ -35,8 +35,14 @@ def op_ids(names_by_layer: Iterable[tuple[BlockId, Iterable[str]]]) -> list[OpId
 
 
 def as_paired(setup: Setup) -> Setup:
-    """Return the setup whose op lists a pair runs: each collective is awaited by the next op."""
-    return replace(setup, tp_overlap="none")
+    """Return the setup whose op lists a pair runs.
+
+    Each collective is awaited by the next op. Pairs for `ep_overlap` keep what hides
+    tensor-parallel collectives within a job.
+    """
+    if not setup.ep_overlap or setup.tp_overlap == "paddle":
+        return replace(setup, tp_overlap="none")
+    return replace(setup, tp_overlap="weight_grad") if setup.tp_overlap == "best" else setup
 
 
 def paired_op_ids(setup: Setup, stage: Stage, kind: Kind) -> list[OpId]:

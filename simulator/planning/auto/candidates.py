@@ -70,13 +70,12 @@ class PlacementSearch:
 
     def paired_bound_ms(self) -> float:
         """Return what no order beats, however it is paired."""
-        if not self._takes_pairs:
-            return self.bound_ms
-        hidden = replace(self.placement, costs=self._compute_costs)
-        return lower_bound_ms(make_problem(hidden, self._limit_gib))
+        return self._hidden_bound_ms if self._takes_pairs else self.bound_ms
 
     def _paired_floor_ms(self, draft: Draft) -> float:
         """Return the step's time if every job that could be in a pair had no collectives."""
+        if draft.setup.ep_overlap:  # Pairing may then change the order.
+            return self._hidden_bound_ms
         hidden = self._compute_costs
         least_ms = {job: hidden.job_ms(job) for jobs in draft.jobs for job in pairable(jobs)}
         return score(replace(draft, costs=replace(draft.costs, measured_ms=least_ms)))
@@ -90,6 +89,11 @@ class PlacementSearch:
     @cached_property
     def _counted_bound_ms(self) -> float:
         return lower_bound_ms(self.problem)
+
+    @cached_property
+    def _hidden_bound_ms(self) -> float:
+        hidden = replace(self.placement, costs=self._compute_costs)
+        return lower_bound_ms(make_problem(hidden, self._limit_gib))
 
     @cached_property
     def _compute_costs(self) -> StepCosts:

@@ -3,19 +3,26 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from operator import itemgetter
 from typing import Literal
 
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.costs.step import PairCost
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.best import best_cuts
-from pipeloom.simulator.planning.overlap.lists import stage_lists
+from pipeloom.simulator.planning.overlap.lists import (
+    EXPERT_TRAFFIC,
+    Hidden,
+    hidden_traffic,
+    stage_lists,
+)
+from pipeloom.simulator.planning.overlap.memory import added_gib, levels_gib
 from pipeloom.simulator.planning.overlap.paddle import paddle_cuts
 from pipeloom.simulator.planning.overlap.streams import OpLists, pauses, time_pair
 from pipeloom.simulator.schedules.jobs import Cuts, Job, Kind, Pair
 
-Rule = Literal["paddle", "best", "late"]
-_ListsOf = Callable[[int, Kind, int], OpLists]
+Rule = Literal["paddle", "best", "late", "experts", "experts_late"]
+_ListsOf = Callable[[int, Kind, int, Hidden], OpLists]
 
 
 def late_cuts(lists: OpLists) -> Cuts:
@@ -30,16 +37,20 @@ _RULES: dict[Rule, Callable[[OpLists], Cuts]] = {
     "paddle": paddle_cuts,
     "best": best_cuts,
     "late": late_cuts,
+    # The same two, around the experts' collectives alone.
+    "experts": best_cuts,
+    "experts_late": late_cuts,
 }
 
 
 class Cutter:
+    """It serves any order of the draft's jobs."""
+
     def __init__(self, draft: Draft) -> None:
-        self._draft = draft
         # The caches belong to the instance. They do not refer to it, so that it and its draft go
         # at once, even while the garbage collector is paused.
         lists = cache(partial(_stage_lists, draft))
-        self._cuts = cache(partial(_cuts, lists))
+        self._cuts = cache(partial(_cuts, draft, lists))
         self._cost = cache(partial(_cost, draft, lists))
 
     def cut(self, backward: Job, forward: Job, rule: Rule) -> Pair | None:
@@ -47,41 +58,59 @@ class Cutter:
         cuts = self._cuts(backward.stage, backward.kind, forward.stage, rule)
         return Pair(backward, forward, cuts) if any(cuts.forward) else None
 
-    def priced(self, pairs: Mapping[Job, Pair]) -> Draft:
+    def priced(self, draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
         """Return the draft with exactly these pairs."""
         costs = {
             backward: self._cost(backward.stage, backward.kind, forward.stage, cuts)
             for backward, forward, cuts in pairs.values()
         }
-        return replace(self._draft, pairs=pairs, costs=replace(self._draft.costs, pairs=costs))
+        return replace(draft, pairs=pairs, costs=replace(draft.costs, pairs=costs))
 
 
-def _stage_lists(draft: Draft, backward: int, kind: Kind, forward: int) -> OpLists:
+def _stage_lists(draft: Draft, backward: int, kind: Kind, forward: int, hidden: Hidden) -> OpLists:
     stages = draft.stages
-    return stage_lists(draft.setup, stages[backward], kind, stages[forward])
+    return stage_lists(draft.setup, stages[backward], kind, stages[forward], hidden)
 
 
-def _cuts(lists_of: _ListsOf, backward: int, kind: Kind, forward: int, rule: Rule) -> Cuts:
-    return _RULES[rule](lists_of(backward, kind, forward))
+def _cuts(
+    draft: Draft, lists_of: _ListsOf, backward: int, kind: Kind, forward: int, rule: Rule
+) -> Cuts:
+    hidden = EXPERT_TRAFFIC if rule.startswith("experts") else hidden_traffic(draft.setup)
+    return _RULES[rule](lists_of(backward, kind, forward, hidden))
 
 
 def _cost(
     draft: Draft, lists_of: _ListsOf, backward: int, kind: Kind, forward: int, cuts: Cuts
 ) -> PairCost:
-    lists = lists_of(backward, kind, forward)
-    if not _are_valid(cuts, lists):
+    setup, stages = draft.setup, draft.costs.stages
+    # A tensor-parallel collective that is awaited at once does not queue behind an all-to-all,
+    # which can be faster than hiding it.
+    ways = dict.fromkeys([hidden_traffic(setup), *[EXPERT_TRAFFIC] * setup.ep_overlap])
+    options = (lists_of(backward, kind, forward, hidden) for hidden in ways)
+    moments = [_moments(lists, cuts) for lists in options if _are_valid(cuts, lists)]
+    if not moments:
         raise PlanError(
             f"the overlap cuts of stage {backward} do not fit its ops. Both halves need as "
             "many, in rising order, and a backward is cut only right after a collective."
         )
-    start_us, backward_end_us, end_us = _moments(lists, cuts)
-    overhead_us = draft.setup.device.job_overhead_us
-    scale = dict(draft.setup.slow_ranks).get(draft.stages[backward].rank, 1.0) / 1e3
+    start_us, backward_end_us, end_us = min(moments, key=itemgetter(2))
+    overhead_us = setup.device.job_overhead_us
+    scale = dict(setup.slow_ranks).get(draft.stages[backward].rank, 1.0) / 1e3
+    fsdp_ms = stages[backward].jobs[kind].fsdp_ms  # It is in no op list.
     return PairCost(
-        (start_us + overhead_us) * scale,
-        (backward_end_us + overhead_us) * scale,
-        (end_us + 2 * overhead_us) * scale,
+        (start_us + overhead_us) * scale + fsdp_ms,
+        (backward_end_us + overhead_us) * scale + fsdp_ms,
+        (end_us + 2 * overhead_us) * scale + fsdp_ms + stages[forward].jobs["F"].fsdp_ms,
+        _added_gib(draft, backward, kind, forward, cuts),
     )
+
+
+def _added_gib(draft: Draft, backward: int, kind: Kind, forward: int, cuts: Cuts) -> float:
+    setup, stages = draft.setup, draft.stages
+    if not setup.ep_overlap:
+        return draft.costs.stages[forward].activation_gib
+    levels = levels_gib(setup, stages[backward], kind), levels_gib(setup, stages[forward], "F")
+    return added_gib(*levels, cuts)
 
 
 @lru_cache(maxsize=256)

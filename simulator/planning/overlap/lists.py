@@ -1,23 +1,58 @@
 """The priced op lists of a backward and a forward, which the overlap planner cuts."""
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 
-from pipeloom.simulator.costs.op_times import timed_stage_ops
+from pipeloom.simulator.costs.op_times import TimedOp, overlapped_us, timed_stage_ops
+from pipeloom.simulator.costs.ops import Traffic, traffic_of
 from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.planning.overlap.streams import OpLists, StreamOp
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.device import Device
 from pipeloom.simulator.spec.setup import Setup
 
+# The collectives that a pair may hide. It waits for any other at once, as for a compute op.
+Hidden = frozenset[Traffic]
+EXPERT_TRAFFIC: Hidden = frozenset({"expert"})
+OTHER_TRAFFIC: Hidden = frozenset({"tensor", "context"})
 
-def stage_lists(setup: Setup, backward: Stage, kind: Kind, forward: Stage) -> OpLists:
+
+def pairs_for_tp(setup: Setup) -> bool:
+    return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
+
+
+def hidden_traffic(setup: Setup) -> Hidden:
+    if not setup.ep_overlap:
+        return OTHER_TRAFFIC
+    return EXPERT_TRAFFIC | OTHER_TRAFFIC if pairs_for_tp(setup) else EXPERT_TRAFFIC
+
+
+def stage_lists(
+    setup: Setup, backward: Stage, kind: Kind, forward: Stage, hidden: Hidden = OTHER_TRAFFIC
+) -> OpLists:
     paired = as_paired(setup)
     shared = cache(StreamOp)  # Layers repeat their ops, and the planner's caches keep the lists.
 
     def ops(stage: Stage, kind: Kind) -> tuple[StreamOp, ...]:
-        return tuple(
-            shared(timed.op.name, timed.us, timed.op.collective is not None)
-            for timed in timed_stage_ops(paired, stage, kind)
-        )
+        timed = timed_stage_ops(paired, stage, kind)
+        return tuple(shared(*op) for op in _on_streams(timed, hidden, setup.device))
 
     return OpLists(ops(backward, kind), ops(forward, "F"), setup.device.overlap_slowdown)
+
+
+def _on_streams(
+    timed: Sequence[TimedOp], hidden: Hidden, device: Device
+) -> Iterator[tuple[str, float, bool]]:
+    """A collective that runs under its own weight gradient stays there."""
+    awaited_us = 0.0  # Of the op before, if that is a collective which the pair does not hide.
+    for index, (op, us, _) in enumerate(timed):
+        if op.under_collective and awaited_us:
+            us = overlapped_us(us, awaited_us, device) - awaited_us
+        covered = any(
+            after.op.under_collective and after.op.name.endswith("_weight_grad")
+            for after in timed[index + 1 : index + 2]
+        )
+        hides = op.collective is not None and traffic_of(op.collective) in hidden and not covered
+        awaited_us = us if op.collective and not hides else 0.0
+        yield op.name, us, hides

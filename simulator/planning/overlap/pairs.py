@@ -1,13 +1,18 @@
 """Chooses which backwards of a plan overlap with the forward that follows them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.engine.memory import fits, held_gib, usable_gib
 from pipeloom.simulator.engine.scorer import OnePass, score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.cutter import Cutter, Rule
+from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
+from pipeloom.simulator.planning.overlap.orders import pairable_orders
 from pipeloom.simulator.schedules.jobs import Job, Pair
 from pipeloom.simulator.spec.setup import Setup
 
@@ -19,13 +24,8 @@ _JOB_BUDGET = 100_000
 _WORTHWHILE = 1 - 1e-9
 
 
-def _rule(setup: Setup) -> Rule | None:
-    """Return how the setup's pairs are cut, if it has any. The rest holds for any collective."""
-    return setup.tp_overlap if setup.tp > 1 and setup.tp_overlap in ("paddle", "best") else None
-
-
 def may_pair(setup: Setup) -> bool:
-    return _rule(setup) is not None
+    return setup.ep_overlap or pairs_for_tp(setup)
 
 
 def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
@@ -35,19 +35,39 @@ def pairable(jobs: Sequence[Job]) -> Iterator[Job]:
 
 def add_pairs(draft: Draft) -> Draft:
     """Return the draft with the pairs that its setup asks for."""
-    rule = _rule(draft.setup)
-    if rule is None:
+    setup = draft.setup
+    if not may_pair(setup):
         return draft
     cutter = Cutter(draft)
-    if rule == "paddle":
-        return cutter.priced(_possible_pairs(draft, cutter, rule))
-    return _keep_what_helps(draft, cutter)
+    if setup.ep_overlap:
+        for_tp: list[Rule] = ["best" if setup.tp_overlap == "best" else "paddle"]
+        rules: list[Rule] = ["experts", "experts_late", *for_tp * pairs_for_tp(setup)]
+        return _keep_what_helps(_best_order(draft, cutter), cutter, rules)
+    if setup.tp_overlap == "paddle":
+        return cutter.priced(draft, _possible_pairs(draft, cutter, "paddle"))
+    return _keep_what_helps(draft, cutter, ("best", "late", "paddle"))
+
+
+def _best_order(draft: Draft, cutter: Cutter) -> Draft:
+    """Return the draft, or the variant of its order that is faster once all its jobs are paired."""
+
+    def paired_ms(order: Draft) -> float:
+        pairs = _that_fit(order, cutter, _possible_pairs(order, cutter, "experts"))
+        return score(cutter.priced(order, pairs)) if pairs else inf
+
+    best, best_ms, has_to_fit = draft, min(score(draft), paired_ms(draft)), fits(draft)
+    for jobs in pairable_orders(draft.jobs):
+        order = replace(draft, jobs=jobs)
+        with suppress(PlanError):
+            if (not has_to_fit or fits(order)) and (ms := paired_ms(order)) < best_ms * _WORTHWHILE:
+                best, best_ms = order, ms
+    return best
 
 
 def with_priced_pairs(draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
     if pairs and draft.setup.costs is not None:
         raise PlanError("overlapped pairs need the cost model's op lists, but costs are given.")
-    return Cutter(draft).priced(pairs) if pairs else draft
+    return Cutter(draft).priced(draft, pairs) if pairs else draft
 
 
 def _possible_pairs(draft: Draft, cutter: Cutter, rule: Rule) -> Pairs:
@@ -57,13 +77,13 @@ def _possible_pairs(draft: Draft, cutter: Cutter, rule: Rule) -> Pairs:
         for job, following in pairwise(jobs)
         if job.kind in "BI" and following.kind == "F" and (pair := cutter.cut(job, following, rule))
     }
-    return _without_deadlock(cutter, pairs)
+    return _without_deadlock(draft, cutter, pairs)
 
 
-def _without_deadlock(cutter: Cutter, pairs: Pairs) -> Pairs:
+def _without_deadlock(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
     """Drop each pair whose forward's input waits, through other ranks, for its own gradient."""
     backward_of = {pair.forward: backward for backward, pair in pairs.items()}
-    for waiting in OnePass(cutter.priced(pairs)).deadlocks() if pairs else ():
+    for waiting in OnePass(cutter.priced(draft, pairs)).deadlocks() if pairs else ():
         forward = next((job for job in waiting if job and job in backward_of), None)
         if forward is None:  # The jobs deadlock by themselves, which scoring will report.
             break
@@ -71,9 +91,8 @@ def _without_deadlock(cutter: Cutter, pairs: Pairs) -> Pairs:
     return pairs
 
 
-def _keep_what_helps(draft: Draft, cutter: Cutter) -> Draft:
+def _keep_what_helps(draft: Draft, cutter: Cutter, rules: Sequence[Rule]) -> Draft:
     """Start from no pairs, and change a group of them at a time while that helps."""
-    rules: tuple[Rule, ...] = ("best", "late", "paddle")
     offers = [_that_fit(draft, cutter, _possible_pairs(draft, cutter, rule)) for rule in rules]
     step_ms, kept = score(draft), draft
     scorings = max(len(offers), _JOB_BUDGET // sum(map(len, draft.jobs)))
@@ -82,7 +101,7 @@ def _keep_what_helps(draft: Draft, cutter: Cutter) -> Draft:
         pairs |= {job: offer[job] for job in group if job in offer}
         if pairs == kept.pairs:
             continue
-        trial = cutter.priced(pairs)
+        trial = cutter.priced(draft, pairs)
         try:
             trial_ms = score(trial)
         except PlanError:  # Pairs from two rules may wait for each other.
@@ -107,7 +126,7 @@ def _that_fit(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
     """Drop the pairs whose second live micro-batch would push a plan that fits over the limit."""
     if not pairs or not fits(draft):
         return pairs
-    paired, limit_gib = cutter.priced(pairs), usable_gib(draft)
+    paired, limit_gib = cutter.priced(draft, pairs), usable_gib(draft)
     return {
         job: pairs[job]
         for rank, jobs in enumerate(draft.jobs)
