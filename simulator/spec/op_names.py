@@ -44,6 +44,7 @@ _WITHOUT_WEIGHT_OP = (
     "mlp_post_norm",
     "q_latent_norm",
     "kv_latent_norm",
+    "ring_own_attention",
     "ring_attention",
     "ring_merge",
     "heads_reorder",

@@ -47,8 +47,7 @@ def _latent(spec: LatentAttention, work: Workload, window: int) -> list[Node]:
         ]
 
     def up(name: str, latent: int, outputs: int) -> list[Node]:
-        narrow = work._replace(model=work.model.model_copy(update={"hidden": latent}))
-        nodes = column_parallel(narrow, f"{name}_up_proj", outputs // tp)
+        nodes = column_parallel(work, f"{name}_up_proj", outputs // tp, latent)
         return in_part("latent_up", map(_keeping_its_input, nodes))
 
     kv_down = down("kv", spec.kv_latent, spec.kv_latent + rope)

@@ -58,16 +58,17 @@ def unmasked_scores(tokens: int, window: int) -> int:
     return window * (2 * tokens - window + 1) // 2
 
 
-def flash_attention(core: Core, scores: int, name: str = "attention") -> Node:
+def flash_attention(core: Core, scores: int) -> Node:
     """`scores` are the unmasked ones of one head and sequence."""
     flops = 2 * core.batch * core.heads * scores
     with_keys, with_values = flops * core.head_dim, flops * core.value_dim
     # The output is saved too, as the next matmul's input.
     inputs, moved = core.input_bytes, core.input_bytes + core.output_bytes
+    keys = max(1, scores // core.seq_len)
     return Node(
-        Op(name, core.shape, with_keys + with_values, moved, saved_bytes=inputs),
+        Op("attention", core.shape, with_keys + with_values, moved, saved_bytes=inputs, keys=keys),
         # Four products for the gradients, and one to make the scores again.
-        Op(f"{name}_grad", core.shape, 3 * with_keys + 2 * with_values, 2 * moved),
+        Op("attention_grad", core.shape, 3 * with_keys + 2 * with_values, 2 * moved, keys=keys),
         checkpoint_bytes=inputs,
     )
 

@@ -42,18 +42,33 @@ def _ring(core: Core, cp: int, window: int) -> list[Node]:
     transfers = ring_transfers(core.seq_len, cp, window)
     steps, key_values = transfers + 1, core.key_value_bytes
     scores = busiest_peer_scores(core.seq_len, cp, window)
-    step, step_grad, *_ = flash_attention(core, scores // steps, "ring_attention")
-    assert step and step_grad
+    step = flash_attention(core, scores // steps)
 
-    def run(op: Op, count: int, tensors: int) -> Op | None:
-        """Return `count` equal steps as one op, each sending the keys' and values' size."""
-        if not count:
-            return None
-        sends = (Exchange("send_recv", "cp", tensors * key_values),) * (count if tensors else 0)
-        flops, moved = count * op.flops, count * op.bytes
-        shape = (*op.shape, count)
-        return op._replace(shape=shape, flops=flops, bytes=moved, saved_bytes=0, inner=sends)
+    def run(name: str, count: int, forward_sends: int, backward_sends: int) -> Node:
+        """Return `count` equal steps as one node. Each sends so many times the keys and values."""
 
+        def repeated(op: Op | None, suffix: str, sends: int) -> Op | None:
+            exchanges = (Exchange("send_recv", "cp", sends * key_values),) * count if sends else ()
+            return op and op._replace(
+                name=name + suffix,
+                shape=(*op.shape, count),
+                flops=count * op.flops,
+                bytes=count * op.bytes,
+                saved_bytes=0,
+                inner=exchanges,
+                kernels=count,
+            )
+
+        forward = repeated(step.forward, "", forward_sends)
+        return Node(forward, repeated(step.grad, "_grad", backward_sends))
+
+    # Gradients follow their keys and values round the ring one step behind, so the backward's
+    # first and last steps send one of the two, and those between send both.
+    nodes = [run("ring_own_attention", 1, min(transfers, 1), min(transfers, 1))]
+    if transfers > 1:
+        nodes.append(run("ring_attention", transfers - 1, 1, 2))
+    if transfers:
+        nodes.append(run("ring_attention", 1, 0, 1))
     # Each step's output, or its gradients, are added to the sum so far: two reads and a write.
     merge = Node(
         Op("ring_merge", core.shape, 0, 3 * steps * core.output_bytes, core.input_bytes),
@@ -63,14 +78,7 @@ def _ring(core: Core, cp: int, window: int) -> list[Node]:
         output_bytes=max(steps, 4) * key_values + 2 * core.output_bytes,
         checkpoint_bytes=core.input_bytes,
     )
-    # The gradients follow their keys and values round the ring one step behind, so the
-    # backward's first and last steps send one of the two, and those between send both.
-    ends = min(steps, 2)
-    return [
-        Node(run(step, transfers, 1), run(step_grad, steps - ends, 2)),
-        Node(run(step, 1, 0), run(step_grad, ends, ends - 1)),
-        merge,
-    ]
+    return [*nodes, merge]
 
 
 def _with_heads_exchanged(core: Core, work: Workload, window: int) -> list[Node]:

@@ -14,8 +14,7 @@ def mtp_nodes(work: Workload) -> list[Node]:
     model = work.model
     if not model.mtp_layers:
         return []
-    wide = work._replace(model=model.model_copy(update={"hidden": 2 * model.hidden}))
-    projection = column_parallel(wide, "mtp_proj", model.hidden // work.tp)
+    projection = column_parallel(work, "mtp_proj", model.hidden // work.tp, 2 * model.hidden)
     if work.tp > 1:  # The layer needs the whole width.
         size = work.tokens * model.hidden * work.value_bytes
         shape = (work.tp, work.batch, work.seq_len, model.hidden)
