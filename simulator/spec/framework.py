@@ -80,8 +80,8 @@ class Framework(Schema):
     dispatch: Annotated[Literal["per_node", "per_expert"], AS_WORD] = "per_node"
     """How often a token crosses the network: once for each node that holds one of its experts, as
     in DeepEP, or once for each such expert."""
-    all_to_all_speed: Factor = 1.0
-    """Times the links' rates, in an all-to-all."""
+    all_to_all_speed: Factor = 0.65
+    """Times the rate inside a node, in an all-to-all. Its kernels cannot fill those links."""
     expert_host_us: Amount = 5000
     """The host's time for an expert layer's forward and backward, beyond launching its ops."""
 
