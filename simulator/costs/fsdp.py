@@ -36,14 +36,13 @@ def with_fsdp(setup: Setup, cost: StageCost, blocks: Runs, replicas: Replicas) -
 
 
 def _unit(setup: Setup, block: BlockCost, kind: Kind, replicas: Replicas) -> _Unit:
-    """A weight gradient needs no weights, and one gather serves recomputation and backward."""
-    job, parameters = block.jobs[kind], block.parameters
+    zero, job, parameters = zero_of(setup), block.jobs[kind], block.parameters
     weight, gradient = weight_bytes(setup), gradient_bytes(setup)
     gather_us = reduce_us = copied_bytes = 0.0
-    if zero_of(setup).weights and kind != "W":
+    if zero.gathers_in(kind):
         gather_us = replicas.collective_us("all_gather", parameters, weight)
         copied_bytes += 2 * weight
-    if kind in "BW":
+    if zero.reduces_in(kind):
         reduce_us = replicas.collective_us("reduce_scatter", parameters, gradient)
         copied_bytes += weight + gradient
     copied_bytes *= setup.framework.fp32_shards * replicas.replicated(parameters)

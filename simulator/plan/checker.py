@@ -27,6 +27,7 @@ from pipeloom.simulator.plan.collectives import (
     closing_steps,
 )
 from pipeloom.simulator.plan.deadlock import Wait, deadlock_error
+from pipeloom.simulator.plan.fsdp_actions import check_fsdp_actions
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import Job, Pair
@@ -49,6 +50,7 @@ def check_plan(plan: Plan) -> None:
     _check_pairs(plan)
     check_communication(plan.programs, placement, plan.pairs)
     _check_closing(plan)
+    check_fsdp_actions(plan)
 
 
 def check_communication(

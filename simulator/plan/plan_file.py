@@ -27,6 +27,7 @@ from pipeloom.simulator.spec.setup_checks import check_setup
 
 FORMAT_VERSION = 2
 _ACTIONS_PER_PASS = 7  # F, I and W, and a receive and a send in each direction.
+_FSDP_ACTIONS_PER_PASS = 6  # Two gathers and a reduction, for dense weights and for experts.
 _SPARE_ACTIONS = 100_000  # The closing ones, and room for mistakes that the checker will name.
 
 _Overlap = TypeVar("_Overlap", Format1Overlap, Overlap)  # All that the two formats differ in.
@@ -120,5 +121,6 @@ def _check_length(stored: _StoredPlan[Any]) -> None:
     if actions > 3 * MAX_JOBS:
         raise LimitError(f"more actions than the limit of {MAX_JOBS:,} jobs allows.")
     passes = len(stored.stages) * (stored.scenario.micro_batches or MAX_JOBS)
-    if actions > _ACTIONS_PER_PASS * passes + _SPARE_ACTIONS:
+    each = _ACTIONS_PER_PASS + (_FSDP_ACTIONS_PER_PASS if stored.scenario.zero > 1 else 0)
+    if actions > each * passes + _SPARE_ACTIONS:
         raise PlanError(f"{actions:,} actions are more than its stages and micro-batches can have.")

@@ -11,7 +11,7 @@ from torch import nn
 from pipeloom.executor import Pipeline
 from pipeloom.executor.parallel.axes import ParameterAxes, set_axes
 from pipeloom.executor.runtime.collectives import IMPLEMENTATIONS, Implementation
-from pipeloom.simulator.plan.collectives import Collective, GroupAction, Purpose
+from pipeloom.simulator.plan.collectives import Collective, GroupAction, RunPurpose
 from pipeloom.simulator.schedules.jobs import Job
 from tests.ranks import run_on_ranks
 from tests.toy_stages import batch, mlp, plan_of, squared_error
@@ -20,8 +20,8 @@ TIED = [[(0, "1.weight"), (1, "1.weight")]]
 TIED_MODEL = {"layers": 2, "hidden": 8, "heads": 2, "vocab": 16, "tied_embeddings": True}
 
 
-def test_every_purpose_has_one_implementation():
-    assert set(IMPLEMENTATIONS) == {*get_args(Purpose), "optimizer"}
+def test_every_purpose_that_runs_has_one_implementation():
+    assert set(IMPLEMENTATIONS) == {*get_args(RunPurpose), "optimizer"}
 
 
 def _done(pipeline):
