@@ -23,7 +23,7 @@ from pipeloom.simulator.spec.zero import zero_of
 
 
 class _StageKey(NamedTuple):
-    layers: tuple[int, ...]  # See `PerLayer.indexes`.
+    layers: tuple[int, ...]  # See `Blocks.indexes`.
     has_embedding: bool
     has_head: bool
 
@@ -52,10 +52,10 @@ def price_modelled(setup: Setup, stages: Sequence[Stage]) -> StepCosts:
     rank_costs = {key: rank_cost(_share(work, blocks, key, looped)) for key in set(keys)}
     stage_costs = [stage_cost(blocks, stage) for stage in stages]
     if zero_of(setup).gradients:
-        sharded: dict[tuple[object, ...], StageCost] = {}  # Most stages are alike.
+        sharded: dict[tuple[_StageKey, Replicas], StageCost] = {}  # Most stages are alike.
         for index, (stage, cost) in enumerate(zip(stages, stage_costs)):
             own, replicas = _stage_key(blocks, stage), keys[stage.rank].replicas
-            if (key := (id(cost), own, replicas)) not in sharded:
+            if (key := (own, replicas)) not in sharded:
                 sharded[key] = with_fsdp(setup, cost, blocks.held(*own), replicas)
             stage_costs[index] = sharded[key]
     return StepCosts(
@@ -74,7 +74,7 @@ def is_looping(stages: Sequence[Stage], pp: int) -> bool:
 
 
 def _stage_key(blocks: Blocks, stage: Stage) -> _StageKey:
-    return _StageKey(blocks.layers.indexes(stage.layers), stage.has_embedding, stage.has_head)
+    return _StageKey(blocks.indexes(stage), stage.has_embedding, stage.has_head)
 
 
 def _rank_keys(setup: Setup, blocks: Blocks, stages: Sequence[Stage]) -> list[_RankKey]:
