@@ -17,7 +17,7 @@ from pipeloom.simulator.costs.transfers import boundary_ms
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.models.modules import TENSOR_PARALLEL, Sharding
-from pipeloom.simulator.spec.models.parameters import vocab_parameters
+from pipeloom.simulator.spec.models.parameters import shared_parameters
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.zero import zero_of
 
@@ -101,7 +101,7 @@ def _share(work: Workload, blocks: Blocks, key: _RankKey, looped: bool) -> RankS
     for block, count in held:
         for sharding, size in block.parameters.items():
             parameters[sharding] += size * count
-    tied = vocab_parameters(model, work.tp) if model.tied_embeddings else 0
+    tied = shared_parameters(model, work.tp)
     if has_embedding and has_head:
         parameters[TENSOR_PARALLEL] -= tied
     specs = model.layer_specs.distinct

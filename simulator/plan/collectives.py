@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axis, CollectiveKind
 from pipeloom.simulator.spec.models.model import Model
-from pipeloom.simulator.spec.models.parameters import BlockSpec, block_modules
+from pipeloom.simulator.spec.models.parameters import BlockSpec, block_modules, shared_parameters
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.zero import has_own_expert_replicas, zero_of
 
@@ -64,7 +64,7 @@ def _step_end(setup: Setup, stages: Sequence[Stage]) -> list[ClosingStep]:
     reduces = replicated and not zero.gradients
     gathers = replicated and zero.optimizer_state and not zero.weights
     reduction: CollectiveKind = "reduce_scatter" if replicated and setup.zero else "all_reduce"
-    tied = setup.model and setup.model.tied_embeddings and ends[0] != ends[1]
+    tied = setup.model and ends[0] != ends[1] and shared_parameters(setup.model)
     return [
         (Collective("gradients", reduction, replicas), everyone if reduces else ()),
         (

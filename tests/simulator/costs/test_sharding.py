@@ -6,7 +6,7 @@ from pipeloom.simulator import Scenario, make_plan, simulate
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.costs.blocks import block_costs
 from pipeloom.simulator.engine.scorer import score
-from pipeloom.simulator.engine.simulation import simulate_plan
+from pipeloom.simulator.engine.simulation import run_engine
 from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
 from pipeloom.simulator.planning.drafts import draft_schedule
 from pipeloom.simulator.searching.bounds import Priced, layout_bound
@@ -185,7 +185,7 @@ def test_the_engine_the_scorer_and_the_bounds_agree(seed):
     keys |= {"device": device(dice.choice([5, 200])), "slow_ranks": {1: 1.5}}
     priced = draft(**keys)
     plan = plan_from_dict(plan_to_dict(make_plan(scenario(**keys))))
-    timeline = simulate_plan(plan, priced.costs)
+    timeline = run_engine(plan, priced)
     assert timeline.step_ms == pytest.approx(score(priced))
     tighter = Priced(priced.setup, priced.stages, priced.costs, None)
     for bound in (layout_bound(priced.setup), tighter.schedule_bound(priced.setup.schedule)):
