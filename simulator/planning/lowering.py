@@ -12,6 +12,7 @@ from pipeloom.simulator.engine.scorer import job_ends
 from pipeloom.simulator.plan.actions import Action, Receive, Send, output_of
 from pipeloom.simulator.plan.collectives import closing_actions, closing_steps
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.plan.fsdp_actions import with_fsdp_actions
 from pipeloom.simulator.plan.plan import Plan
 
 
@@ -29,5 +30,6 @@ def lower(draft: Draft) -> Plan:
             programs[rank].append(Send(message, peer))
             programs[peer].append(Receive(message, rank))
     steps = closing_steps(draft.setup, draft.stages)
-    closed = tuple((*body, *closing_actions(steps, rank)) for rank, body in enumerate(programs))
+    bodies = with_fsdp_actions(draft.setup, draft.stages, programs)
+    closed = tuple((*body, *closing_actions(steps, rank)) for rank, body in enumerate(bodies))
     return Plan(draft.setup, draft.stages, closed, draft.pairs, draft.bound)
