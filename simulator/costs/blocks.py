@@ -11,6 +11,7 @@ from pipeloom.simulator.costs.op_times import (
     CostSource,
     Hardware,
     TimedOp,
+    exposed_us,
     hardware_of,
     overlapped_us,
     timed_block,
@@ -20,7 +21,6 @@ from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.costs.workload import Workload, workload_of
 from pipeloom.simulator.schedules.jobs import KINDS, Kind
 from pipeloom.simulator.schedules.stages import Stage
-from pipeloom.simulator.spec.device import Device
 from pipeloom.simulator.spec.models.modules import Sharding
 from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, vocab_parameters
 from pipeloom.simulator.spec.models.per_layer import PerLayer
@@ -151,14 +151,15 @@ def _block_costs(
         if spec in ("embedding", "head"):
             # The logits' gradient overwrites them, so only hidden states are in flight. The
             # matrix's gradient is made whole before it is accumulated.
-            forward = input_grad = 2 * work.tokens * work.model.hidden * work.value_bytes
+            forward = 2 * work.tokens * work.model.hidden * work.value_bytes
+            input_grad = forward + block.recomputed_bytes  # Of a multi-token prediction layer.
             if work.framework.gradient_scratch:
                 weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
         forward += max(op.scratch_bytes for op in block.ops["F"])
         input_grad += max((op.scratch_bytes for op in block.ops["I"]), default=0)
         workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
         return BlockCost(
-            {kind: _job(timed[kind], hardware.device, workspace[kind] / GIB) for kind in KINDS},
+            {kind: _job(timed[kind], hardware, workspace[kind] / GIB) for kind in KINDS},
             activation_gib=sum(op.saved_bytes for op in block.ops["F"]) / GIB,
             weight_grad_gib=block.kept_bytes / GIB,
             parameters=block_parameters(work.model, spec, work.tp, work.ep, work.expert_tp),
@@ -172,7 +173,8 @@ def _block_costs(
     return Blocks(embedding, layers, priced("head"), overhead_ms, sources, recompute_layers, plain)
 
 
-def _job(timed: Sequence[TimedOp], device: Device, workspace_gib: float) -> JobCost:
+def _job(timed: Sequence[TimedOp], hardware: Hardware, workspace_gib: float) -> JobCost:
+    device = hardware.device
     compute_us = recompute_us = previous_us = 0.0
     waiting_us: dict[Traffic, float] = dict.fromkeys(get_args(Traffic), 0.0)
     traffic: Traffic = "tensor"  # Of the last collective.
@@ -181,8 +183,11 @@ def _job(timed: Sequence[TimedOp], device: Device, workspace_gib: float) -> JobC
             traffic = traffic_of(op.collective)
             waiting_us[traffic] += us
         else:
-            compute_us += us
-            recompute_us += us * op.recomputed
+            in_ring = op.inner and traffic_of(op.inner[0]) == "context"
+            ring_us = exposed_us(op, hardware) if in_ring else 0.0
+            waiting_us["context"] += ring_us
+            compute_us += us - ring_us
+            recompute_us += (us - ring_us) * op.recomputed
         if op.under_collective:
             waiting_us[traffic] -= us + previous_us - overlapped_us(us, previous_us, device)
         previous_us = us

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from pipeloom.simulator.costs.op import Exchange, Op
-from pipeloom.simulator.costs.recompute import kept, layer_regions
+from pipeloom.simulator.costs.recompute import end_regions, layer_regions
 from pipeloom.simulator.costs.transformer import block_nodes
 from pipeloom.simulator.costs.transformer.kernels import as_run
 from pipeloom.simulator.costs.workload import Workload, workload_of
@@ -80,7 +80,11 @@ def stage_blocks(model: Model, stage: Stage, kind: Kind) -> list[tuple[BlockId, 
 def block_of(work: Workload, spec: BlockSpec, hides_collectives: bool) -> Block:
     """With `hides_collectives`, B runs an input gradient's collective under the weight gradient."""
     nodes = [as_run(work, node) for node in block_nodes(work, spec)]
-    regions = layer_regions(work, spec, nodes) if isinstance(spec, LayerSpec) else [kept(nodes)]
+    regions = (
+        layer_regions(work, spec, nodes)
+        if isinstance(spec, LayerSpec)
+        else end_regions(work, nodes)
+    )
     forward: list[Op] = []
     backward: list[Op] = []
     for run, saved, redone in regions:

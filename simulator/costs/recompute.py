@@ -58,6 +58,15 @@ def layer_regions(work: Workload, spec: LayerSpec, nodes: Sequence[Node]) -> lis
     return [*_with_norms(work, nodes, parts)]
 
 
+def end_regions(work: Workload, nodes: Sequence[Node]) -> list[Region]:
+    """In the embedding and the head, only the layers of multi-token prediction are recomputed."""
+    regions: list[Region] = []
+    for own, group in groupby(nodes, lambda node: node.part in ("embedding", "head")):
+        run = list(group)
+        regions += [kept(run)] if own else layer_regions(work, work.model.layer_specs[-1], run)
+    return regions
+
+
 def _saved(node: Node) -> int:
     return node.forward.saved_bytes if node.forward else 0
 
