@@ -52,6 +52,11 @@ def command(
 
 
 def _print_report(report: OverlapReport, ops: OpsFile | None) -> None:
+    if report.ep_overlap:
+        say(
+            f"A backward of stage {report.stage} and a forward of stage {report.forward_stage}, "
+            "cut around their all-to-alls."
+        )
     pair = table("Policy", "Cuts", "In sequence", "Overlapped", "Hidden")
     pair.add_row(
         report.policy,
@@ -66,9 +71,10 @@ def _print_report(report: OverlapReport, ops: OpsFile | None) -> None:
     if ops and ops.backward_cuts is not None and ops.forward_cuts is not None:
         same = (tuple(ops.backward_cuts), tuple(ops.forward_cuts)) == report.cuts
         say(f"They {'equal' if same else 'differ from'} the cuts recorded in the file.")
-    if report.step_ms:
-        steps = table("tp_overlap", "Whole step")
-        for mode, step_ms in report.step_ms.items():
+    for key, by_mode in (("tp_overlap", report.step_ms), ("ep_overlap", report.ep_step_ms)):
+        steps = table(key, "Whole step")
+        for mode, step_ms in by_mode.items():
             steps.add_row(mode, duration(step_ms))
-        console().print(steps)
+        if by_mode:
+            console().print(steps)
     say(report.verdict, "bold")

@@ -12,7 +12,7 @@ def price_given(costs: GivenCosts, stages: Sequence[Stage], pp: int) -> StepCost
     def of_stage(values: PerStage, index: int) -> float:
         return values[index] if isinstance(values, tuple) else values
 
-    priced = []
+    priced, whole = [], costs.backward_ms
     optimizer_ms = [0.0] * pp
     for index, stage in enumerate(stages):
         forward = of_stage(costs.forward_ms, index)
@@ -23,7 +23,9 @@ def price_given(costs: GivenCosts, stages: Sequence[Stage], pp: int) -> StepCost
             StageCost(
                 jobs={
                     "F": JobCost(forward),
-                    "B": JobCost(input_grad + weight_grad),
+                    "B": JobCost(
+                        input_grad + weight_grad if whole is None else of_stage(whole, index)
+                    ),
                     "I": JobCost(input_grad),
                     "W": JobCost(weight_grad),
                 },

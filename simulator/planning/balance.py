@@ -23,12 +23,13 @@ class Loads(NamedTuple):
     embedding: float = 0.0
     head: float = 0.0
     stage: float = 0.0  # What a stage takes whatever it holds.
+    by_stage: tuple[float, ...] = ()  # What each stage takes on top of that.
 
 
 @lru_cache(maxsize=512)
 def balance(loads: Loads, placement: tuple[int, ...], slow_ranks: Factors = ()) -> tuple[int, ...]:
     slowness = dict.fromkeys(placement, 1.0) | dict(slow_ranks)
-    fixed = [loads.stage] * len(placement)
+    fixed = [loads.stage + extra for extra in loads.by_stage or (0.0,) * len(placement)]
     fixed[0] += loads.embedding
     fixed[-1] += loads.head
     count, distinct = len(loads.layers.order), set(loads.layers.distinct)

@@ -17,6 +17,10 @@ _NEEDS = {
     "tp_overlap": ("tp",),
     "cp_exchange": ("cp",),
 }
+_NO_EXPERT_PAIRS = (
+    "ep_overlap overlaps nothing here, since no pair shortens this step and fits. It needs a "
+    "backward whose next forward has its input, as under DualPipeV or Interleaved1F1B."
+)
 
 
 def notes_on(draft: Draft) -> list[str]:
@@ -51,11 +55,8 @@ def _ineffective_settings(setup: Setup) -> list[str]:
 
 
 def _overlap_notes(draft: Draft) -> list[str]:
-    if draft.setup.ep_overlap and not draft.pairs:
-        return [
-            "ep_overlap overlaps nothing here, since no pair shortens this step and fits. It needs "
-            "a backward whose next forward has its input, as under DualPipeV."
-        ]
+    if draft.setup.ep_overlap:
+        return [] if draft.pairs else [_NO_EXPERT_PAIRS]
     policy = draft.setup.tp_overlap
     if draft.setup.tp == 1 or policy not in ("paddle", "best"):
         return []

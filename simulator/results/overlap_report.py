@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
@@ -10,7 +11,7 @@ from pipeloom.simulator.base.wording import percent
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.best import best_cuts
-from pipeloom.simulator.planning.overlap.lists import stage_lists
+from pipeloom.simulator.planning.overlap.lists import EXPERT_TRAFFIC, OTHER_TRAFFIC, stage_lists
 from pipeloom.simulator.planning.overlap.paddle import WINDOW_US, paddle_cuts
 from pipeloom.simulator.planning.overlap.streams import NO_CUTS, OpLists, PairTiming, time_pair
 from pipeloom.simulator.planning.planner import make_draft
@@ -31,6 +32,9 @@ class OverlapReport:
     timing: PairTiming
     stage: int | None = None
     step_ms: dict[TpOverlap, float] = field(default_factory=dict)  # Under each `tp_overlap`.
+    forward_stage: int | None = None
+    ep_overlap: bool = False  # If so, the pair's collectives are those of the experts.
+    ep_step_ms: dict[str, float] = field(default_factory=dict)  # With `ep_overlap` off and on.
 
     @property
     def hidden_fraction(self) -> float:
@@ -40,6 +44,22 @@ class OverlapReport:
 
     @property
     def verdict(self) -> str:
+        if self.ep_overlap:
+            hides = f"These cuts hide {percent(self.hidden_fraction)} of the pair's all-to-all time"
+            return f"{hides}. {self._ep_verdict}"
+        return f"{self._tp_verdict} {self._ep_verdict}".strip()
+
+    @property
+    def _ep_verdict(self) -> str:
+        if not self.ep_step_ms:
+            return ""
+        gain = 1 - self.ep_step_ms["on"] / self.ep_step_ms["off"]
+        if gain < 1e-9:
+            return "No pair of ep_overlap shortens this schedule's step and fits."
+        return f"With ep_overlap, the step is {percent(gain)} shorter than without."
+
+    @property
+    def _tp_verdict(self) -> str:
         if not self.lists.collective_us:
             return "There are no tensor-parallel collectives to hide."
         hides = f"These cuts hide {percent(self.hidden_fraction)} of the pair's collective time"
@@ -58,12 +78,15 @@ class OverlapReport:
         return {
             "policy": self.policy,
             "stage": self.stage,
+            "forward_stage": self.forward_stage,
+            "ep_overlap": self.ep_overlap,
             "forward_cuts": list(self.cuts.forward),
             "backward_cuts": list(self.cuts.backward),
             "sequential_us": self.lists.sequential_us,
             "overlapped_us": self.timing.end_us,
             "hidden_fraction": self.hidden_fraction,
             "step_ms": self.step_ms,
+            "ep_step_ms": self.ep_step_ms,
             "verdict": self.verdict,
             "ops": [
                 {
@@ -92,19 +115,37 @@ def overlap_reports(
     setup = resolve(scenario)
     if setup.costs is not None:
         raise InputError("overlap needs op lists: give a model, without costs.", "model")
-    if setup.schedule == AUTO:  # Four plans are made below, and they share the budget.
-        setup = replace(setup, auto_budget_s=setup.auto_budget_s / 4)
-    draft = make_draft(replace(setup, tp_overlap="none"))
-    step_ms = {
-        mode: score(draft if mode == "none" else make_draft(replace(setup, tp_overlap=mode)))
-        for mode in get_args(TpOverlap)
-    }
+    modes = get_args(TpOverlap)
+    if setup.schedule == AUTO:  # The plans that are made below share the budget.
+        setup = replace(setup, auto_budget_s=setup.auto_budget_s / (len(modes) + (setup.ep > 1)))
+
+    @cache
+    def drafted(mode: TpOverlap, ep_overlap: bool) -> Draft:
+        if setup.tp == 1 and mode != "none":
+            return drafted("none", ep_overlap)
+        return make_draft(replace(setup, tp_overlap=mode, ep_overlap=ep_overlap))
+
+    step_ms = {mode: score(drafted(mode, setup.ep_overlap)) for mode in modes}
+    switches = {"off": False, "on": True} if setup.ep > 1 else {}
+    ep_step_ms = {name: score(drafted(setup.tp_overlap, on)) for name, on in switches.items()}
+    draft = drafted(setup.tp_overlap, True) if setup.ep_overlap else drafted("none", False)
     backward, forward = _heaviest_pair(draft)
     lists = stage_lists(
-        draft.setup, draft.stages[backward.stage], backward.kind, draft.stages[forward.stage]
+        draft.setup,
+        draft.stages[backward.stage],
+        backward.kind,
+        draft.stages[forward.stage],
+        EXPERT_TRAFFIC if setup.ep_overlap else OTHER_TRAFFIC,
     )
     return {
-        policy: replace(cut_lists(lists, policy, window_us), stage=backward.stage, step_ms=step_ms)
+        policy: replace(
+            cut_lists(lists, policy, window_us),
+            stage=backward.stage,
+            step_ms=step_ms,
+            forward_stage=forward.stage,
+            ep_overlap=setup.ep_overlap,
+            ep_step_ms=ep_step_ms,
+        )
         for policy in POLICIES
     }
 
@@ -128,7 +169,8 @@ def _heaviest_pair(draft: Draft) -> tuple[Job, Job]:
     total_ms: Counter[tuple[Job, Job]] = Counter()
     for jobs in draft.jobs:
         for backward, forward in pairwise(jobs):
-            if backward.kind in "BI" and forward.kind == "F":
+            could_pair = backward.kind in "BI" and forward.kind == "F"
+            if backward in draft.pairs if draft.pairs else could_pair:
                 key = (backward._replace(micro_batch=0), forward._replace(micro_batch=0))
                 total_ms[key] += round(1e3 * sum(map(draft.costs.job_ms, key)))
     if total_ms:

@@ -6,9 +6,9 @@ PerStage = float | tuple[float, ...]
 
 
 def with_backward_halves(costs: GivenCosts) -> GivenCosts:
-    """Replace `backward_ms` with two equal halves."""
+    """Replace `backward_ms` with two equal halves, unless it has its halves beside it."""
     whole = costs.backward_ms
-    if whole is None:
+    if whole is None or "backward_input_ms" in costs.model_fields_set:
         return costs
     half = tuple(ms / 2 for ms in whole) if isinstance(whole, tuple) else whole / 2
     halves = {"backward_ms": None, "backward_input_ms": half, "backward_weight_ms": half}

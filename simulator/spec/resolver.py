@@ -86,8 +86,9 @@ def _virtual_stages(scenario: Scenario, schedule: str) -> int:
     allowed = stages_per_rank(schedule)
     # A list with one entry per stage says how many stages there are.
     listed = listed_stages(scenario.costs)
-    if isinstance(scenario.layer_split, tuple):
-        listed = len(scenario.layer_split)
+    for per_stage in (scenario.recompute_layers, scenario.layer_split):
+        if isinstance(per_stage, tuple):
+            listed = len(per_stage)
     implied, remainder = divmod(listed or 0, scenario.pp)
     return implied if implied in allowed and not remainder else allowed[0]
 

@@ -29,9 +29,10 @@ from pipeloom.simulator.base.schema import (
     normal_key,
 )
 from pipeloom.simulator.spec.models.model import InlineModel
+from pipeloom.simulator.spec.recompute import Recompute as Recompute
+from pipeloom.simulator.spec.recompute import RecomputedPart as RecomputedPart
+from pipeloom.simulator.spec.recompute import read_layer_counts, read_recompute
 
-Recompute = Literal["none", "selective", "full"]
-RecomputedPart = Literal["attention", "mlp", "experts", "norms"]
 CpExchange = Literal["ring", "all_to_all"]
 GradDType = Literal["fp32", "bf16"]
 DType = Literal["bf16", "fp16", "fp32"]
@@ -116,11 +117,12 @@ PerStageCount = Annotated[
     Annotated[Index, Tag("<value>")]
     | Annotated[tuple[Index, ...], Field(min_length=1, max_length=MAX_STAGES), Tag("<list>")],
     _one_or("<list>", "a number, or a list with one per stage"),
+    BeforeValidator(read_layer_counts),
 ]
 RecomputeOrParts = Annotated[
-    Annotated[Recompute, AS_WORD, Tag("<value>")]
-    | Annotated[tuple[Annotated[RecomputedPart, AS_WORD], ...], Field(max_length=4), Tag("<list>")],
+    Annotated[Recompute, Tag("<value>")] | Annotated[tuple[RecomputedPart, ...], Tag("<list>")],
     _one_or("<list>", "none, selective, full, or a list of parts"),
+    BeforeValidator(read_recompute),
 ]
 
 
@@ -131,7 +133,7 @@ class GivenCosts(Schema):
     backward_input_ms: PerStage = 1.0
     backward_weight_ms: PerStage = 1.0
     backward_ms: PerStage | None = None
-    """Both halves of the backward together; split evenly where a schedule needs halves."""
+    """A backward that is not split. Without the two halves beside it, each takes half of it."""
     p2p_ms: Amount = 0.0
     optimizer_ms: PerStage = 0.0
     """Once a step."""
@@ -149,8 +151,12 @@ class GivenCosts(Schema):
     @model_validator(mode="after")
     def _check_backward(self) -> Self:
         halves = self.model_fields_set & _BACKWARD_HALVES
-        if halves and self.backward_ms is not None:
-            raise InputError(f"give backward_ms or {min(halves)}, not both.", "backward_ms")
+        if len(halves) == 1 and self.backward_ms is not None:
+            raise InputError(
+                "beside backward_ms, give both halves or neither: "
+                f"{min(_BACKWARD_HALVES - halves)} is missing.",
+                "backward_ms",
+            )
         return self
 
 
@@ -212,7 +218,7 @@ class Scenario(Schema):
     global_batch_size: Count | None = None
     """Sequences per step over all replicas, in place of micro_batches."""
     recompute: Annotated[RecomputeOrParts, Use.RUN, Use.TRAINING] = "none"
-    """Activation recomputation: none, selective (attention only), full, or a list of parts."""
+    """Activation recomputation: none, selective, full, or some of attention,mlp,experts,norms."""
     recompute_layers: Annotated[
         PerStageCount | None, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT
     ] = None

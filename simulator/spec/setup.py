@@ -51,7 +51,7 @@ class Setup:
     model_name: str | None  # The preset, Hugging Face id or path. None for an inline model.
     device: Device
     device_name: str | None  # The preset or path. None for an inline device.
-    costs: GivenCosts | None  # None when the cost model applies. Never holds `backward_ms`.
+    costs: GivenCosts | None  # None when the cost model applies. Always holds both halves.
     memory_gib: float
     gpus_per_node: int
     inter_node_gbit_s: float

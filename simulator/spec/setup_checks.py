@@ -3,9 +3,11 @@
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_GPUS, MAX_JOBS, MAX_MICRO_BATCHES, MAX_STAGES
 from pipeloom.simulator.schedules import stages_per_rank
+from pipeloom.simulator.spec.context_checks import check_context_parallel
 from pipeloom.simulator.spec.expert_checks import check_experts
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.recompute import check_recompute
 from pipeloom.simulator.spec.scenario import Use, keys_for
 from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS, Setup
 
@@ -25,6 +27,9 @@ def check_setup(setup: Setup) -> None:
     if setup.model is not None:
         _check_layer_split(setup, setup.model)
         _check_sharding(setup, setup.model)
+        check_context_parallel(setup, setup.model)
+        check_recompute(setup.recompute, setup.recompute_layers, setup.model)
+        _check_ep_overlap(setup)
         _check_context(setup, setup.model)
 
 
@@ -32,13 +37,17 @@ def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
     """Refuse a setting that nothing would read."""
     for key in setup.changed(_INFERENCE_KEYS):
         raise InputError(f"{key} applies only with mode: inference.", key)
+    if setup.cp == 1 and setup.changed(["cp_exchange"]):
+        raise InputError(
+            "cp_exchange applies only with cp above 1. Set cp, or remove it.", "cp_exchange"
+        )
     if setup.costs is None:
         return
     unread = [*PRICING_KEYS]
     if setup.model is None:
         unread += MODEL_KEYS + RUN_KEYS if costs_written else MODEL_KEYS
-    elif setup.tp_overlap in ("paddle", "best"):
-        unread.append("tp_overlap")
+    else:  # Pairs are cut from the cost model's op lists.
+        unread += ["ep_overlap", *["tp_overlap"] * (setup.tp_overlap in ("paddle", "best"))]
     for key in setup.changed(unread):
         fix = "or give a model in place of costs" if costs_written else "or give a model"
         raise InputError(
@@ -67,7 +76,8 @@ def _check_stage_count(setup: Setup) -> None:
             "virtual_stages",
         )
     per_stage = {f"costs.{key}": value for key, value in setup.costs or ()}
-    for key, value in (per_stage | {"layer_split": setup.layer_split}).items():
+    per_stage |= {"layer_split": setup.layer_split, "recompute_layers": setup.recompute_layers}
+    for key, value in per_stage.items():
         if isinstance(value, tuple) and len(value) != setup.stage_count:
             raise InputError(
                 f"{key} has {len(value)} entries, but there are {setup.stage_count} stages "
@@ -116,4 +126,13 @@ def _check_context(setup: Setup, model: Model) -> None:
         raise InputError(
             f"seq_len {setup.seq_len} is longer than the model's {model.context} positions.",
             "seq_len",
+        )
+
+
+def _check_ep_overlap(setup: Setup) -> None:
+    if setup.ep_overlap and setup.ep == 1:
+        raise InputError(
+            "ep_overlap hides the experts' all-to-alls, and with ep 1 there are none. Raise ep, "
+            "or remove it.",
+            "ep_overlap",
         )

@@ -15,6 +15,7 @@ from pipeloom.web.views.inputs import from_panel
 _TITLES = {
     "none": "No overlap",
     "weight_grad": "Under the weight gradient",
+    "pipelined": "Under their own matmuls",
     "paddle": "Paddle's cuts",
     "best": "Pipeloom's cuts",
 }
@@ -36,7 +37,7 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     close_up_ms = ends_ms[_CLOSE_UP] if len(ends_ms) >= _CLOSE_UP.stop else [0.0, ends_ms[-1]]
     return {
         "verdict": _verdict(reports, fastest),
-        "facts": [f"One backward and the next forward of stage {best['stage']}"],
+        "facts": [_which_pair(best["stage"], best["forward_stage"])],
         "notes": [_PADDLES_RULE] if reports["paddle"]["backward_cuts"] else [],
         "close_up_ms": (close_up_ms[0], close_up_ms[-1]),
         "rows": [
@@ -61,9 +62,15 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     }
 
 
+def _which_pair(backward: int, forward: int) -> str:
+    if backward == forward:
+        return f"One backward and the next forward of stage {backward}"
+    return f"One backward of stage {backward} and the next forward, of stage {forward}"
+
+
 def _verdict(reports: Mapping[str, Json], fastest: str) -> str:
     best = reports["best"]
-    if all(op["stream"] == "compute" for op in best["ops"]):
+    if best["ep_overlap"] or all(op["stream"] == "compute" for op in best["ops"]):
         return str(best["verdict"])
     step_ms = best["step_ms"]
     return (

@@ -65,7 +65,7 @@ def test_a_global_batch_that_does_not_divide_is_refused():
         ({"costs": {"forwrd_ms": 1}}, "costs.forwrd_ms", "Did you mean 'forward_ms'"),
         ({"costs": {"forward_ms": -1}}, "costs.forward_ms", "greater than or equal to 0"),
         ({"costs": {"p2p_ms": float("nan")}}, "costs.p2p_ms", "finite"),
-        ({"costs": {"backward_ms": 2, "backward_input_ms": 1}}, "costs.backward_ms", "not both"),
+        ({"costs": {"backward_ms": 2, "backward_input_ms": 1}}, "costs.backward_ms", "both halv"),
         ({"pp": 2, "costs": {"forward_ms": [1, 2, 3]}}, "costs.forward_ms", "3 entries.* 2 stages"),
         ({"pp": 2.5}, "pp", "integer"),
         ({"pp": True}, "pp", "number"),
