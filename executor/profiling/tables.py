@@ -48,6 +48,7 @@ def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, n
         "optimizer_ns_per_parameter": measured.optimizer_ns_per_parameter,
         "job_overhead_us": measured.job_overhead_us,
         "typical_error": _TYPICAL_ERROR,
+        "errors": [],
         **_formula_constants(setup, times),
         **(link_constants(measured.links) if measured.links else {}),
     }

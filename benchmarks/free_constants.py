@@ -1,0 +1,75 @@
+"""The presets' constants that fit.py may move, each with a reasoned start and physical bounds.
+
+The others keep the values in their files, since the runs cannot tell them apart.
+"""
+
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from pipeloom.simulator.spec.device import load_device
+from pipeloom.simulator.spec.framework import load_framework
+from pipeloom.simulator.spec.setup import Setup
+
+A100, H100, B200 = CHIPS = "a100-80gb", "h100", "b200"
+
+
+def chip_of(setup: Setup) -> str | None:
+    """Return the preset that a device takes its constants from, as `h200` does from `h100`."""
+    rate = setup.device.bf16_tflops
+    return next((chip for chip in CHIPS if load_device(chip).bf16_tflops == rate), None)
+
+
+class Free(NamedTuple):
+    presets: tuple[str, ...]  # Devices, or frameworks, that share the value.
+    key: str
+    start: float
+    lowest: float
+    highest: float
+    spread: float  # The factor by which the start may well be off.
+
+    @property
+    def home(self) -> Literal["device", "framework"]:
+        return "device" if self.presets[0] in CHIPS else "framework"
+
+    def preset_value(self) -> float:
+        load = load_device if self.home == "device" else load_framework
+        return float(getattr(load(self.presets[0]), self.key))
+
+    def touches(self, setup: Setup) -> bool:
+        return (chip_of(setup) if self.home == "device" else setup.framework.name) in self.presets
+
+    def applied(self, setup: Setup, value: float) -> Setup:
+        if not self.touches(setup):
+            return setup
+        changed = getattr(setup, self.home).model_copy(update={self.key: value})
+        return replace(setup, **{self.home: changed})
+
+
+MEGATRON, NEMO, TITAN, FOUNDRY = "megatron", "nemo", "torchtitan", "foundry"
+
+FREE = (
+    Free((H100,), "matmul_efficiency", 0.68, 0.5, 0.8, 1.1),
+    Free((H100,), "matmul_half_outputs", 1.8e6, 2e5, 1e7, 1.6),
+    Free((H100,), "attention_efficiency", 0.55, 0.3, 0.7, 1.2),
+    Free((H100,), "memory_efficiency", 0.7, 0.4, 0.9, 1.25),
+    Free((B200,), "matmul_efficiency", 0.5, 0.4, 0.78, 1.1),
+    Free((B200,), "attention_efficiency", 0.4, 0.3, 0.6, 1.2),
+    Free((B200,), "memory_efficiency", 0.4, 0.2, 0.9, 1.4),
+    Free((NEMO,), "matmul_speed", 1.03, 0.9, 1.2, 1.06),
+    Free((NEMO,), "elementwise_speed", 1.1, 0.8, 1.7, 1.2),
+    Free((NEMO,), "host_cost", 0.5, 0.1, 1, 1.6),
+    Free((NEMO, MEGATRON), "fp8_speed", 0.9, 0.6, 1, 1.1),
+    Free((NEMO, MEGATRON), "pipelined_share", 0.85, 0.3, 1, 1.2),
+    Free((NEMO,), "expert_host_us", 5000, 500, 2e4, 2),
+    Free((MEGATRON,), "expert_host_us", 5000, 500, 2e4, 2),
+    Free((NEMO, MEGATRON), "all_to_all_speed", 0.8, 0.3, 1.15, 1.3),
+    Free((TITAN,), "matmul_speed", 0.9, 0.6, 1.1, 1.15),
+    Free((TITAN,), "attention_speed", 0.6, 0.3, 1, 1.25),
+    Free((TITAN,), "fp8_speed", 0.9, 0.6, 1.1, 1.1),
+    Free((TITAN,), "fp8_cast_bytes", 6, 3, 10, 1.4),
+    Free((TITAN,), "elementwise_speed", 1, 0.7, 1.4, 1.2),
+    Free((TITAN,), "pipelined_share", 0.6, 0.2, 1, 1.4),
+    Free((FOUNDRY,), "matmul_speed", 1, 0.7, 1.1, 1.08),
+    Free((FOUNDRY,), "attention_speed", 0.5, 0.2, 1, 1.4),
+    Free((FOUNDRY,), "elementwise_speed", 0.8, 0.3, 1.2, 1.4),
+)
