@@ -171,6 +171,6 @@ def _memory_bound_us(op: Op, hardware: Hardware) -> float:
     device, dtype = hardware.device, hardware.dtype
     if op.collective:
         return hardware.collectives_us(op.collective)
-    tflops = device.peak_tflops(dtype)
+    tflops = device.fp8_tflops if op.fp8 else device.peak_tflops(dtype)
     arithmetic_us = op.flops / (tflops * 1e6 * device.matmul_efficiency) if tflops else 0.0
     return max(memory_us(op.bytes, device, f"decoding's {op.name}"), arithmetic_us)

@@ -90,3 +90,10 @@ def test_the_command_line_of_a_request_gives_the_same_options(keys):
     app.command()(takes_scenario()(takes_run_options(lambda _, options: parsed.append(options))))
     app(RunRequest(plan_id="p", **keys).flags(out="a folder"), standalone_mode=False)
     assert parsed == [RunOptions(out=Path("a folder"), **keys)]
+
+
+def test_what_the_executor_does_not_run_can_only_be_rehearsed():
+    keys = {"model": "tiny", "pp": 2, "cp": 2, "zero": 3}
+    with pytest.raises(InputError, match="does not run cp: 2, zero: 3"):
+        need(LAPTOP, **keys)
+    assert need(LAPTOP, {"rehearse": True}, **keys) == Need(2, on_gpus=False)

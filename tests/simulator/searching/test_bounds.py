@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pipeloom.simulator import Scenario
+from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.overlap.pairs import may_pair
@@ -14,6 +14,7 @@ from pipeloom.simulator.searching.bounds import Priced, layout_bound
 from pipeloom.simulator.searching.pairs import savings_ms
 from pipeloom.simulator.spec.resolver import resolve
 from tests.mixed_models import mixed_setup
+from tests.random_scenarios import random_scenario
 
 
 def random_setup(rng, schedule):
@@ -80,6 +81,20 @@ def test_bounds_never_exceed_the_truth(schedule):
         for level, bound in enumerate(bounds_of(draft)):
             # This is infinite if the bound's memory is above the true peak.
             assert bound.ms_within(peak_gib + 1e-9) <= step_ms, (seed, level)
+
+
+def test_bounds_hold_with_experts_context_parallelism_and_fsdp():
+    checked = 0
+    for seed in range(120):
+        try:
+            draft = make_draft(resolve(random_scenario(seed)))
+        except InputError:
+            continue
+        checked += 1
+        step_ms, peak_gib = score(draft), max(peak_memory_gib(draft))
+        for level, bound in enumerate(bounds_of(draft)):
+            assert bound.ms_within(peak_gib + 1e-9) <= step_ms, (seed, level)
+    assert checked > 60
 
 
 @pytest.mark.parametrize("schedule", ["FThenB", "1F1B", "Eager1F1B", "Interleaved1F1B", "ZBH1"])

@@ -32,6 +32,14 @@ EVERYTHING = {
 SWITCHES_ON = {"p2p_overlap": True, "dp_overlap": True, "scatter_gather": True}
 PLAIN = SWITCHES_ON | {"tp_overlap": "weight_grad"}
 ONE_LAYOUT = {"tp": 2, "pp": 2, "micro_batch_size": 2, "layer_split": "even", "zero": 0}
+FEW = PLAIN | {"micro_batch_size": 1, "layer_split": "even", "sequence_parallel": True}
+FEW |= {"recompute": "none"}
+EXPERTS = MODEL | {
+    "experts": 4,
+    "experts_per_token": 2,
+    "expert_ffn_hidden": 2048,
+    "dense_layers": 1,
+}
 
 
 def every_plan(scenario, framework=None):
@@ -41,8 +49,10 @@ def every_plan(scenario, framework=None):
     for values in product(*options.values()):
         keys = scenario.to_dict() | dict(zip(options, values))
         schedule, stages = keys.pop("order")
-        dp, left_over = divmod(4, keys["tp"] * keys["pp"])
-        no_effect = (keys["zero"] and dp == 1) or (keys["pp"] == 1 and schedule != "1F1B")
+        dp, left_over = divmod(4, keys["tp"] * keys["pp"] * keys.get("cp", 1))
+        no_effect = (keys["zero"] and dp * keys.get("cp", 1) == 1) or (
+            keys["pp"] == 1 and schedule != "1F1B"
+        )
         if left_over or no_effect or keys.setdefault("schedule", schedule) != schedule:
             continue
         with suppress(InputError):
@@ -67,12 +77,16 @@ def every_plan(scenario, framework=None):
         ({"tp": 2, "dp_overlap": True, "recompute": "none", "micro_batch_size": 1}, "megatron"),
         (ONE_LAYOUT | {"dp_overlap": True, "recompute": "none"}, "paddle"),
         (ONE_LAYOUT | {"dp_overlap": True, "sequence_parallel": False}, "torch"),
+        (FEW | {"cp": 2, "zero": 3, "fp8": True}, None),
+        (FEW | {"model": EXPERTS, "ep": 2, "recompute": "full", "recompute_layers": 1}, None),
+        (FEW | {"model": EXPERTS, "ep": 2, "tp": 1, "pp": 2, "zero": 1, "ep_overlap": True}, None),
     ],
 )
 def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, framework):
-    scenario = Scenario(model=MODEL, global_batch_size=8, **fixed)
+    scenario = Scenario(**{"model": MODEL, "global_batch_size": 8} | fixed)
+    priced = scenario.replace(framework="torchtitan") if framework == "torch" else scenario
     best_by_family, frontier = {}, []
-    for ms, gib, fits, family in every_plan(scenario, FRAMEWORKS.get(framework)):
+    for ms, gib, fits, family in every_plan(priced, FRAMEWORKS.get(framework)):
         if fits:
             best_by_family.setdefault(family, ms)
         if fits and (not frontier or gib <= 0.9 * frontier[-1][1]):
