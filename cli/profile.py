@@ -85,7 +85,8 @@ def _measure(scenario: Scenario, seconds: float) -> "Profile":
 def _print_ops(measured: "Profile") -> None:
     shown = table("Op", "Shape", "Measured", "Before", "Ratio")
     for op, us, before_us in measured.ops:
-        times = (duration(us / 1e3), duration(before_us / 1e3), f"{us / before_us:.2f}")
+        ratio = f"{us / before_us:.2f}" if before_us else "-"
+        times = (duration(us / 1e3), duration(before_us / 1e3), ratio)
         shown.add_row(op.name, "×".join(map(str, op.shape)), *times)
     console().print(shown)
     if measured.ranks == 1:

@@ -26,7 +26,7 @@ DENSE_KEYS = {
     "compile": [False, True],
     "tp_overlap": ["weight_grad", "pipelined"],
     "recompute": ["none", "full", "selective", ["attention"], ["mlp", "norms"], ["experts"]],
-    "recompute_layers": [None, 0, 1],
+    "recompute_layers": [None, 1, 0],
     "framework": ["megatron", "nemo", "torchtitan", "foundry", "pipeloom"],
     "tokens": [None, "2T"],
     "gpu_hour_price": [None, 2.5],

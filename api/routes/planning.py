@@ -34,7 +34,7 @@ from pipeloom.simulator.planning.overlap.paddle import WINDOW_US
 from pipeloom.simulator.results.overlap_report import POLICIES, policy_named
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.searching import MAX_TOP
-from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.scenario import Scenario
 

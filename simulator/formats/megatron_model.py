@@ -6,7 +6,7 @@ from typing import Any
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.megatron_flags import VOCAB_MULTIPLE, refuse_misspelt
 from pipeloom.simulator.formats.megatron_script import Flags
-from pipeloom.simulator.spec.frameworks import MEGATRON_ROPE_SCALING
+from pipeloom.simulator.spec.framework_limits import MEGATRON_ROPE_SCALING
 
 _DEFAULT_DROPOUT = 0.1
 _TOKENIZER_VOCABS = {

@@ -17,7 +17,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.results.result import simulate
 from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
-from pipeloom.simulator.spec.frameworks import MEGATRON, PADDLE, TORCH, Framework
+from pipeloom.simulator.spec.framework_limits import MEGATRON, PADDLE, TORCH, Limits
 from pipeloom.simulator.spec.runnable import simulated_only
 
 
@@ -32,7 +32,7 @@ class Target(NamedTuple):
     media_type: str
     summary: str
     write: Callable[[Plan, Sequence[str]], str]  # Takes the notes.
-    framework: Framework | None = None
+    framework: Limits | None = None
     refusal: Callable[[Plan], str | None] = lambda _: None  # Beyond the framework's.
     notes: Callable[[Plan], list[str]] = lambda _: []
 
@@ -131,7 +131,7 @@ def export(plan: Plan, target: str) -> Export:
     notes = found.notes(plan)
     if found.framework is not None:
         notes = [*_imposed_notes(plan, found.framework), *notes]
-        if plan.setup.changed(["framework"]):
+        if plan.setup.changed(["framework"]) and plan.setup.framework != found.framework.framework:
             name = plan.setup.framework_name or "an inline one"
             notes.append(f"The plan was priced for framework: {name}. The export does not set it.")
     return Export(found.write(plan, notes), notes)
@@ -150,7 +150,7 @@ def find_target(name: str) -> Target:
         raise InputError(f"unknown target '{name[:80]}'. {suggest(name, TARGETS)}", "to") from None
 
 
-def _imposed_notes(plan: Plan, framework: Framework) -> list[str]:
+def _imposed_notes(plan: Plan, framework: Limits) -> list[str]:
     imposed = framework.imposed(plan.setup)
     if not imposed:
         return []

@@ -8,7 +8,7 @@ from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_GPUS
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.schedules.torch_csv import is_csv_name
-from pipeloom.simulator.spec.frameworks import Framework, find_framework
+from pipeloom.simulator.spec.framework_limits import Limits, find_framework
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
@@ -24,7 +24,7 @@ _FREE_AXES = {"tp", "pp", "dp"}
 
 class Question(NamedTuple):
     gpus: int
-    framework: Framework | None
+    framework: Limits | None
     base: Setup
     fixed: dict[str, Any]
     global_batch_size: int | None  # None where it differs between plans, or costs are given.

@@ -24,6 +24,7 @@ from pipeloom.simulator.spec.setup_checks import check_setup
 # Up to this many stages per rank are always tried; more only if they share the layers evenly.
 _FEW_STAGES = 4
 _SIZES_WITHOUT_BATCH = (1, 2, 4, 8, 16, 32)
+_PAIRINGS = {"none": (), "paddle": ("paddle",), "any": ("best",)}
 _SIMPLEST: dict[str, Any] = {
     "schedule": AUTO,
     "virtual_stages": 1,
@@ -37,7 +38,7 @@ class Space:
     def __init__(self, question: Question) -> None:
         self.question = question
         self._base, self._fixed = question.base, question.fixed
-        self._framework = question.framework
+        self._limits = question.framework
         self._refusal = ""
         self.clashes: dict[str, str] = {}  # Fixed keys that the framework sets otherwise, and why.
 
@@ -90,14 +91,15 @@ class Space:
         those are left to the scenario or the framework.
         """
         sharded = setup.tp > 1
-        pairing = self._framework.pairing if self._framework else "best"
-        if setup.ep_overlap:  # Its pairs hide the tensor-parallel collectives too.
-            pairing = None
+        # The pairs of `ep_overlap` hide the tensor-parallel collectives too.
+        pairing = "none" if setup.ep_overlap else "any"
+        if self._limits and not setup.ep_overlap:
+            pairing = self._limits.framework.tp_pairing
         options: dict[str, Sequence[Any]] = {
             "recompute": ("none", *["selective"] * (not setup.flash_attention), "full"),
             "zero": (0, 1)[: 1 + (setup.dp * setup.cp > 1)],
             "sequence_parallel": (False, True)[: 1 + sharded],
-            "tp_overlap": ("weight_grad", pairing)[: 1 + (sharded and pairing is not None)],
+            "tp_overlap": ("weight_grad", *(_PAIRINGS[pairing] if sharded else ())),
         }
         return {key: self._values(key, values) for key, values in options.items()}
 
@@ -114,7 +116,8 @@ class Space:
 
     def orders(self, layout: Setup) -> list[tuple[str, int]]:
         """Return the pairs of a schedule and its stages per rank."""
-        names: Sequence[str] = (self._framework and self._framework.schedules) or tuple(SCHEDULES)
+        allowed = self._limits.framework.schedules if self._limits else None
+        names: Sequence[str] = allowed or tuple(SCHEDULES)
         counts = self._stage_counts(layout)
         if "schedule" in self._fixed:
             names = [self._base.schedule]
@@ -148,13 +151,13 @@ class Space:
             self._refusal = str(error)
 
     def _as_run(self, setup: Setup) -> Setup:
-        if self._framework is None:
+        if self._limits is None:
             return setup
-        if reason := self._framework.refusal(setup):
+        if reason := self._limits.refusal(setup):
             raise InputError(reason)
-        for key, value, reason in self._framework.imposed(setup):
+        for key, value, reason in self._limits.imposed(setup):
             if key in self._fixed:
-                self.clashes[key] = why = f"{self._framework.title} {reason}"
+                self.clashes[key] = why = f"{self._limits.title} {reason}"
                 raise InputError(f"{why}. Use {setting(key, value)}, or leave it unset.")
             setup = replace(setup, **{key: value})
         return setup

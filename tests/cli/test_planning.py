@@ -138,3 +138,25 @@ def test_version_and_completion(pipeloom, monkeypatch):
     monkeypatch.setenv("COMP_WORDS", "pipeloom simulate --micro-b")
     monkeypatch.setenv("COMP_CWORD", "2")
     assert pipeloom().out.split() == ["--micro-batch-size", "--micro-batches"]
+
+
+@pytest.mark.parametrize("command", ["simulate", "compare --schedules 1F1B", "search"])
+def test_the_terminal_shows_the_layout_the_error_and_the_cost(pipeloom, command):
+    layout = "--model tiny-moe --pp 1 --tp 1 --dp 2 --cp 2 --ep 4 --micro-batch-size 1"
+    text = pipeloom(command, layout, "--tokens 2T --gpu-hour-price 3").out
+    for words in ("on 4 × ", "cp 2", "ep 4", "an error of about", "2,000,000,000,000 tokens take"):
+        assert words in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "value"),
+    [
+        ("--recompute full --recompute-layers 2,0", "recompute_layers", [2, 0]),
+        ("--recompute full --recompute-layers 2", "recompute_layers", 2),
+        ("--recompute attention,mlp", "recompute", ["attention", "mlp"]),
+        ("--recompute mlp", "recompute", ["mlp"]),
+    ],
+)
+def test_flags_read_lists(pipeloom, flags, key, value):
+    document = pipeloom("simulate --model tiny --pp 2 --json", flags).json
+    assert document["scenario"][key] == value

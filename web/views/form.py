@@ -7,7 +7,7 @@ from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.formats.targets import TARGETS
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.spec.device import device_names
-from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
 from pipeloom.simulator.spec.models.presets import preset_names
 from pipeloom.simulator.spec.scenario import DType, GivenCosts, Recompute, Scenario, TpOverlap
 from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS

@@ -4,16 +4,10 @@ import json
 
 import pytest
 
-from pipeloom.cli.main import main
 from pipeloom.simulator import InputError, Scenario, make_plan, search, simulate
 from pipeloom.simulator.formats.targets import export
 
 EXPERTS = Scenario(model="tiny-moe", pp=2, dp=4, ep=4, micro_batches=4)
-
-
-def printed(capsys, command):
-    assert main(command.split()) == 0
-    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("typed", [4.1e12, "4.1e12", "4.1T", " 4.1 t", "4100B", "4_100_000M"])
@@ -37,28 +31,6 @@ def test_days_and_cost_follow_from_the_step():
     assert figures["typical_error"] is None
     with pytest.raises(InputError, match="tokens"):
         simulate(Scenario(costs=costs, tokens="1T"))
-
-
-@pytest.mark.parametrize("command", ["simulate", "compare --schedules 1F1B", "search"])
-def test_the_terminal_shows_the_layout_the_error_and_the_cost(capsys, command):
-    layout = "--model tiny-moe --pp 1 --tp 1 --dp 2 --cp 2 --ep 4 --micro-batch-size 1"
-    text = printed(capsys, f"{command} {layout} --tokens 2T --gpu-hour-price 3")
-    for words in ("on 4 × ", "cp 2", "ep 4", "an error of about", "2,000,000,000,000 tokens take"):
-        assert words in text
-
-
-@pytest.mark.parametrize(
-    ("flags", "key", "value"),
-    [
-        ("--recompute full --recompute-layers 2,0", "recompute_layers", [2, 0]),
-        ("--recompute full --recompute-layers 2", "recompute_layers", 2),
-        ("--recompute attention,mlp", "recompute", ["attention", "mlp"]),
-        ("--recompute mlp", "recompute", ["mlp"]),
-    ],
-)
-def test_flags_read_lists(capsys, flags, key, value):
-    document = json.loads(printed(capsys, f"simulate --model tiny --pp 2 --json {flags}"))
-    assert document["scenario"][key] == value
 
 
 @pytest.mark.parametrize(

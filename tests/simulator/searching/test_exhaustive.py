@@ -11,7 +11,7 @@ from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.searching import search
-from pipeloom.simulator.spec.frameworks import FRAMEWORKS
+from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
 from pipeloom.simulator.spec.resolver import resolve
 
 MODEL = {"layers": 6, "hidden": 4096, "heads": 32, "vocab": 32_000, "gated_mlp": True}
