@@ -6,7 +6,7 @@ one closes it. Saved bytes follow Korthikanti et al. (2022), section 4.
 
 from pipeloom.simulator.costs.transformer.embedding import embedding_nodes, head_nodes
 from pipeloom.simulator.costs.transformer.layer import layer_nodes
-from pipeloom.simulator.costs.transformer.mtp import mtp_nodes
+from pipeloom.simulator.costs.transformer.mtp import in_head, mtp_nodes
 from pipeloom.simulator.costs.transformer.node import Node, in_part
 from pipeloom.simulator.costs.workload import Workload
 from pipeloom.simulator.spec.models.parameters import BlockSpec
@@ -16,5 +16,5 @@ def block_nodes(work: Workload, block: BlockSpec) -> list[Node]:
     if block == "embedding":
         return in_part("embedding", embedding_nodes(work))
     if block == "head":
-        return in_part("head", head_nodes(work)) + mtp_nodes(work)
+        return in_head(head_nodes(work)) + mtp_nodes(work)
     return layer_nodes(work, block)

@@ -4,7 +4,7 @@ from pipeloom.simulator.costs.op import Exchange, Op
 from pipeloom.simulator.costs.transformer.embedding import embedding_nodes, head_nodes
 from pipeloom.simulator.costs.transformer.layer import layer_nodes
 from pipeloom.simulator.costs.transformer.linear import column_parallel
-from pipeloom.simulator.costs.transformer.node import Node, in_part
+from pipeloom.simulator.costs.transformer.node import Node
 from pipeloom.simulator.costs.transformer.norms import norm
 from pipeloom.simulator.costs.workload import Workload
 
@@ -22,12 +22,12 @@ def mtp_nodes(work: Workload) -> list[Node]:
         projection.append(Node(gather, None))
     norms = [norm(work, "mtp_embedding_norm"), norm(work, "mtp_hidden_norm")]
     return model.mtp_layers * [
-        *_in_head([*embedding_nodes(work), *norms, *projection]),
+        *in_head([*embedding_nodes(work), *norms, *projection]),
         *layer_nodes(work, model.layer_specs[-1]),
-        *_in_head(head_nodes(work)),
+        *in_head(head_nodes(work)),
     ]
 
 
-def _in_head(nodes: list[Node]) -> list[Node]:
-    """Only a module's layer is ever recomputed."""
-    return in_part("head", (node._replace(part=None) for node in nodes))
+def in_head(nodes: list[Node]) -> list[Node]:
+    """Put all the nodes in the head's part, norms too, which is never recomputed."""
+    return [node._replace(part="head") for node in nodes]
