@@ -35,9 +35,11 @@ def command(
     gpus: Annotated[
         int | None, typer.Option(help="How many GPUs to use. Default: tp × cp × pp × dp.")
     ] = None,
-    framework: Annotated[
+    runs_on: Annotated[
         str | None,
-        typer.Option("--for", metavar="NAME", help="Keep to megatron, torch or paddle."),
+        typer.Option(
+            "--for", metavar="NAME", help="Keep to megatron, torch or paddle, and price it."
+        ),
     ] = None,
     top: Annotated[int, typer.Option(help="How many plans to list.")] = 10,
     as_json: JsonFlag = False,
@@ -48,7 +50,7 @@ def command(
         def report(now: Progress) -> None:
             show(now.share, _progress_words(now))
 
-        found = search(source.scenario(), gpus, framework=framework, top=top, progress=report)
+        found = search(source.scenario(), gpus, framework=runs_on, top=top, progress=report)
     if as_json:
         print_json(found.to_dict())
         return

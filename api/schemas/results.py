@@ -149,6 +149,7 @@ class OverlappedOp(Reply):
 class OverlapReply(Reply):
     policy: Literal["none", "paddle", "best"]
     stage: int
+    forward_stage: int
     forward_cuts: list[int]
     backward_cuts: list[int]
     sequential_us: float
@@ -157,6 +158,10 @@ class OverlapReply(Reply):
     """The time saved, over the time of all collectives."""
     step_ms: dict[str, float]
     """The whole step under each `tp_overlap`."""
+    ep_overlap: bool
+    """Whether the pair's collectives are the experts'."""
+    ep_step_ms: dict[str, float]
+    """The whole step with `ep_overlap` `off` and `on`. Empty at `ep` 1."""
     verdict: str
     ops: list[OverlappedOp]
 

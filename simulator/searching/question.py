@@ -18,7 +18,6 @@ from pipeloom.simulator.spec.setup import Setup
 _SEQUENCES_PER_GPU = 4
 _USUAL_TOKENS_PER_STEP = 1 << 22
 _MOST_GPUS_PER_SEQUENCE = 8
-_PRICED_AS = {"megatron": "megatron", "torch": "torchtitan"}  # Paddle has no framework file.
 _FREE_AXES = {"tp", "pp", "dp"}
 
 
@@ -34,9 +33,8 @@ class Question(NamedTuple):
 
 def read_question(scenario: Scenario, gpus: int | None, framework: str | None) -> Question:
     runner = None if framework is None else find_framework(framework)
-    implied = framework and _PRICED_AS.get(framework.strip().lower())
-    if implied and scenario.costs is None and "framework" not in scenario.model_fields_set:
-        scenario = scenario.replace(framework=implied)
+    if runner and scenario.costs is None and "framework" not in scenario.model_fields_set:
+        scenario = scenario.replace(framework=runner.framework.name)
     gpus = _checked_gpus(scenario, gpus)
     base = _base(scenario, gpus)
     fixed = {key: getattr(scenario, key) for key in scenario.model_fields_set}

@@ -24,7 +24,7 @@ from pipeloom.simulator.spec.setup_checks import check_setup
 # Up to this many stages per rank are always tried; more only if they share the layers evenly.
 _FEW_STAGES = 4
 _SIZES_WITHOUT_BATCH = (1, 2, 4, 8, 16, 32)
-_PAIRINGS = {"none": (), "paddle": ("paddle",), "any": ("best",)}
+_PAIRINGS = {"none": (), "paddle": ("paddle",), "best": ("best",), "any": ("best",)}
 _SIMPLEST: dict[str, Any] = {
     "schedule": AUTO,
     "virtual_stages": 1,

@@ -84,7 +84,7 @@ def every_plan(scenario, framework=None):
 )
 def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, framework):
     scenario = Scenario(**{"model": MODEL, "global_batch_size": 8} | fixed)
-    priced = scenario.replace(framework="torchtitan") if framework == "torch" else scenario
+    priced = scenario.replace(framework=framework and FRAMEWORKS[framework].framework.name)
     best_by_family, frontier = {}, []
     for ms, gib, fits, family in every_plan(priced, FRAMEWORKS.get(framework)):
         if fits:
