@@ -11,6 +11,7 @@ from pipeloom.simulator.costs.replicas import Replicas
 from pipeloom.simulator.costs.resident_memory import gradient_bytes, weight_bytes
 from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.zero import zero_of
 
@@ -18,7 +19,7 @@ from pipeloom.simulator.spec.zero import zero_of
 class _Unit(NamedTuple):
     """One block's part of a job."""
 
-    compute_us: float = 0.0
+    compute_us: float = 0.0  # With its collectives on other links than FSDP's.
     gather_us: float = 0.0
     reduce_us: float = 0.0
     copy_us: float = 0.0  # Into and out of the collectives' buffers, on the compute stream.
@@ -47,8 +48,24 @@ def _unit(setup: Setup, block: BlockCost, kind: Kind, replicas: Replicas) -> _Un
         copied_bytes += weight + gradient
     copied_bytes *= setup.framework.fp32_shards * replicas.replicated(parameters)
     copy_us = memory_us(copied_bytes, setup.device, "FSDP's copies") if copied_bytes else 0.0
-    # The block's own collectives take the communication stream, so they hide nothing.
-    return _Unit(1e3 * (job.ms - job.collective_ms), gather_us, reduce_us, copy_us)
+    return _Unit(1e3 * (job.ms - _contending_ms(setup, job)), gather_us, reduce_us, copy_us)
+
+
+def _contending_ms(setup: Setup, job: JobCost) -> float:
+    """Return the time in the block's own collectives that use FSDP's links, and so hide nothing."""
+    mesh = setup.mesh
+
+    def leaves_node(axes: Axes) -> bool:
+        return mesh.members_per_node(axes, setup.gpus_per_node) < mesh.size(axes)
+
+    if not (job.collective_ms and leaves_node(REPLICA_AXES)):
+        return job.collective_ms
+    tensor_ms = job.collective_ms - job.expert_ms - job.context_ms
+    return (
+        tensor_ms * leaves_node("tp")
+        + job.context_ms * leaves_node("cp")
+        + job.expert_ms * leaves_node(("ep", "expert_tp"))
+    )
 
 
 def _exposed_us(setup: Setup, runs: Sequence[tuple[_Unit, int]]) -> float:

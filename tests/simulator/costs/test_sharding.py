@@ -202,3 +202,12 @@ def test_a_pair_keeps_its_gathers():
     assert pair.end_ms - whole.pairs[job].end_ms == pytest.approx(
         jobs["B"].fsdp_ms + jobs["F"].fsdp_ms
     )
+
+
+@pytest.mark.parametrize(("gpus_per_node", "hides"), [(2, True), (8, False)])
+def test_collectives_inside_a_node_hide_a_gather_between_nodes(gpus_per_node, hides):
+    keys = {"tp": 2, "dp": 3, "zero": 3, "gpus_per_node": gpus_per_node, "inter_node_gbit_s": 1}
+    priced = draft(device=device(1), **keys)
+    job = priced.costs.stages[0].jobs["F"]
+    serial = draft(device=device(1), dp_overlap=False, **keys).costs.stages[0].jobs["F"]
+    assert (serial.ms - job.ms > job.collective_ms / 2) == hides
