@@ -14,7 +14,7 @@ OWN_FRAMEWORK = "pipeloom"  # Describes the executor.
 
 Factor = Annotated[float, Field(ge=0.01, le=100), AS_NUMBER]
 ScheduleName = Annotated[str, Field(max_length=200), AfterValidator(canonical_name)]
-FusedOp = Literal["norms", "rotary", "activation", "residual", "loss"]
+FusedOp = Literal["norms", "rotary", "activation", "residual", "permute", "loss"]
 FusedOps = Annotated[
     tuple[Annotated[FusedOp, AS_WORD], ...],
     Field(max_length=20),
@@ -47,7 +47,7 @@ class Framework(Schema):
     host_cost: Factor = 1.0
     """Times the device's `launch_us` and `collective_launch_us`."""
 
-    fused: FusedOps = ("activation", "loss", "norms", "residual", "rotary")
+    fused: FusedOps = ("activation", "loss", "norms", "permute", "residual", "rotary")
     """The ops that are one kernel each. `compile` fuses the others, but for the loss."""
     selective: Annotated[Literal["attention", "alternate_matmuls"], AS_WORD] = "attention"
     """What `recompute: selective` runs again: the attention's core, or all else but every other

@@ -79,21 +79,8 @@ def _dispatch_and_combine(
     spec: ExpertMlp, work: Workload, load: ExpertLoad
 ) -> tuple[list[Node], list[Node]]:
     """Each step of the combine undoes one of the dispatch, and is that step's gradient too."""
-    hidden = work.model.hidden
-    row_bytes = hidden * work.value_bytes
-
-    def copies(names: tuple[str, str], inputs: int, outputs: int) -> list[Node]:
-        shape, moved = (inputs, outputs, hidden), (inputs + outputs) * row_bytes
-        return [
-            Node(
-                Op(name, shape, bytes=moved),
-                Op(f"{name}_grad", shape, bytes=moved),
-                output_bytes=outputs * row_bytes,
-            )
-            for name in names
-        ]
-
-    steps = [copies(("permute", "unpermute"), load.tokens, load.sent_rows)]
+    row_bytes = work.model.hidden * work.value_bytes
+    steps = [_permutation(work, load)]
     if work.ep > 1:
         per_node = work.framework.dispatch == "per_node"
         routing = Routing(spec.experts, spec.experts_per_token) if per_node else None
@@ -105,8 +92,37 @@ def _dispatch_and_combine(
         scatter = _collective(work, "reduce_scatter", "expert_tp", load.rows)
         steps.append([Node(gather, scatter), Node(scatter, gather)])
     if len(steps) > 1 and load.experts > 1:  # Rows arrive by sender, and are needed by expert.
-        steps.append(copies(("expert_sort", "expert_unsort"), load.rows, load.rows))
+        names = ("expert_sort", "expert_unsort")
+        steps.append([_copy(work, name, load.rows, load.rows, 2 * load.rows) for name in names])
     return [there for there, _ in steps], [back for _, back in reversed(steps)]
+
+
+def _permutation(work: Workload, load: ExpertLoad) -> list[Node]:
+    """Make a row for each token and chosen expert, and at the end sum each token's rows."""
+    tokens, rows = load.tokens, load.sent_rows
+    if work.fuses("permute"):
+        moved = tokens + rows
+        return [
+            _copy(work, "permute", tokens, rows, moved),
+            _copy(work, "unpermute", rows, tokens, moved),
+        ]
+    # A gather reads a token for each row. The rows are then weighted by a kernel that saves them,
+    # and each is added to its token.
+    return [
+        _copy(work, "permute", tokens, rows, 2 * rows),
+        _copy(work, "unpermute", rows, tokens, 5 * rows, saved=rows),
+    ]
+
+
+def _copy(work: Workload, name: str, inputs: int, outputs: int, moved: int, saved: int = 0) -> Node:
+    """The sizes are in rows."""
+    hidden = work.model.hidden
+    shape, row_bytes = (inputs, outputs, hidden), hidden * work.value_bytes
+    return Node(
+        Op(name, shape, bytes=moved * row_bytes, saved_bytes=saved * row_bytes),
+        Op(f"{name}_grad", shape, bytes=moved * row_bytes),
+        output_bytes=outputs * row_bytes,
+    )
 
 
 def _tensor_parallel_ends(work: Workload) -> tuple[list[Node], list[Node]]:

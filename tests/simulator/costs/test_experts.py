@@ -162,6 +162,17 @@ def test_a_row_saves_its_input_and_the_activation_s_inputs_and_output():
     assert saved == TOKENS * CHOSEN * (HIDDEN + 3 * WIDTH) * 2
 
 
+def test_an_unfused_permutation_is_slower_and_saves_its_rows():
+    fused = ["activation", "norms", "residual", "rotary"]
+    plain, tuned = (
+        layer_cost(framework={"fused": ops, "host_cost": 0.01, "expert_host_us": 0})
+        for ops in (fused, [*fused, "permute"])
+    )
+    assert plain.ms > tuned.ms
+    rows_gib = TOKENS * CHOSEN * HIDDEN * 2 / 2**30
+    assert plain.activation_gib - tuned.activation_gib == pytest.approx(rows_gib)
+
+
 def test_a_small_layer_waits_for_the_host():
     slow = layer_cost(seq_len=8, framework={"expert_host_us": 50_000})
     assert slow.ms - layer_cost(seq_len=8).ms == pytest.approx(50)
