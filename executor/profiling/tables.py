@@ -113,7 +113,8 @@ def _formula_constants(setup: Setup, times: list[OpTime]) -> dict[str, float]:
 
     device = setup.device
     matmul = device.matmul_efficiency * speedup(lambda op: op.outputs)
-    attention = device.attention_efficiency * speedup(lambda op: op.flops and not op.outputs)
+    attention = device.attention_share(setup.framework.attention_kernel == "portable")
+    attention *= speedup(lambda op: op.flops and not op.outputs)
     memory = device.memory_efficiency * speedup(lambda op: not op.flops)
     # An efficiency above 1 means that the peak itself is higher than the preset has it.
     peak, bandwidth = max(1.0, matmul, attention), max(1.0, memory)
@@ -121,6 +122,7 @@ def _formula_constants(setup: Setup, times: list[OpTime]) -> dict[str, float]:
         f"{setup.dtype}_tflops": peak * (device.peak_tflops(setup.dtype) or 0.0),
         "matmul_efficiency": matmul / peak,
         "attention_efficiency": attention / peak,
+        "portable_attention_efficiency": attention / peak,
         "memory_gb_s": bandwidth * (device.memory_gb_s or 0.0),
         "memory_efficiency": memory / bandwidth,
     }

@@ -55,14 +55,14 @@ def hardware_of(setup: Setup) -> Hardware:
 @lru_cache(maxsize=16)
 def _under(framework: Framework, device: Device) -> Device:
     """Scale the formulas' constants. The table's entries are measurements, and stay."""
-    speeds = {
-        "matmul_efficiency": framework.matmul_speed,
-        "attention_efficiency": framework.attention_speed,
-        "memory_efficiency": framework.elementwise_speed,
+    attention = device.attention_share(framework.attention_kernel == "portable")
+    constants = {
+        "matmul_efficiency": min(1.0, device.matmul_efficiency * framework.matmul_speed),
+        "attention_efficiency": min(1.0, attention * framework.attention_speed),
+        "memory_efficiency": min(1.0, device.memory_efficiency * framework.elementwise_speed),
+        "launch_us": device.launch_us * framework.host_cost,
+        "collective_launch_us": device.collective_launch_us * framework.host_cost,
     }
-    constants = {key: min(1.0, getattr(device, key) * speed) for key, speed in speeds.items()}
-    for key in ("launch_us", "collective_launch_us"):
-        constants[key] = getattr(device, key) * framework.host_cost
     return device.model_copy(update=constants)
 
 
@@ -194,6 +194,8 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
     else:  # A short row of attention tiles is mostly its start, its end and the mask's diagonal.
         short = device.attention_half_keys / op.keys if op.keys else 0.0
         efficiency = device.attention_efficiency / (1 + short)
+    if op.name.startswith("ring_attention"):
+        efficiency *= hardware.framework.ring_speed
     if op.fp8:
         efficiency *= hardware.framework.fp8_speed
     arithmetic_us = op.flops / (tflops * 1e6 * efficiency)

@@ -47,7 +47,8 @@ def layer_regions(work: Workload, spec: LayerSpec, nodes: Sequence[Node]) -> lis
     if work.recompute == "none":
         return [kept(nodes)]
     if work.recompute == "full":
-        return [_from_input(nodes, prod(work.residual_shape) * work.residual_bytes)]
+        whole = _from_input(nodes, prod(work.residual_shape) * work.residual_bytes)
+        return [_stopping_early(whole) if work.framework.recompute_stops_early else whole]
     if work.recompute == "selective":
         if work.framework.selective == "alternate_matmuls":
             return [_alternate_matmuls(work, spec, nodes)]
@@ -79,6 +80,12 @@ def _from_input(nodes: Sequence[Node], input_bytes: int) -> Region:
     first = next(index for index, node in enumerate(nodes) if node.forward)
     saved = [input_bytes * (index == first) for index in range(len(nodes))]
     return Region(nodes, saved, _forward_ops(nodes))
+
+
+def _stopping_early(region: Region) -> Region:
+    """torch's checkpoint stops at the last tensor to be saved. A matmul saves before it runs."""
+    last = max(index for index, op in enumerate(region.redone) if op.saved_bytes)
+    return region._replace(redone=region.redone[: last + (not region.redone[last].outputs)])
 
 
 def _by_part(work: Workload, nodes: Sequence[Node], parts: set[Part]) -> list[Region]:

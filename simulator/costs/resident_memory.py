@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import pairwise
 
 from pipeloom.simulator.base.limits import GIB
+from pipeloom.simulator.costs.blocks import block_costs
 from pipeloom.simulator.costs.rank_share import RankShare
 from pipeloom.simulator.costs.transfers import message_bytes
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
@@ -20,11 +21,13 @@ def resident_gib(setup: Setup, work: Workload, share: RankShare) -> dict[str, fl
     has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch
     resident["gradient_scratch"] = has_scratch * max(matrices, default=0) * work.value_bytes
     resident["transfer_buffers"] = 2 * share.sides * message_bytes(work)  # One in, one out.
+    if setup.fp8:
+        resident["fp8_weights"] = setup.framework.fp8_weight_bytes * _layer_parameters(setup, share)
     return {name: size / GIB for name, size in (resident | _in_flight(setup, share)).items()}
 
 
 def reserve_gib(setup: Setup) -> float:
-    return round(setup.memory_gib * setup.device.reserve_share, 9)
+    return round(setup.memory_gib * setup.device.reserve_share * setup.framework.reserve_factor, 9)
 
 
 def parameter_bytes(setup: Setup, parameters: Counter[Sharding]) -> dict[str, float]:
@@ -43,7 +46,8 @@ def bytes_per_parameter(setup: Setup, of_experts: bool = False) -> dict[str, flo
     if zero.weights and setup.framework.fp32_shards:
         weights = FP32_BYTES
     elif mixed:
-        state += FP32_BYTES  # A master copy.
+        remainders = setup.framework.master_remainders and setup.dtype == "bf16"
+        state += FP32_BYTES - weights * remainders  # A master copy, or what the weight lacks of it.
     return {
         "weights": weights / (replicas if zero.weights else 1),
         "gradients": gradient_bytes(setup) / (replicas if zero.gradients else 1),
@@ -59,6 +63,14 @@ def weight_bytes(setup: Setup) -> int:
 def gradient_bytes(setup: Setup) -> int:
     """Return the size of a gradient as it is kept and reduced."""
     return FP32_BYTES if setup.grad_dtype == "fp32" else 2
+
+
+def _layer_parameters(setup: Setup, share: RankShare) -> float:
+    """Count the weights that a GPU keeps of the layers, without the embedding and the head."""
+    blocks = block_costs(setup)
+    kept = share.replicas.shard if zero_of(setup).weights else Counter[Sharding].total
+    ends = (blocks.embedding, blocks.head)
+    return sum(count * kept(block.parameters) for block, count in share.blocks if block not in ends)
 
 
 def _distinct_matrices(work: Workload, layer: LayerSpec) -> int:

@@ -78,6 +78,8 @@ class Device(Schema):
     """A matmul with this many results reaches half of that efficiency."""
     attention_efficiency: Efficiency = 0.5
     """The share of the peak that flash attention sustains."""
+    portable_attention_efficiency: Efficiency | None = None
+    """Likewise for a kernel that uses nothing newer than an A100 has. Default: the same."""
     attention_half_keys: Amount = 0
     """Flash attention in which a query meets this many keys reaches half of that efficiency."""
     memory_efficiency: Efficiency = 0.8
@@ -119,6 +121,10 @@ class Device(Schema):
     def __hash__(self) -> int:
         # A measured table is long, and every cache of costs hashes its device.
         return hash((*(value for key, value in vars(self).items() if key != "ops"), len(self.ops)))
+
+    def attention_share(self, portable: bool) -> float:
+        """Return the share of the peak that a portable or a tuned attention kernel sustains."""
+        return (portable and self.portable_attention_efficiency) or self.attention_efficiency
 
     def peak_tflops(self, dtype: DType) -> float | None:
         return {"bf16": self.bf16_tflops, "fp16": self.fp16_tflops, "fp32": self.fp32_tflops}[dtype]

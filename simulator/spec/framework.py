@@ -40,6 +40,10 @@ class Framework(Schema):
     """Times the device's `matmul_efficiency`."""
     attention_speed: Factor = 1.0
     """Times the device's `attention_efficiency`."""
+    attention_kernel: Annotated[Literal["tuned", "portable"], AS_WORD] = "tuned"
+    """Written for each GPU, as cuDNN's is, or the same on all, as FlashAttention-2 is."""
+    ring_speed: Factor = 1.0
+    """Times attention's speed, in a ring's steps on keys that other GPUs have sent."""
     elementwise_speed: Factor = 1.0
     """Times the device's `memory_efficiency`, in the model's ops."""
     fp8_speed: Factor = 0.9
@@ -52,6 +56,8 @@ class Framework(Schema):
     selective: Annotated[Literal["attention", "alternate_matmuls"], AS_WORD] = "attention"
     """What `recompute: selective` runs again: the attention's core, or all else but every other
     matmul."""
+    recompute_stops_early: bool = False
+    """Whether `recompute: full` ends once the last saved tensor exists, as in torch."""
     assumes_dropout: bool = True
     """Whether a GPT-style model is priced with dropout even if it states none."""
     flash_dropout: bool = True
@@ -66,7 +72,7 @@ class Framework(Schema):
     """What FP8 copies add to each parameter of the layers' matrices."""
     master_remainders: bool = False
     """Whether the master copy of a bf16 weight holds only the 16 bits that the weight lacks."""
-    reserve_factor: Annotated[float, Field(ge=0, le=10), AS_NUMBER] = 1.0
+    reserve_factor: Annotated[float, Field(ge=0, le=5), AS_NUMBER] = 1.0
     """Times the device's `reserve_share`."""
     gradient_scratch: bool = True
     """Whether a weight gradient is made in 16 bits before it is accumulated."""

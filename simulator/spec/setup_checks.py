@@ -5,6 +5,7 @@ from pipeloom.simulator.base.limits import MAX_GPUS, MAX_JOBS, MAX_MICRO_BATCHES
 from pipeloom.simulator.schedules import stages_per_rank
 from pipeloom.simulator.spec.context_checks import check_context_parallel
 from pipeloom.simulator.spec.expert_checks import check_experts
+from pipeloom.simulator.spec.fp8_checks import check_fp8
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.recompute import check_recompute
@@ -25,6 +26,7 @@ def check_setup(setup: Setup) -> None:
             if rank >= setup.pp:
                 raise InputError(f"{key}: there is no rank {rank}; pp is {setup.pp}.", key)
     if setup.model is not None:
+        check_fp8(setup)
         _check_layer_split(setup, setup.model)
         _check_sharding(setup, setup.model)
         check_context_parallel(setup, setup.model)
@@ -47,7 +49,10 @@ def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
     if setup.model is None:
         unread += MODEL_KEYS + RUN_KEYS if costs_written else MODEL_KEYS
     else:  # Pairs are cut from the cost model's op lists.
-        unread += ["ep_overlap", *["tp_overlap"] * (setup.tp_overlap in ("paddle", "best"))]
+        unread += [
+            "ep_overlap",
+            *["tp_overlap"] * (setup.tp_overlap in ("paddle", "best", "pipelined")),
+        ]
     for key in setup.changed(unread):
         fix = "or give a model in place of costs" if costs_written else "or give a model"
         raise InputError(

@@ -8,3 +8,5 @@ assumes_dropout: false
 fp8_keeps_weights: false      # FSDP gathers 16-bit weights for every micro-batch.
 fp8_weight_bytes: 0
 dispatch: per_expert
+attention_kernel: portable
+recompute_stops_early: true

@@ -9,3 +9,4 @@ fused: [activation, loss, norms, residual]
 assumes_dropout: false
 flash_dropout: false          # A fused kernel's masks would change with the layout.
 dispatch: per_expert
+attention_kernel: portable

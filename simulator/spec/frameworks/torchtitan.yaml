@@ -10,3 +10,6 @@ fp8_cast_bytes: 8             # torchao finds each tensor's largest value first,
 fp8_keeps_weights: false
 fp8_weight_bytes: 0
 dispatch: per_expert
+attention_kernel: portable
+ring_speed: 0.62
+recompute_stops_early: true
