@@ -13,18 +13,12 @@ from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator.base.documents import parse_yaml
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.run_options import RunOptions, flag_of, group_of
-from pipeloom.simulator.spec.scenario import RecomputedPart, Scenario
+from pipeloom.simulator.spec.scenario import Scenario
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document to stdout.")]
 
 _SWITCHES = [key for key, field in Scenario.model_fields.items() if field.annotation is bool]
 _TABLES = ("costs", "slow_ranks", "slow_links")
-# The keys that may be lists, and how a list of one item starts.
-_LISTS = {
-    "layer_split": r"[\[0-9]",
-    "recompute": "|".join((r"\[", *get_args(RecomputedPart))),
-    "recompute_layers": r"\[",
-}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -130,7 +124,6 @@ def _parse(key: str, text: str | bool) -> object:
     if key in _TABLES or text.startswith("{"):
         table = re.sub(r"[=:]\s*", ": ", text) if key in _TABLES else text
         return parse_yaml(table if table.startswith("{") else f"{{{table}}}", flag_of(key))
-    words = re.findall(r"[^\s,/\[\]\"']+", text)
-    if key in _LISTS and (len(words) > 1 or re.match(_LISTS[key], text, re.IGNORECASE)):
-        return words
+    if key == "layer_split" and re.match(r"[\[0-9]", text):
+        return re.split(r"[\s,/]+", text.strip("[] "))
     return text

@@ -154,5 +154,6 @@ def _flag(key: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list | tuple):
-        return [f"--{name}", ",".join(map(str, value)) if len(value) > 1 else json.dumps(value)]
+        listed = ",".join(map(str, value))
+        return [f"--{name}", listed if len(value) > 1 else f"[{listed}]"]
     return [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -32,18 +32,18 @@ from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.schedules.jobs import Job
-from pipeloom.simulator.spec.mesh import Mesh
+from pipeloom.simulator.spec.mesh import AXES, Mesh
 
 _PAYLOAD = TensorSpec((4,), torch.float64)  # When it is due, then the message's three parts.
 _EARLY_MS = 0.15
 
 
 class Rehearsal:
-    """Each of `pp` ranks makes one. Tensor- and data-parallel peers would only do the same."""
+    """Each of `pp` ranks makes one. Its peers along other axes would only do the same."""
 
     def __init__(self, plan: Plan, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         mesh = Mesh.of({"pp": plan.setup.pp})
-        sizes: dict[str, Any] = dict(mesh)
+        sizes: dict[str, Any] = {axis: mesh.size(axis) for axis in (*AXES, "ep", "expert_tp")}
         check_same_plan(replace(plan, setup=replace(plan.setup, **sizes)), {})
         self.plan = plan
         self._draft = draft_of(plan)

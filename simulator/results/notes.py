@@ -15,7 +15,6 @@ _NEEDS = {
     "zero": REPLICA_AXES,
     "sequence_parallel": ("tp",),
     "tp_overlap": ("tp",),
-    "cp_exchange": ("cp",),
 }
 _NO_EXPERT_PAIRS = (
     "ep_overlap overlaps nothing here, since no pair shortens this step and fits. It needs a "

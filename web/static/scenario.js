@@ -13,11 +13,11 @@ export function valueAt(scenario, key) {
   return key.split(".").reduce((table, name) => table?.[name], scenario);
 }
 
-/** `undefined` unsets the key. */
+/** `undefined` or `null` unsets the key. */
 export function withValue(scenario, key, value) {
   const [name, inner] = key.split(".");
   const edited = { ...scenario, [name]: inner ? withValue(scenario[name] ?? {}, inner, value) : value };
-  if (edited[name] === undefined) delete edited[name];
+  if ((edited[name] ?? null) === null) delete edited[name];
   else for (const replaced of REPLACES.get(name) ?? []) delete edited[replaced];
   return edited;
 }

@@ -117,6 +117,7 @@ def test_a_rehearsal_follows_its_plan_and_is_never_ahead_of_the_simulation():
         plan_of(pp=3, dp=2, micro_batches=4, costs=costs, p2p_overlap=overlap, slow_links={1: 2})
         for overlap in (True, False)
     ] + [random_plan(seed, pp=3) for seed in range(3)]
+    plans.append(plan_of(model="tiny-moe", pp=3, cp=2, dp=2, ep=2, zero=3, micro_batches=3))
     for plan, rehearsed in zip(plans, run_on_ranks(3, _rehearsed, plans)[1]):
         _assert_is_a_run_of(plan, rehearsed)
         predicted = simulate(plan).timeline
