@@ -36,8 +36,11 @@ def resident_gib(draft: Draft, rank: int) -> float:
 
 
 def peak_memory_gib(draft: Draft) -> list[float]:
-    during = itemgetter(0)
-    return [round(max(map(during, held_gib(draft, rank))), 9) for rank in range(len(draft.jobs))]
+    return [_peak_gib(draft, rank) for rank in range(len(draft.jobs))]
+
+
+def _peak_gib(draft: Draft, rank: int) -> float:
+    return round(max(map(itemgetter(0), held_gib(draft, rank))), 9)
 
 
 def usable_gib(draft: Draft) -> float:
@@ -46,4 +49,4 @@ def usable_gib(draft: Draft) -> float:
 
 
 def fits(draft: Draft) -> bool:
-    return max(peak_memory_gib(draft)) <= usable_gib(draft)
+    return all(_peak_gib(draft, rank) <= usable_gib(draft) for rank in range(len(draft.jobs)))

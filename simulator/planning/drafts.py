@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.prices import price
@@ -10,10 +11,13 @@ from pipeloom.simulator.planning.layer_split import split_layers
 from pipeloom.simulator.schedules import SCHEDULES, stages_per_rank
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import JobLists
+from pipeloom.simulator.schedules.shape import Schedule
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.spec.given_costs import recut
 from pipeloom.simulator.spec.setup import RUN_KEYS, Setup
 from pipeloom.simulator.spec.setup_checks import check_setup
+
+_MOST_PASSES_KEPT = 8_192  # Stages × micro-batches.
 
 
 def draft_schedule(setup: Setup) -> Draft:
@@ -23,7 +27,13 @@ def draft_schedule(setup: Setup) -> Draft:
         return draft_jobs(setup, placement, setup.own_jobs)
     schedule = SCHEDULES[setup.schedule]
     shape = setup.shape
-    return draft_jobs(setup, schedule.placement(shape), schedule.jobs(shape))
+    small = setup.stage_count * setup.micro_batches <= _MOST_PASSES_KEPT
+    jobs = [*map(list, _kept_jobs(schedule, shape))] if small else schedule.jobs(shape)
+    return draft_jobs(setup, schedule.placement(shape), jobs)
+
+
+# The search for a change that fits drafts each schedule under many settings.
+_kept_jobs = lru_cache(maxsize=16)(Schedule.jobs)
 
 
 def draft_jobs(setup: Setup, placement: Sequence[int], jobs: JobLists) -> Draft:

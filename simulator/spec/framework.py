@@ -64,6 +64,9 @@ class Framework(Schema):
     """Whether flash attention applies dropout. If not, dropout makes it store the scores."""
     pipelined_share: Annotated[float, Field(ge=0, le=1), AS_NUMBER] = 1.0
     """What `tp_overlap: pipelined` hides, of all that pieces of equal size could."""
+    all_to_all_slowdown: Annotated[float, Field(ge=0, le=10), AS_NUMBER] = 0.8
+    """Under `ep_overlap`, compute takes 1 + this times as long while an all-to-all runs beside it.
+    The device's `overlap_slowdown` is the least that applies."""
     fp8_cast_bytes: Annotated[float, Field(ge=0, le=1000), AS_NUMBER] = 4.0
     """Moved to scale and cast one value: it is read, and written plain and transposed."""
     fp8_keeps_weights: bool = True

@@ -38,7 +38,10 @@ def stage_lists(
         timed = timed_stage_ops(paired, stage, kind)
         return tuple(shared(*op) for op in _on_streams(timed, hidden, setup.device))
 
-    return OpLists(ops(backward, kind), ops(forward, "F"), setup.device.overlap_slowdown)
+    slowdown = setup.device.overlap_slowdown
+    if "expert" in hidden:
+        slowdown = max(slowdown, setup.framework.all_to_all_slowdown)
+    return OpLists(ops(backward, kind), ops(forward, "F"), slowdown)
 
 
 def _on_streams(

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from math import inf
 
 from pipeloom.simulator.base.errors import PlanError
 from pipeloom.simulator.engine.memory import fits, held_gib, usable_gib
@@ -21,6 +20,7 @@ Pairs = dict[Job, Pair]
 # The jobs that `best` may score while it refines its choice, in about a fifth of a second.
 # A count, not a clock, so that a scenario always gives the same plan.
 _JOB_BUDGET = 100_000
+_EXPERT_JOB_BUDGET = 20_000  # Less, since those pairs also try several orders.
 _WORTHWHILE = 1 - 1e-9
 
 
@@ -40,28 +40,34 @@ def add_pairs(draft: Draft) -> Draft:
         return draft
     cutter = Cutter(draft)
     if setup.ep_overlap:
+        draft, pairs = _best_order(draft, cutter)
         for_tp: list[Rule] = ["best" if setup.tp_overlap == "best" else "paddle"]
-        rules: list[Rule] = ["experts", "experts_late", *for_tp * pairs_for_tp(setup)]
-        return _keep_what_helps(_best_order(draft, cutter), cutter, rules)
+        rules: list[Rule] = ["experts_late", *for_tp * pairs_for_tp(setup)]
+        offers = [pairs, *(_offer(draft, cutter, rule) for rule in rules)]
+        return _keep_what_helps(draft, cutter, offers, _EXPERT_JOB_BUDGET)
     if setup.tp_overlap == "paddle":
         return cutter.priced(draft, _possible_pairs(draft, cutter, "paddle"))
-    return _keep_what_helps(draft, cutter, ("best", "late", "paddle"))
+    rules = ["best", "late", "paddle"]
+    offers = [_offer(draft, cutter, rule) for rule in rules]
+    return _keep_what_helps(draft, cutter, offers, _JOB_BUDGET)
 
 
-def _best_order(draft: Draft, cutter: Cutter) -> Draft:
-    """Return the draft, or the variant of its order that is faster once all its jobs are paired."""
-
-    def paired_ms(order: Draft) -> float:
-        pairs = _that_fit(order, cutter, _possible_pairs(order, cutter, "experts"))
-        return score(cutter.priced(order, pairs)) if pairs else inf
-
-    best, best_ms, has_to_fit = draft, min(score(draft), paired_ms(draft)), fits(draft)
-    for jobs in pairable_orders(draft.jobs):
+def _best_order(draft: Draft, cutter: Cutter) -> tuple[Draft, Pairs]:
+    """Return the draft, or the variant of its order that is faster once paired, with the pairs."""
+    best = draft, _offer(draft, cutter, "experts")
+    best_ms = None
+    for jobs in pairable_orders(draft.jobs, [stage.rank for stage in draft.stages]):
+        best_ms = best_ms or min(score(draft), score(cutter.priced(*best)))
         order = replace(draft, jobs=jobs)
-        with suppress(PlanError):
-            if (not has_to_fit or fits(order)) and (ms := paired_ms(order)) < best_ms * _WORTHWHILE:
-                best, best_ms = order, ms
+        if (fits(order) or not fits(draft)) and (pairs := _offer(order, cutter, "experts")):
+            with suppress(PlanError):
+                if (step_ms := score(cutter.priced(order, pairs))) < best_ms * _WORTHWHILE:
+                    best, best_ms = (order, pairs), step_ms
     return best
+
+
+def _offer(draft: Draft, cutter: Cutter, rule: Rule) -> Pairs:
+    return _that_fit(draft, cutter, _possible_pairs(draft, cutter, rule))
 
 
 def with_priced_pairs(draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
@@ -91,11 +97,10 @@ def _without_deadlock(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
     return pairs
 
 
-def _keep_what_helps(draft: Draft, cutter: Cutter, rules: Sequence[Rule]) -> Draft:
+def _keep_what_helps(draft: Draft, cutter: Cutter, offers: list[Pairs], job_budget: int) -> Draft:
     """Start from no pairs, and change a group of them at a time while that helps."""
-    offers = [_that_fit(draft, cutter, _possible_pairs(draft, cutter, rule)) for rule in rules]
     step_ms, kept = score(draft), draft
-    scorings = max(len(offers), _JOB_BUDGET // sum(map(len, draft.jobs)))
+    scorings = max(len(offers), job_budget // sum(map(len, draft.jobs)))
     for _, (group, offer) in zip(range(scorings), _moves(draft, offers)):
         pairs = {job: pair for job, pair in kept.pairs.items() if job not in group}
         pairs |= {job: offer[job] for job in group if job in offer}
