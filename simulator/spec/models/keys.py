@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.base.limits import MAX_LAYERS, MAX_SIZE
+from pipeloom.simulator.base.limits import MAX_AMOUNT, MAX_LAYERS
 from pipeloom.simulator.base.schema import (
     AS_NUMBER,
     AS_WORD,
@@ -17,20 +17,22 @@ from pipeloom.simulator.base.schema import (
 )
 from pipeloom.simulator.spec.models.layers import NormPlacement, RopeScaling
 
+_MAX_EXTRA = int(MAX_AMOUNT)
 _Value = TypeVar("_Value")
 # A key beyond a uniform GPT- or Llama-style model. It is stored only by the models that use it.
 Extended = Annotated[_Value | None, Field(exclude_if=lambda value: value is None)]
 
+EXPERT_KEYS = (
+    "experts_per_token",
+    "expert_ffn_hidden",
+    "shared_experts",
+    "shared_ffn_hidden",
+    "dense_layers",
+    "expert_layers",
+)
 # Keys that mean nothing without another.
 _NEEDS = {
-    "experts": (
-        "experts_per_token",
-        "expert_ffn_hidden",
-        "shared_experts",
-        "shared_ffn_hidden",
-        "dense_layers",
-        "expert_layers",
-    ),
+    "experts": EXPERT_KEYS,
     "experts_per_token": ("experts",),
     "kv_latent": ("q_latent", "qk_nope_dim", "qk_rope_dim", "v_head_dim"),
     "sliding_window": ("full_attention_layers",),
@@ -104,7 +106,9 @@ class ModelKeys(Schema):
     """The attention and the MLP read the same input."""
     qk_norm_across_heads: Extended[bool] = None
     attention_sinks: Extended[bool] = None
-    extra_parameters: Extended[Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), AS_NUMBER]] = None
+    extra_parameters: Extended[Annotated[int, Field(ge=-_MAX_EXTRA, le=_MAX_EXTRA), AS_NUMBER]] = (
+        None
+    )
     """Corrects the parameter count for biases and gains that no key describes. Not priced."""
     notes: Extended[LongTuple[str]] = None
     """What its config has that is not priced. Every result repeats them."""

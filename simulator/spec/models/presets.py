@@ -1,5 +1,6 @@
 """The models that have a short name, such as `llama3-70b`."""
 
+import re
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -29,4 +30,5 @@ def preset_model(preset: str) -> Model:
 
 
 def _bare(name: str) -> str:
-    return name.lower().replace("-", "").replace("_", "").replace(" ", "")
+    """Drop the separators, but for one between two digits: `llama-33b` is not `llama3-3b`."""
+    return re.sub(r"(?<!\d)-|-(?!\d)", "", re.sub(r"[-_ ]+", "-", name.lower()))

@@ -1,0 +1,191 @@
+"""Turns the settings of a Hugging Face config that are no inline keys into inline keys."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.limits import MAX_LAYERS
+from pipeloom.simulator.base.schema import AS_NUMBER, Count, Index, LongTuple, Schema
+from pipeloom.simulator.spec.models.experts import ExpertMlp
+from pipeloom.simulator.spec.models.hf_families import recurrent_error
+from pipeloom.simulator.spec.models.keys import EXPERT_KEYS
+from pipeloom.simulator.spec.models.layers import Sublayer
+from pipeloom.simulator.spec.models.model import Model
+
+Keys = dict[str, Any]
+
+_FULL = ("full_attention", "attention", "global", "indexed_attention")
+_WINDOWED = ("sliding_attention", "chunked_attention", "local")
+_RECURRENT = ("linear_attention", "mamba", "conv", "recurrent")
+
+
+def _period(pattern: object) -> object:
+    """EXAONE spells a period of four as `LLLG`."""
+    return len(pattern) if isinstance(pattern, str) and pattern.isalpha() else pattern
+
+
+class Traits(Schema):
+    """What a config says in other terms than an inline model does."""
+
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS), AS_NUMBER]
+    hidden: Count
+    heads: Count
+    exact: bool = False  # Inline keys describe its arithmetic, and not only its cost.
+    activation: str | None = None
+    bidirectional: bool = False
+    cross_attention: bool = False
+    rotary_share: Annotated[float, Field(ge=0, le=1), AS_NUMBER] = 1.0
+    multi_query: bool = False
+    alibi: bool = False
+    post_norms: bool = False
+    # Falcon's.
+    new_decoder: bool = False
+    parallel_norms: Count | None = None
+
+    use_window: bool = True
+    layer_types: LongTuple[str] | None = None
+    # Without `layer_types`, these layers have no window.
+    full_first: Index = 0
+    full_from: Index | None = None
+    full_every: Annotated[Index, BeforeValidator(_period)] = 0  # The last of each period.
+    full_leads: bool = False  # The first of each period instead.
+    window_every: Index = 0  # All but the last of each period.
+
+    mlp_layer_types: LongTuple[str] | None = None
+    expert_layers: LongTuple[Index] | None = None
+    # Without either list, a layer has experts if all of these allow it.
+    dense_layers: Index = 0
+    experts_every: Count = 1  # The last layer of each period.
+    last_expert_layer: int = -1
+    mlp_only_layers: LongTuple[Index] = ()
+
+    # Weights that only change the parameter count.
+    norm_weights: Literal["none", "gain"] | None = None
+    qk_norm_weights: Literal["none", "gain_and_bias", "gain_per_head"] | None = None
+    embedding_norm: bool = False
+    head_bias: bool = False
+    dense_mlp_bias: bool = False  # On dense MLPs and shared experts, but not on routed ones.
+    activation_weights: Index = 0
+    router_bias: bool = False
+    shared_expert_gate: bool = False
+    position_offset: Index = 0
+    embedding_width: Count | None = None
+    index_heads: Count | None = None
+    index_head_dim: Count | None = None
+
+
+def layer_keys(keys: Keys, traits: Traits, family: str) -> Keys:
+    """Return `keys` with those added that `traits` imply."""
+    if family == "granitemoehybrid" and not keys.get("experts"):  # Its shared expert remains.
+        keys = keys | {"ffn_hidden": keys.get("shared_ffn_hidden")}
+    keys = keys | _window_keys(keys, traits, family) | _expert_keys(keys, traits)
+    if family == "falcon" and not traits.new_decoder:
+        keys["kv_heads"] = None
+    if traits.multi_query and not traits.new_decoder:
+        keys["kv_heads"] = 1
+    if family == "falcon" and keys.get("parallel_attention"):
+        norms = traits.parallel_norms or (2 if traits.new_decoder else 1)
+        keys["norm_placement"] = "shared" if norms == 1 else "before"
+    if family == "stablelm" and keys.get("parallel_attention"):
+        keys["norm_placement"] = "shared"
+    if not traits.exact:  # Their code rounds down where the heads do not divide the width.
+        width = "v_head_dim" if keys.get("kv_latent") else "head_dim"
+        keys.setdefault(width, traits.hidden // traits.heads)
+    if traits.post_norms:
+        keys["norm_placement"] = "both"
+    if traits.alibi or not traits.rotary_share:
+        keys["positions"] = "none"
+    return keys
+
+
+def _window_keys(keys: Keys, traits: Traits, family: str) -> Keys:
+    layers = range(traits.layers)
+    if family == "granitemoehybrid" and not traits.layer_types:
+        raise recurrent_error(family)
+    if traits.layer_types:
+        for kind in sorted(set(traits.layer_types) - {*_FULL, *_WINDOWED}):
+            if kind in _RECURRENT:
+                raise recurrent_error(family)
+            raise InputError(f"layers of type '{kind[:80]}' cannot be priced.", "model")
+        kinds = _one_each(traits.layer_types, traits.layers, "layer_types")
+        full = [index for index in layers if kinds[index] in _FULL]
+    else:
+        full = [index for index in layers if _attends_to_all(index, traits)]
+    if not (traits.use_window and keys.get("sliding_window")) or len(full) == traits.layers:
+        return {"sliding_window": None}
+    return {"full_attention_layers": full}
+
+
+def _attends_to_all(layer: int, traits: Traits) -> bool:
+    def ends(period: int) -> bool:
+        return bool(period) and (layer + (not traits.full_leads)) % period == 0
+
+    return (
+        layer < traits.full_first
+        or (traits.full_from is not None and layer >= traits.full_from)
+        or ends(traits.full_every)
+        or (bool(traits.window_every) and not ends(traits.window_every))
+    )
+
+
+def _expert_keys(keys: Keys, traits: Traits) -> Keys:
+    layers = range(traits.layers)
+    if traits.mlp_layer_types:
+        kinds = _one_each(traits.mlp_layer_types, traits.layers, "mlp_layer_types")
+        sparse = [index for index in layers if kinds[index] != "dense"]
+    elif traits.expert_layers is not None:
+        sparse = [index for index in layers if index in traits.expert_layers]
+    else:
+        last = traits.last_expert_layer if traits.last_expert_layer >= 0 else traits.layers
+        sparse = [
+            index
+            for index in layers[traits.dense_layers : last + 1]
+            if (index + 1) % traits.experts_every == 0 and index not in traits.mlp_only_layers
+        ]
+    if not (sparse and keys.get("experts")):
+        return dict.fromkeys(("experts", *EXPERT_KEYS))
+    if sparse == list(layers[sparse[0] :]):
+        return {"dense_layers": sparse[0]}
+    return {"expert_layers": sparse}
+
+
+def _one_each(kinds: tuple[str, ...], layers: int, key: str) -> tuple[str, ...]:
+    """A longer list is what remains when someone lowers the number of layers by hand."""
+    if len(kinds) < layers:
+        raise InputError(f"{key} lists {len(kinds)} layers, but there are {layers}.", "model")
+    return kinds
+
+
+def extra_parameters(model: Model, traits: Traits) -> int:
+    """Return what `transformers` builds beyond the weights that the model's keys describe."""
+    hidden, head_dim = model.hidden, model.head_dim
+    extra = hidden * (2 * traits.embedding_norm + traits.position_offset)
+    extra += model.vocab * traits.head_bias
+    if (width := traits.embedding_width or hidden) != hidden:  # It is projected in, and out.
+        matrices = 1 if model.tied_embeddings else 2
+        extra += matrices * model.vocab * (width - hidden) + 2 * width * hidden
+    norms = 1  # The final one.
+    for layer, count in model.layer_specs.counts():
+        around = (*layer.norms_around("attention"), *layer.norms_around("mlp"))
+        norms += count * sum(map(len, around))
+        extra += count * _extra_in_mlp(layer.mlp, hidden, traits)
+    if traits.norm_weights:  # Of a layer norm's gain and bias.
+        extra -= norms * hidden * (2 if traits.norm_weights == "none" else 1)
+    if model.qk_norm and traits.qk_norm_weights:
+        vectors = {"none": 0, "gain_and_bias": 4, "gain_per_head": model.heads + model.kv_heads}
+        extra += model.layers * head_dim * (vectors[traits.qk_norm_weights] - 2)
+    if traits.index_heads and (dim := traits.index_head_dim):
+        queries = (model.q_latent or hidden) * traits.index_heads * dim
+        extra += model.layers * (queries + hidden * (dim + traits.index_heads) + 2 * dim)
+    return extra
+
+
+def _extra_in_mlp(mlp: Sublayer, hidden: int, traits: Traits) -> int:
+    extra = traits.activation_weights
+    if isinstance(mlp, ExpertMlp):
+        extra += mlp.experts * traits.router_bias + hidden * traits.shared_expert_gate
+    dense = mlp.shared if isinstance(mlp, ExpertMlp) else mlp
+    if dense and traits.dense_mlp_bias:
+        extra += sum(module.rows for module in dense.modules(hidden))
+    return extra
