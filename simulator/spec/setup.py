@@ -120,8 +120,8 @@ class Setup:
 
     @property
     def pricing_notes(self) -> list[str]:
-        """Say how `compile` and `fp8` are priced, where the figures do not show it."""
-        notes = []
+        """Say how the model, `compile` and `fp8` are priced, where the figures do not show it."""
+        notes = list(self.model.notes or ()) if self.model else []
         if self.compile and self.costs is None and self.framework.fuses_layers:
             notes.append(
                 f"compile changes no figure here: {self.framework.name} fuses the layers' ops "
