@@ -17,6 +17,7 @@ from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.searching.outline import Outline, Tally, outline_of
 from pipeloom.simulator.searching.pairs import Savings
+from pipeloom.simulator.spec.models.parameters import shared_parameters
 from pipeloom.simulator.spec.setup import Setup
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
@@ -81,7 +82,7 @@ def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
     def held_gib(block: BlockCost) -> float:
         return _ROUNDING * sum(parameter_bytes(setup, block.parameters).values()) / GIB
 
-    ends = [blocks.head] if setup.model.tied_embeddings else [blocks.embedding, blocks.head]
+    ends = [blocks.head] if shared_parameters(setup.model) else [blocks.embedding, blocks.head]
     resident_gib = (sum(map(held_gib, ends)) + sum(held_gib(one) * n for one, n in layers)) / pp
     layer_gib = [(held_gib(layer) + layer.activation_gib, count) for layer, count in layers]
     return Bound(

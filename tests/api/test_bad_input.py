@@ -138,6 +138,17 @@ def test_a_scenario_can_name_files_in_the_data_folder_only(client, home, key, na
     problem(client.post("/v1/simulate", json={key: name}), 422, "invalid-input")
 
 
+def test_a_framework_file_is_read_from_the_data_folder_only(client, home):
+    for folder in (home, home / "data"):
+        (folder / "framework.yaml").write_text("base: nemo\nname: ours\n")
+    inside, outside = (
+        client.post("/v1/simulate", json={"model": "tiny", "framework": name})
+        for name in ("framework.yaml", "../framework.yaml")
+    )
+    assert inside.json()["scenario"]["framework"] == "framework.yaml"
+    assert "outside" in problem(outside, 422, "invalid-input")["detail"]
+
+
 def test_a_refusal_does_not_tell_whether_a_file_exists(client, home):
     there, absent = (
         client.post("/v1/simulate", json={"device": f"../{name}"}).text.replace(name, "")

@@ -154,8 +154,8 @@ def test_uploaded_traces_are_analysed(client):
 
 def test_every_preset_name_is_valid_in_a_scenario(client):
     presets = typed(client.get("/v1/presets"), Presets)
-    for key, listed in (("model", "models"), ("device", "devices"), ("schedule", "schedules")):
-        for name in presets[listed]:
+    for key in ("model", "device", "framework", "schedule"):
+        for name in presets[f"{key}s"]:
             scenario = {"model": "tiny", "pp": 2, "auto_budget_s": 0, key: name}
             assert client.post("/v1/simulate", json=scenario).status_code == 200, name
 

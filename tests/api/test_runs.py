@@ -106,6 +106,12 @@ def test_a_plan_too_large_for_this_machine_is_refused(client):
     assert client.get(f"/v1/runs?plan_id={plan_id}").json()["items"] == []
 
 
+def test_a_model_that_is_only_priced_is_not_queued(client):
+    plan_id = store_plan(client, {"model": "tiny-moe"})
+    refused = client.post("/v1/runs", json={"plan_id": plan_id})
+    assert "experts" in problem(refused, 422, "invalid-input")["detail"]
+
+
 def test_runs_wait_their_turn_and_can_be_cancelled(tmp_path):
     with serving(tmp_path, "--queue-limit", "2") as server, ThreadPoolExecutor(8) as threads:
         client, plan_id = server.client, store_plan(server.client)

@@ -107,11 +107,14 @@ def test_the_overlap_view_draws_the_same_ops_three_ways():
     assert charts[2]["extent_ms"] < charts[0]["extent_ms"]
 
 
-def test_the_panel_has_a_field_for_each_key_of_a_training_scenario():
+def test_the_panel_has_a_field_or_a_chip_for_each_key_of_a_training_scenario():
     sections = view("choices", {})["sections"]
     fields = {field["key"]: field for section in sections for field in section["fields"]}
     without = set(Scenario.model_fields) - {key.split(".")[0] for key in fields}
-    assert without == {"auto_budget_s", "mode", "prompt_len", "new_tokens"}
+    # A link or a remedy may set these. The panel then shows them as chips.
+    chips = {"framework", "cp", "cp_exchange", "ep", "expert_tp", "ep_overlap", "expert_imbalance"}
+    chips |= {"fp8", "grad_dtype", "recompute_layers", "tokens", "gpu_hour_price"}
+    assert without == {"auto_budget_s", "mode", "prompt_len", "new_tokens", *chips}
     assert set(fields["schedule"]["choices"]) == {*SCHEDULES, "Auto"}
 
 
@@ -130,3 +133,15 @@ def test_bad_input_names_its_key(name, scenario, options, key):
     with pytest.raises(InputError) as refusal:
         view(name, scenario, **options)
     assert refusal.value.key == key
+
+
+def test_an_expert_scenario_keeps_its_keys_from_view_to_view():
+    scenario = {"model": "tiny-moe", "pp": 2, "dp": 2, "cp": 2, "ep": 4, "zero": 3, "tokens": "1B"}
+    scenario |= {"recompute": ["attention"], "micro_batches": 2}
+    reply = view("compare", scenario)
+    assert {"8 × h100", "ep 4"} <= set(reply["facts"])
+    assert {"expert_parallel", "context_parallel", "fsdp"} <= reply["legend"].keys()
+    keep = ["pp", "tp", "schedule", "recompute", "switches"]
+    [row, *_] = view("search", scenario, keep=keep)["rows"]
+    assert row["switches"] == "attention recompute, ZeRO 3" and "ep 4" in row["label"]
+    assert simulate(Scenario(**row["scenario"])).step_ms == row["step_ms"]

@@ -56,7 +56,7 @@ def test_each_kind_of_communication_has_its_own_name(keys, part):
     "keys",
     [
         {"zero": 3, "recompute": "full", "recompute_layers": [1, 0]},
-        {"ep": 1, "zero": 2, "recompute": ["mlp", "attention"]},
+        {"ep": 1, "zero": 2, "recompute": ["experts", "attention"]},
         {"ep": 2, "cp": 2, "ep_overlap": True, "schedule": "DualPipeV"},
     ],
 )
