@@ -18,6 +18,18 @@ from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.planner import draft_of
 
 PP, MICRO_BATCHES, ROUNDS = 16, 256, 9
+DEEPSEEK = (
+    "--model deepseek-v3 --pp 16 --dp 128 --ep 64 --zero 1 --global-batch-size 15360 --seq-len 4096"
+)
+# {label: the flags of `pipeloom simulate`, and the target in seconds}
+PROCESSES = {
+    "GPT-2": ("--model gpt2 --pp 4", 1),
+    "DeepSeek-V3 on 2,048 GPUs": (DEEPSEEK, 2),
+    "the same under DualPipeV, with ep_overlap": (
+        f"{DEEPSEEK} --schedule DualPipeV --ep-overlap",
+        2,
+    ),
+}
 
 
 def plan_with(micro_batches: int) -> Plan:
@@ -52,13 +64,14 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 def main() -> None:
     plan, large = plan_with(MICRO_BATCHES), plan_with(10 * MICRO_BATCHES)
-    command = [sys.executable, "-m", "pipeloom.cli", "simulate", "--model", "gpt2", "--pp", "4"]
+    command = [sys.executable, "-m", "pipeloom.cli", "simulate"]
+    run = partial(subprocess.run, check=True, capture_output=True)
     runners: dict[str, Callable[[], object]] = {
         "torch": torch_simulation(plan),
         "score": partial(score, draft_of(plan)),
         "timeline": partial(simulate, plan),
         "large": partial(simulate, large),
-        "process": partial(subprocess.run, command, check=True, capture_output=True),
+        **{label: partial(run, command + flags.split()) for label, (flags, _) in PROCESSES.items()},
     }
     rounds = [{name: seconds(work) for name, work in runners.items()} for _ in range(ROUNDS)]
     took = {name: median(each[name] for each in rounds) for name in runners}
@@ -71,7 +84,9 @@ def main() -> None:
     memory = peak_bytes(runners["large"]) / peak_bytes(runners["timeline"])
     growth = took["large"] / took["timeline"]
     print(f"Ten times the jobs: {growth:.1f} × the time, {memory:.1f} × the memory (target ≤ 13)")
-    print(f"`pipeloom simulate`, whole process: {took['process']:.2f} s (target ≤ 1)")
+    print("`pipeloom simulate`, whole process:")
+    for label, (_, target) in PROCESSES.items():
+        print(f"  {label}: {took[label]:.2f} s (target ≤ {target})")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Literal
 
 from pipeloom.simulator.base.errors import PlanError
+from pipeloom.simulator.costs.blocks import block_costs
 from pipeloom.simulator.costs.step import PairCost
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.best import best_cuts
@@ -50,12 +51,14 @@ class Cutter:
         # The caches belong to the instance. They do not refer to it, so that it and its draft go
         # at once, even while the garbage collector is paused.
         lists = cache(partial(_stage_lists, draft))
+        self._alike = _first_alike(draft)
         self._cuts = cache(partial(_cuts, draft, lists))
-        self._cost = cache(partial(_cost, draft, lists))
+        self._cost = cache(partial(_cost, draft, lists, self._alike))
 
     def cut(self, backward: Job, forward: Job, rule: Rule) -> Pair | None:
         """Return the pair, or None if the rule puts nothing under the backward."""
-        cuts = self._cuts(backward.stage, backward.kind, forward.stage, rule)
+        alike = self._alike
+        cuts = self._cuts(alike[backward.stage], backward.kind, alike[forward.stage], rule)
         return Pair(backward, forward, cuts) if any(cuts.forward) else None
 
     def priced(self, draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
@@ -65,6 +68,16 @@ class Cutter:
             for backward, forward, cuts in pairs.values()
         }
         return replace(draft, pairs=pairs, costs=replace(draft.costs, pairs=costs))
+
+
+def _first_alike(draft: Draft) -> list[int]:
+    """Return, for each stage, the first one that has the same op lists."""
+    blocks = block_costs(draft.setup)
+    firsts: dict[object, int] = {}
+    return [
+        firsts.setdefault((blocks.indexes(stage), stage.has_embedding, stage.has_head), index)
+        for index, stage in enumerate(draft.stages)
+    ]
 
 
 def _stage_lists(draft: Draft, backward: int, kind: Kind, forward: int, hidden: Hidden) -> OpLists:
@@ -80,13 +93,19 @@ def _cuts(
 
 
 def _cost(
-    draft: Draft, lists_of: _ListsOf, backward: int, kind: Kind, forward: int, cuts: Cuts
+    draft: Draft,
+    lists_of: _ListsOf,
+    alike: list[int],
+    backward: int,
+    kind: Kind,
+    forward: int,
+    cuts: Cuts,
 ) -> PairCost:
     setup, stages = draft.setup, draft.costs.stages
     # A tensor-parallel collective that is awaited at once does not queue behind an all-to-all,
     # which can be faster than hiding it.
     ways = dict.fromkeys([hidden_traffic(setup), *[EXPERT_TRAFFIC] * setup.ep_overlap])
-    options = (lists_of(backward, kind, forward, hidden) for hidden in ways)
+    options = (lists_of(alike[backward], kind, alike[forward], hidden) for hidden in ways)
     moments = [_moments(lists, cuts) for lists in options if _are_valid(cuts, lists)]
     if not moments:
         raise PlanError(
