@@ -117,23 +117,31 @@ def memory_us(size_bytes: float, device: Device, what: str) -> float:
     return _at_peak_bandwidth_us(size_bytes, device, what) / device.memory_efficiency
 
 
-def host_stretch(timed: Sequence[TimedOp], device: Device) -> float:
-    """Return the factor on compute ops that makes a list last until the host has issued it.
+def host_us(timed: Sequence[TimedOp], device: Device) -> float:
+    """Return how long the host takes to issue the ops.
 
-    The host runs ahead of the device, so only the totals matter. An entry in the table is a wall
-    time that has the host's part in it already.
+    An entry in the table is a wall time that has the host's part in it already.
     """
-    if not timed or any(source != "formula" for _, _, source in timed):
-        return 1.0
-    host_us = sum(
+    if any(source != "formula" for _, _, source in timed):
+        return 0.0
+    return sum(
         (device.collective_launch_us if op.collective else device.launch_us * op.kernels)
         + len(op.inner) * device.launch_us
         + op.host_us
         for op, _, _ in timed
     )
+
+
+def host_stretch(timed: Sequence[TimedOp], device: Device) -> float:
+    """Return the factor on compute ops that makes a list last until the host has issued it.
+
+    The host runs ahead of the device, so only the totals matter.
+    """
+    if not (issuing_us := host_us(timed, device)):
+        return 1.0
     collective_us = sum(us for op, us, _ in timed if op.collective)
     compute_us = sum(us for op, us, _ in timed if not op.collective)
-    return max(1.0, (host_us - collective_us) / compute_us)
+    return max(1.0, (issuing_us - collective_us) / compute_us)
 
 
 def _pipelined(timed: tuple[TimedOp, ...], tp: int, hardware: Hardware) -> tuple[TimedOp, ...]:

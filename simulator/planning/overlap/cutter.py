@@ -134,7 +134,9 @@ def _added_gib(draft: Draft, backward: int, kind: Kind, forward: int, cuts: Cuts
 
 @lru_cache(maxsize=256)
 def _moments(lists: OpLists, cuts: Cuts) -> tuple[float, float, float]:
-    return time_pair(lists, cuts)[1:]
+    _, start_us, backward_end_us, end_us = time_pair(lists, cuts)
+    stretch = lists.host_us / end_us if lists.host_us > end_us > 0 else 1.0
+    return start_us * stretch, backward_end_us * stretch, end_us * stretch
 
 
 def _are_valid(cuts: Cuts, lists: OpLists) -> bool:

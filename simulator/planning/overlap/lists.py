@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from pipeloom.simulator.costs.op_times import TimedOp, overlapped_us, timed_stage_ops
+from pipeloom.simulator.costs.op_times import (
+    TimedOp,
+    hardware_of,
+    host_us,
+    overlapped_us,
+    timed_stage_ops,
+)
 from pipeloom.simulator.costs.ops import Traffic, traffic_of
 from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.planning.overlap.streams import OpLists, StreamOp
@@ -33,15 +39,17 @@ def stage_lists(
 ) -> OpLists:
     paired = as_paired(setup)
     shared = cache(StreamOp)  # Layers repeat their ops, and the planner's caches keep the lists.
-
-    def ops(stage: Stage, kind: Kind) -> tuple[StreamOp, ...]:
-        timed = timed_stage_ops(paired, stage, kind)
-        return tuple(shared(*op) for op in _on_streams(timed, hidden, setup.device))
-
-    slowdown = setup.device.overlap_slowdown
-    if "expert" in hidden:
-        slowdown = max(slowdown, setup.framework.all_to_all_slowdown)
-    return OpLists(ops(backward, kind), ops(forward, "F"), slowdown)
+    timed = timed_stage_ops(paired, backward, kind), timed_stage_ops(paired, forward, "F")
+    backward_ops, forward_ops = (
+        tuple(shared(*op) for op in _on_streams(listed, hidden, setup.device)) for listed in timed
+    )
+    lists = OpLists(backward_ops, forward_ops, setup.device.overlap_slowdown)
+    if "expert" not in hidden:
+        return lists
+    return lists._replace(
+        slowdown=max(lists.slowdown, setup.framework.all_to_all_slowdown),
+        host_us=sum(host_us(listed, hardware_of(setup).device) for listed in timed),
+    )
 
 
 def _on_streams(

@@ -41,13 +41,15 @@ def add_pairs(draft: Draft) -> Draft:
     cutter = Cutter(draft)
     if setup.ep_overlap:
         draft, pairs = _best_order(draft, cutter)
-        for_tp: list[Rule] = ["best" if setup.tp_overlap == "best" else "paddle"]
-        rules: list[Rule] = ["experts_late", *for_tp * pairs_for_tp(setup)]
-        offers = [pairs, *(_offer(draft, cutter, rule) for rule in rules)]
-        return _keep_what_helps(draft, cutter, offers, _EXPERT_JOB_BUDGET)
+        offers = [pairs, _offer(draft, cutter, "experts_late")]
+        paired = _keep_what_helps(draft, cutter, offers, _EXPERT_JOB_BUDGET)
+        if not pairs_for_tp(setup):
+            return paired
+        offers = [_offer(draft, cutter, "best" if setup.tp_overlap == "best" else "paddle")]
+        return _keep_what_helps(paired, cutter, offers, _EXPERT_JOB_BUDGET)
     if setup.tp_overlap == "paddle":
         return cutter.priced(draft, _possible_pairs(draft, cutter, "paddle"))
-    rules = ["best", "late", "paddle"]
+    rules: list[Rule] = ["best", "late", "paddle"]
     offers = [_offer(draft, cutter, rule) for rule in rules]
     return _keep_what_helps(draft, cutter, offers, _JOB_BUDGET)
 
@@ -55,7 +57,7 @@ def add_pairs(draft: Draft) -> Draft:
 def _best_order(draft: Draft, cutter: Cutter) -> tuple[Draft, Pairs]:
     """Return the draft, or the variant of its order that is faster once paired, with the pairs."""
     best = draft, _offer(draft, cutter, "experts")
-    best_ms = None
+    best_ms = 0.0  # Not worth finding until there is a variant.
     for jobs in pairable_orders(draft.jobs, [stage.rank for stage in draft.stages]):
         best_ms = best_ms or min(score(draft), score(cutter.priced(*best)))
         order = replace(draft, jobs=jobs)
@@ -98,7 +100,7 @@ def _without_deadlock(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
 
 
 def _keep_what_helps(draft: Draft, cutter: Cutter, offers: list[Pairs], job_budget: int) -> Draft:
-    """Start from no pairs, and change a group of them at a time while that helps."""
+    """Start from the draft's pairs, and change a group of them at a time while that helps."""
     step_ms, kept = score(draft), draft
     scorings = max(len(offers), job_budget // sum(map(len, draft.jobs)))
     for _, (group, offer) in zip(range(scorings), _moves(draft, offers)):

@@ -20,6 +20,7 @@ class OpLists(NamedTuple):
     backward: tuple[StreamOp, ...]
     forward: tuple[StreamOp, ...]
     slowdown: float = 0.0  # How much longer compute takes while a collective runs: 0.1 is 10%.
+    host_us: float = 0.0  # To issue both lists. The streams' times leave it out.
 
     @property
     def sequential_us(self) -> float:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeloom.simulator import Scenario, compare, load_plan, make_plan, simulate
+from pipeloom.simulator import Scenario, compare, load_plan, make_plan, save_plan, simulate
 
 COSTS = {"forward_ms": 1, "backward_ms": 2, "backward_input_ms": 1.1, "backward_weight_ms": 1.1}
 
@@ -16,7 +16,7 @@ def test_1f1b_beats_zbv_when_splitting_costs_extra():
 def test_other_stage_counts_and_plan_files_keep_all_three_times(tmp_path):
     scenario = Scenario(pp=2, micro_batches=4, costs=COSTS | {"backward_ms": [2, 1.8]})
     (result,) = compare(scenario, ["DualPipeV"]).results
-    result.plan.save(tmp_path / "plan.json")
+    save_plan(result.plan, tmp_path / "plan.json")
     stages = simulate(load_plan(tmp_path / "plan.json")).draft.costs.stages
     assert [stage.jobs["B"].ms for stage in stages] == pytest.approx([1, 1, 0.9, 0.9])
     assert [stage.jobs["I"].ms for stage in stages] == pytest.approx([0.55] * 4)

@@ -4,7 +4,15 @@ from itertools import combinations
 
 import pytest
 
-from pipeloom.simulator import InputError, Scenario, compare, load_plan, make_plan, simulate
+from pipeloom.simulator import (
+    InputError,
+    Scenario,
+    compare,
+    load_plan,
+    make_plan,
+    save_plan,
+    simulate,
+)
 from pipeloom.simulator.costs.blocks import block_costs, stage_cost
 from pipeloom.simulator.costs.op_times import timed_stage_ops
 from pipeloom.simulator.costs.ops import stage_ops
@@ -34,7 +42,7 @@ def redone(**keys):
         (["attention"], 34, 0),
         (["mlp"], 18, 5),
         (["norms"], 30, 5),
-        ("mlp,norms", 16, 5),
+        ("mlp,norms", 14, 5),
     ],
 )
 def test_saved_bytes_follow_korthikantis_count(parts, per_sbh, scores):
@@ -126,7 +134,7 @@ def test_each_stage_recomputes_its_own_first_layers(tmp_path):
         assert [one.op.name for one in timed].count("qkv_proj") == count
         again_us = sum(us for op, us, _ in timed if op.recomputed and not op.collective)
         assert cost.jobs["B"].recompute_ms == pytest.approx(again_us / 1e3)
-    plan.save(tmp_path / "plan.json")
+    save_plan(plan, tmp_path / "plan.json")
     assert load_plan(tmp_path / "plan.json").pairs == plan.pairs != {}
     assert [r.schedule for r in compare(scenario, ["1F1B", "ZBV"]).results] == ["1F1B"]
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from pipeloom.simulator import InputError, Scenario, load_plan, make_plan, simulate
+from pipeloom.simulator import InputError, Scenario, load_plan, make_plan, save_plan, simulate
 from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
@@ -36,7 +36,7 @@ def drafted(scenario):
         {"schedule": "Interleaved1F1B"},
         {"schedule": "1F1B", "pp": 1},
         {"schedule": "ZBV"},
-        {"schedule": "InterleavedZeroBubble"},
+        {"schedule": "ZBH2", "framework": {"all_to_all_slowdown": 0.15}},
         {"recompute": "full", "recompute_layers": [1, 0, 0, 1, 1, 0]},
         {"recompute": ["experts", "norms"]},
         {"zero": 3, "dp": 32},
@@ -51,10 +51,22 @@ def test_pairs_shorten_the_step_and_survive_a_plan_file(keys, tmp_path):
     for backward, _, cuts in {pair.cuts: pair for pair in plan.pairs.values()}.values():
         ops = stage_ops(as_paired(plan.setup), plan.stages[backward.stage], backward.kind)
         assert {ops[cut - 1].name for cut in cuts.backward} == {"all_to_all"}
-    plan.save(tmp_path / "plan.json")
+    save_plan(plan, tmp_path / "plan.json")
     loaded = load_plan(tmp_path / "plan.json")
     assert loaded.pairs == plan.pairs
     assert simulate(loaded).peak_memory_gib == result.peak_memory_gib
+
+
+def test_no_schedule_gets_slower():
+    for name in SCHEDULES:
+        plain, paired = (drafted(each.replace(schedule=name)) for each in (PLAIN, PAIRED))
+        assert score(paired) <= score(plain), name
+
+
+def test_nothing_is_gained_while_the_host_cannot_keep_up():
+    slow_host = {"framework": {"expert_host_us": 100_000}}
+    plain, paired = (score(drafted(each.replace(**slow_host))) for each in (PLAIN, PAIRED))
+    assert paired == pytest.approx(plain)
 
 
 def test_dual_pipe_v_can_be_paired_as_deepseek_pairs_it():
