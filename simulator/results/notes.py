@@ -6,6 +6,7 @@ from pipeloom.simulator.base.wording import percent, setting
 from pipeloom.simulator.costs.prices import boundary_links
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.spec.framework_limits import limits_of
 from pipeloom.simulator.spec.mesh import REPLICA_AXES
 from pipeloom.simulator.spec.setup import MODEL_KEYS, RUN_KEYS, Setup
 
@@ -40,6 +41,8 @@ def notes_on(draft: Draft) -> list[str]:
             )
     else:
         notes += _ineffective_settings(setup) + _overlap_notes(draft)
+    if setup.changed(["framework"]) and (why := limits_of(setup.framework).order_refusal(setup)):
+        notes.append(why)
     if setup.gpu_hour_price is not None and setup.tokens is None:
         notes.append("gpu_hour_price has no effect without tokens, the length of the training.")
     return notes + setup.pricing_notes

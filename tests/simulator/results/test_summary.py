@@ -78,3 +78,8 @@ def test_a_search_says_that_it_leaves_ep_alone_and_prices_the_framework_that_it_
     assert not found.notes and found.results[0].scenario.framework == "foundry"
     with pytest.raises(InputError, match="ep 8 × expert_tp 1 = 8 does not divide"):
         search(scenario.replace(ep=8), 4)
+
+
+def test_a_note_says_when_the_framework_lacks_the_schedule():
+    notes = simulate(Scenario(model="tiny", pp=2, schedule="ZBV", framework="nemo")).notes
+    assert any("has no ZBV schedule" in note for note in notes)
