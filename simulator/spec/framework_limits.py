@@ -69,6 +69,11 @@ def _megatron_obstacles(setup: Setup) -> Iterator[str]:
     yield from _megatron_model_obstacles(setup.model)
     if setup.compile:
         yield "Megatron has no flag that runs the layers under torch.compile. Remove compile."
+    spans = (layer.attended(setup.seq_len) for layer in setup.model.layer_specs.distinct)
+    if setup.cp > 1 and setup.cp_exchange == "ring" and min(spans) < setup.seq_len:
+        yield "Megatron's ring does not run sliding windows. Use cp_exchange: all_to_all."
+    if setup.tp > 1 and setup.tp_overlap == "pipelined" and not setup.sequence_parallel:
+        yield "Megatron runs tp_overlap: pipelined only with sequence_parallel. Turn it on."
     if setup.fp32_residual and setup.dtype == "fp32":
         yield "Megatron takes fp32_residual only with bf16 or fp16. Remove it."
     if setup.schedule == "1F1B":

@@ -4,7 +4,7 @@ import pytest
 
 from pipeloom.simulator import InputError, Scenario, load_plan, make_plan, save_plan, simulate
 from pipeloom.simulator.spec.framework import framework_names, framework_to_dict, load_framework
-from pipeloom.simulator.spec.framework_limits import limits_of
+from pipeloom.simulator.spec.framework_limits import MEGATRON, limits_of
 from pipeloom.simulator.spec.resolver import resolve
 from tests.paths import ROOT
 
@@ -70,3 +70,16 @@ def test_a_file_says_which_schedules_its_framework_runs():
     setup = resolve(Scenario(model="tiny", pp=2))
     assert limits.order_refusal(setup) == "ours has no 1F1B schedule. It runs ZBV."
     assert limits.order_refusal(resolve(Scenario(model="tiny", pp=2, schedule="ZBV"))) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "remedy"),
+    [
+        ({"cp": 2, "seq_len": 8192}, {"cp_exchange": "all_to_all"}),
+        ({"tp": 2, "tp_overlap": "pipelined"}, {"sequence_parallel": True}),
+    ],
+)
+def test_megatron_refuses_what_transformer_engine_cannot_run(keys, remedy):
+    scenario = Scenario(model="mistral-7b", **keys)
+    assert next(iter(remedy)) in MEGATRON.refusal(resolve(scenario))
+    assert MEGATRON.refusal(resolve(scenario.replace(**remedy))) is None

@@ -120,6 +120,7 @@ def test_every_key_reaches_the_setup():
 
 def test_a_keys_mark_decides_where_it_is_refused():
     values = {"gpus_per_node": 4, "inter_node_gbit_s": 1, "prompt_len": 3, "new_tokens": 3}
+    values |= {"framework": "nemo", "expert_imbalance": 2}
     for key in keys_for(Use.PRICING, Use.INFERENCE):
         with pytest.raises(InputError) as refusal:
             resolve(Scenario(**{key: values[key]}))
