@@ -59,12 +59,21 @@ def test_recomputed_ops_come_just_before_their_gradients():
 
 
 def test_every_backward_is_its_two_halves_and_the_lists_use_the_whole_vocabulary():
+    cases = [
+        {"model": model, "sequence_parallel": sharded, "flash_attention": flash}
+        for model, sharded, flash in itertools.product(
+            ["tiny", "qwen3-8b"], [False, True], [False, True]
+        )
+    ]
+    latent = {"layers": 8, "hidden": 96, "heads": 4, "vocab": 500, "gated_mlp": True}
+    latent |= {"kv_latent": 20, "qk_nope_dim": 12, "qk_rope_dim": 6, "v_head_dim": 10}
+    cases += [
+        {"model": "deepseek-v3", "cp": 4, "ep": 4, "sequence_parallel": True},
+        {"model": latent | {"norm_placement": "both"}, "cp": 2, "cp_exchange": "all_to_all"},
+    ]
     seen = set()
-    for model, sharded, flash, recompute in itertools.product(
-        ["tiny", "qwen3-8b"], [False, True], [False, True], ["none", "selective", "full"]
-    ):
-        keys = {"sequence_parallel": sharded, "flash_attention": flash, "recompute": recompute}
-        setup = resolve(Scenario(model=model, tp=2, tp_overlap="none", **keys))
+    for keys, recompute in itertools.product(cases, ["none", "selective", "full"]):
+        setup = resolve(Scenario(tp=2, tp_overlap="none", recompute=recompute, **keys))
         ops = {kind: stage_ops(setup, WHOLE, kind) for kind in "FBIW"}
         assert sorted(ops["B"], key=repr) == sorted(ops["I"] + ops["W"], key=repr)
         assert not any(op.collective for op in ops["W"])
