@@ -16,18 +16,20 @@ from statistics import fmean
 
 import numpy as np
 from free_constants import FREE, chip_of
-from measured_runs import EARLIER, Run, by_group, read_runs, weights
+from measured_runs import EARLIER, NEMO_B200, Run, by_group, read_runs, weights
 from scipy.optimize import least_squares
 
 from pipeloom.simulator import Scenario
 from pipeloom.simulator.costs.prices import price
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.overlap.pairs import with_priced_pairs
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.spec.resolver import resolve
 
 NOISE = 0.03  # Larger errors count by their size, not its square, so outliers weigh less.
 PULL = 0.015  # A constant that moves by its spread costs what this error in one model does.
+WEIGHTS = {NEMO_B200: 0.2}  # These ran with MXFP8 or CUDA graphs, which have no price.
 STEP = 0.05  # Of a logarithm, for a derivative.
 
 START, LOWEST, HIGHEST = np.log([(free.start, free.lowest, free.highest) for free in FREE]).T
@@ -38,11 +40,8 @@ def log_error(run: Run, draft: Draft, logs: np.ndarray) -> float:
     setup = draft.setup
     for free, value in zip(FREE, np.exp(logs).tolist()):
         setup = free.applied(setup, value)
-    if draft.pairs:  # Their cuts depend on the costs.
-        draft = make_draft(setup)
-    else:
-        draft = replace(draft, setup=setup, costs=price(setup, draft.stages))
-    return float(np.log(score(draft) / run.step_ms))
+    repriced = replace(draft, setup=setup, costs=price(setup, draft.stages))
+    return float(np.log(score(with_priced_pairs(repriced, draft.pairs)) / run.step_ms))
 
 
 def linearise(
@@ -67,8 +66,8 @@ def linearise(
 def fit_weights(runs: Sequence[Run]) -> np.ndarray:
     """Each group weighs the root of its number of models."""
     shares = {}
-    for own in by_group(runs).values():
-        total = len({run.model for run in own}) ** 0.5
+    for name, own in by_group(runs).items():
+        total = len({run.model for run in own}) ** 0.5 * WEIGHTS.get(name, 1)
         shares |= {id(run): total * share for run, share in zip(own, weights(own))}
     return np.array([shares[id(run)] for run in runs])
 
