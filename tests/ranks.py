@@ -11,6 +11,7 @@ Each call gets a fresh default process group. After a failure the ranks are repl
 `backend="nccl"`, ranks share GPUs if there are too few.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -127,9 +128,11 @@ def _serve(pipe):
     with suppress(AttributeError, OSError):  # Keeps gloo's thread from starving the rank.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
+    gc.freeze()  # The imported modules would make each collection slow.
     with suppress(EOFError):
         while True:
             pipe.send_bytes(_answer(*pipe.recv()))
+            gc.collect()  # Ends the threads of the groups that a cycle still holds.
 
 
 def _answer(backend, address, rank, size, timeout_s, call):

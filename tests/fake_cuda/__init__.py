@@ -54,6 +54,7 @@ def _fake_gpus(count):
     torch.cuda.set_device(0)
     with tensors.fake_tensors():
         yield
+    nccl.close_groups()
 
 
 _pool = Pool(_fake_gpus)

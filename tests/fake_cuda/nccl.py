@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from pipeloom.executor.comm import mesh
 from tests.fake_cuda.gpu import Call, gpu
 
 _INTEGERS = (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64)
 _DTYPES = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DESCRIPTION_BYTES = 256
+_open = []
 
 
 @dataclass(slots=True)
@@ -54,6 +56,7 @@ class StrictNccl(dist.ProcessGroup):
         super().__init__(rank, size)
         self.options, self.timeout = options, options._timeout
         self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        _open.append(self)
 
     def getBackendName(self):
         return "nccl"
@@ -158,6 +161,13 @@ def _carries_objects():
             gpu.wait(f"{frame.f_code.co_name} on an NCCL group")
             return True
     return False
+
+
+def close_groups():
+    """torch never frees a group written in Python, and each gloo group polls in a thread."""
+    while _open:
+        del _open.pop()._gloo
+    mesh._groups_by_world.clear()
 
 
 def install():
