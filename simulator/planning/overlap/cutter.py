@@ -12,17 +12,19 @@ from pipeloom.simulator.costs.step import PairCost
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.best import best_cuts
 from pipeloom.simulator.planning.overlap.lists import (
+    ALL_TRAFFIC,
     EXPERT_TRAFFIC,
+    OTHER_TRAFFIC,
     Hidden,
-    hidden_traffic,
     stage_lists,
+    ways_to_hide,
 )
 from pipeloom.simulator.planning.overlap.memory import added_gib, levels_gib
 from pipeloom.simulator.planning.overlap.paddle import paddle_cuts
 from pipeloom.simulator.planning.overlap.streams import OpLists, pauses, time_pair
 from pipeloom.simulator.schedules.jobs import Cuts, Job, Kind, Pair
 
-Rule = Literal["paddle", "best", "late", "experts", "experts_late"]
+Rule = Literal["paddle", "best", "late", "experts", "experts_late", "all"]
 _ListsOf = Callable[[int, Kind, int, Hidden], OpLists]
 
 
@@ -34,13 +36,14 @@ def late_cuts(lists: OpLists) -> Cuts:
     return cuts._replace(backward=tuple(start + cut for cut in cuts.backward))
 
 
-_RULES: dict[Rule, Callable[[OpLists], Cuts]] = {
-    "paddle": paddle_cuts,
-    "best": best_cuts,
-    "late": late_cuts,
-    # The same two, around the experts' collectives alone.
-    "experts": best_cuts,
-    "experts_late": late_cuts,
+# How each rule cuts, and around which collectives.
+_RULES: dict[Rule, tuple[Callable[[OpLists], Cuts], Hidden]] = {
+    "paddle": (paddle_cuts, OTHER_TRAFFIC),
+    "best": (best_cuts, OTHER_TRAFFIC),
+    "late": (late_cuts, OTHER_TRAFFIC),
+    "experts": (best_cuts, EXPERT_TRAFFIC),
+    "experts_late": (late_cuts, EXPERT_TRAFFIC),
+    "all": (best_cuts, ALL_TRAFFIC),
 }
 
 
@@ -52,7 +55,7 @@ class Cutter:
         # at once, even while the garbage collector is paused.
         lists = cache(partial(_stage_lists, draft))
         self._alike = _first_alike(draft)
-        self._cuts = cache(partial(_cuts, draft, lists))
+        self._cuts = cache(partial(_cuts, lists))
         self._cost = cache(partial(_cost, draft, lists, self._alike))
 
     def cut(self, backward: Job, forward: Job, rule: Rule) -> Pair | None:
@@ -85,11 +88,9 @@ def _stage_lists(draft: Draft, backward: int, kind: Kind, forward: int, hidden: 
     return stage_lists(draft.setup, stages[backward], kind, stages[forward], hidden)
 
 
-def _cuts(
-    draft: Draft, lists_of: _ListsOf, backward: int, kind: Kind, forward: int, rule: Rule
-) -> Cuts:
-    hidden = EXPERT_TRAFFIC if rule.startswith("experts") else hidden_traffic(draft.setup)
-    return _RULES[rule](lists_of(backward, kind, forward, hidden))
+def _cuts(lists_of: _ListsOf, backward: int, kind: Kind, forward: int, rule: Rule) -> Cuts:
+    cut, hidden = _RULES[rule]
+    return cut(lists_of(backward, kind, forward, hidden))
 
 
 def _cost(
@@ -102,9 +103,7 @@ def _cost(
     cuts: Cuts,
 ) -> PairCost:
     setup, stages = draft.setup, draft.costs.stages
-    # A tensor-parallel collective that is awaited at once does not queue behind an all-to-all,
-    # which can be faster than hiding it.
-    ways = dict.fromkeys([hidden_traffic(setup), *[EXPERT_TRAFFIC] * setup.ep_overlap])
+    ways = ways_to_hide(setup)
     options = (lists_of(alike[backward], kind, alike[forward], hidden) for hidden in ways)
     moments = [_moments(lists, cuts) for lists in options if _are_valid(cuts, lists)]
     if not moments:

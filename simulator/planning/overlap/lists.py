@@ -22,16 +22,18 @@ from pipeloom.simulator.spec.setup import Setup
 Hidden = frozenset[Traffic]
 EXPERT_TRAFFIC: Hidden = frozenset({"expert"})
 OTHER_TRAFFIC: Hidden = frozenset({"tensor", "context"})
+ALL_TRAFFIC = EXPERT_TRAFFIC | OTHER_TRAFFIC
 
 
 def pairs_for_tp(setup: Setup) -> bool:
     return setup.tp > 1 and setup.tp_overlap in ("paddle", "best")
 
 
-def hidden_traffic(setup: Setup) -> Hidden:
+def ways_to_hide(setup: Setup) -> list[Hidden]:
+    """Both kinds together share one stream, so a pair may do better to hide only one of them."""
     if not setup.ep_overlap:
-        return OTHER_TRAFFIC
-    return EXPERT_TRAFFIC | OTHER_TRAFFIC if pairs_for_tp(setup) else EXPERT_TRAFFIC
+        return [OTHER_TRAFFIC]
+    return [ALL_TRAFFIC, EXPERT_TRAFFIC, OTHER_TRAFFIC] if pairs_for_tp(setup) else [EXPERT_TRAFFIC]
 
 
 def stage_lists(
@@ -43,13 +45,12 @@ def stage_lists(
     backward_ops, forward_ops = (
         tuple(shared(*op) for op in _on_streams(listed, hidden, setup.device)) for listed in timed
     )
-    lists = OpLists(backward_ops, forward_ops, setup.device.overlap_slowdown)
-    if "expert" not in hidden:
-        return lists
-    return lists._replace(
-        slowdown=max(lists.slowdown, setup.framework.all_to_all_slowdown),
-        host_us=sum(host_us(listed, hardware_of(setup).device) for listed in timed),
-    )
+    slowdown, issuing_us = setup.device.overlap_slowdown, 0.0
+    if "expert" in hidden:
+        slowdown = max(slowdown, setup.framework.all_to_all_slowdown)
+    if setup.model and setup.model.experts:  # Routing keeps the host busy.
+        issuing_us = sum(host_us(listed, hardware_of(setup).device) for listed in timed)
+    return OpLists(backward_ops, forward_ops, slowdown, issuing_us)
 
 
 def _on_streams(

@@ -40,18 +40,24 @@ def add_pairs(draft: Draft) -> Draft:
         return draft
     cutter = Cutter(draft)
     if setup.ep_overlap:
-        draft, pairs = _best_order(draft, cutter)
-        offers = [pairs, _offer(draft, cutter, "experts_late")]
-        paired = _keep_what_helps(draft, cutter, offers, _EXPERT_JOB_BUDGET)
-        if not pairs_for_tp(setup):
-            return paired
-        offers = [_offer(draft, cutter, "best" if setup.tp_overlap == "best" else "paddle")]
-        return _keep_what_helps(paired, cutter, offers, _EXPERT_JOB_BUDGET)
+        return _add_expert_pairs(draft, cutter)
     if setup.tp_overlap == "paddle":
         return cutter.priced(draft, _possible_pairs(draft, cutter, "paddle"))
     rules: list[Rule] = ["best", "late", "paddle"]
     offers = [_offer(draft, cutter, rule) for rule in rules]
     return _keep_what_helps(draft, cutter, offers, _JOB_BUDGET)
+
+
+def _add_expert_pairs(draft: Draft, cutter: Cutter) -> Draft:
+    """Pair for the all-to-alls, and then try the cuts that `tp_overlap` asks for."""
+    draft, pairs = _best_order(draft, cutter)
+    offers = [pairs, _offer(draft, cutter, "experts_late")]
+    paired = _keep_what_helps(draft, cutter, offers, _EXPERT_JOB_BUDGET)
+    if not pairs_for_tp(draft.setup):
+        return paired
+    rules: list[Rule] = ["all", "best", "late"] if draft.setup.tp_overlap == "best" else ["paddle"]
+    offers = [_offer(draft, cutter, rule) for rule in rules]
+    return _keep_what_helps(paired, cutter, offers, _JOB_BUDGET)
 
 
 def _best_order(draft: Draft, cutter: Cutter) -> tuple[Draft, Pairs]:

@@ -20,7 +20,7 @@ from pipeloom.simulator.spec.resolver import resolve
 MODEL = {"layers": 6, "hidden": 4096, "heads": 32, "ffn_hidden": 8192, "vocab": 1024}
 MODEL |= {"gated_mlp": True, "experts": 32, "experts_per_token": 8, "expert_ffn_hidden": 1536}
 PLAIN = Scenario(
-    model=MODEL, pp=3, dp=16, ep=16, zero=1, micro_batches=9, seq_len=4096, schedule="DualPipeV"
+    model=MODEL, pp=3, dp=16, ep=16, zero=1, micro_batches=9, seq_len=8192, schedule="DualPipeV"
 )
 PAIRED = PLAIN.replace(ep_overlap=True)
 
@@ -89,7 +89,7 @@ def test_a_pair_hides_no_more_than_its_all_to_alls():
 
 
 def test_it_adds_to_any_tp_overlap():
-    keys = {"tp": 2, "dp": 8, "expert_tp": 1, "sequence_parallel": True}
+    keys = {"tp": 2, "dp": 8, "expert_tp": 1, "sequence_parallel": True, "micro_batch_size": 2}
     step_ms = {}
     for mode in ("none", "weight_grad", "pipelined", "paddle", "best"):
         step_ms[mode] = score(drafted(PAIRED.replace(tp_overlap=mode, **keys)))
