@@ -12,7 +12,8 @@ from pipeloom.simulator.spec.models.hf_families import (
     find_family,
     text_family_name,
 )
-from pipeloom.simulator.spec.models.hf_layers import Keys, Traits, extra_parameters, layer_keys
+from pipeloom.simulator.spec.models.hf_layers import Keys, Traits, layer_keys
+from pipeloom.simulator.spec.models.hf_parameters import extra_parameters
 from pipeloom.simulator.spec.models.model import InlineModel, Model
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")

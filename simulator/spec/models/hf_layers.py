@@ -7,11 +7,8 @@ from pydantic import BeforeValidator, Field
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_LAYERS
 from pipeloom.simulator.base.schema import AS_NUMBER, Count, Index, LongTuple, Schema
-from pipeloom.simulator.spec.models.experts import ExpertMlp
 from pipeloom.simulator.spec.models.hf_families import recurrent_error
 from pipeloom.simulator.spec.models.keys import EXPERT_KEYS
-from pipeloom.simulator.spec.models.layers import Sublayer
-from pipeloom.simulator.spec.models.model import Model
 
 Keys = dict[str, Any]
 
@@ -73,6 +70,7 @@ class Traits(Schema):
     embedding_width: Count | None = None
     index_heads: Count | None = None
     index_head_dim: Count | None = None
+    indexer_types: LongTuple[str] = ()
 
 
 def layer_keys(keys: Keys, traits: Traits, family: str) -> Keys:
@@ -135,13 +133,14 @@ def _expert_keys(keys: Keys, traits: Traits) -> Keys:
         kinds = _one_each(traits.mlp_layer_types, traits.layers, "mlp_layer_types")
         sparse = [index for index in layers if kinds[index] != "dense"]
     elif traits.expert_layers is not None:
-        sparse = [index for index in layers if index in traits.expert_layers]
+        sparse = sorted(set(layers) & set(traits.expert_layers))
     else:
         last = traits.last_expert_layer if traits.last_expert_layer >= 0 else traits.layers
+        dense = set(traits.mlp_only_layers)
         sparse = [
             index
             for index in layers[traits.dense_layers : last + 1]
-            if (index + 1) % traits.experts_every == 0 and index not in traits.mlp_only_layers
+            if (index + 1) % traits.experts_every == 0 and index not in dense
         ]
     if not (sparse and keys.get("experts")):
         return dict.fromkeys(("experts", *EXPERT_KEYS))
@@ -155,37 +154,3 @@ def _one_each(kinds: tuple[str, ...], layers: int, key: str) -> tuple[str, ...]:
     if len(kinds) < layers:
         raise InputError(f"{key} lists {len(kinds)} layers, but there are {layers}.", "model")
     return kinds
-
-
-def extra_parameters(model: Model, traits: Traits) -> int:
-    """Return what `transformers` builds beyond the weights that the model's keys describe."""
-    hidden, head_dim = model.hidden, model.head_dim
-    extra = hidden * (2 * traits.embedding_norm + traits.position_offset)
-    extra += model.vocab * traits.head_bias
-    if (width := traits.embedding_width or hidden) != hidden:  # It is projected in, and out.
-        matrices = 1 if model.tied_embeddings else 2
-        extra += matrices * model.vocab * (width - hidden) + 2 * width * hidden
-    norms = 1  # The final one.
-    for layer, count in model.layer_specs.counts():
-        around = (*layer.norms_around("attention"), *layer.norms_around("mlp"))
-        norms += count * sum(map(len, around))
-        extra += count * _extra_in_mlp(layer.mlp, hidden, traits)
-    if traits.norm_weights:  # Of a layer norm's gain and bias.
-        extra -= norms * hidden * (2 if traits.norm_weights == "none" else 1)
-    if model.qk_norm and traits.qk_norm_weights:
-        vectors = {"none": 0, "gain_and_bias": 4, "gain_per_head": model.heads + model.kv_heads}
-        extra += model.layers * head_dim * (vectors[traits.qk_norm_weights] - 2)
-    if traits.index_heads and (dim := traits.index_head_dim):
-        queries = (model.q_latent or hidden) * traits.index_heads * dim
-        extra += model.layers * (queries + hidden * (dim + traits.index_heads) + 2 * dim)
-    return extra
-
-
-def _extra_in_mlp(mlp: Sublayer, hidden: int, traits: Traits) -> int:
-    extra = traits.activation_weights
-    if isinstance(mlp, ExpertMlp):
-        extra += mlp.experts * traits.router_bias + hidden * traits.shared_expert_gate
-    dense = mlp.shared if isinstance(mlp, ExpertMlp) else mlp
-    if dense and traits.dense_mlp_bias:
-        extra += sum(module.rows for module in dense.modules(hidden))
-    return extra

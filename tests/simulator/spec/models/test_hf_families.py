@@ -15,7 +15,7 @@ FAMILIES = [name for name in family_names() if name not in ("kimi_k2", "granitem
 SMALL = {
     "num_hidden_layers n_layer n_layers num_layers": 6,
     "hidden_size n_embd d_model": 96,
-    "num_attention_heads n_head n_heads num_heads": 12,
+    "num_attention_heads n_head n_heads num_heads attention_heads": 12,
     "num_key_value_heads num_kv_heads": 3,
     "intermediate_size n_inner ffn_dim ffn_hidden_size": 80,
     "intermediate_size_mlp": 112,
@@ -45,6 +45,7 @@ INTERLEAVED = {
     "mlp_only_layers": [3],
     "sliding_window_pattern no_rope_layer_interval": 3,
     "word_embed_proj_dim": 48,
+    "indexer_types": ["full", "shared"] * 3,
 }
 SWITCHES = [
     "attention_bias",

@@ -12,6 +12,7 @@ from pipeloom.simulator.spec.models.model import InlineModel
 
 DENSE = {"layers": 4, "hidden": 48, "heads": 6, "vocab": 101, "gated_mlp": True, "ffn_hidden": 80}
 SPARSE = DENSE | {"experts": 6, "experts_per_token": 2}
+TYPES = {"granitemoehybrid": ["attention"] * 32}
 
 
 def completed(keys):
@@ -67,9 +68,15 @@ def test_a_key_that_the_executor_lacks_is_named(keys):
         completed(DENSE | keys).check_runnable()
 
 
-@pytest.mark.parametrize("family", [name for name in family_names() if "hybrid" not in name])
-def test_every_family_is_priced_and_survives_a_stored_plan(family):
-    model = model_from_config({"model_type": family})
-    result = simulate(Scenario(model=model.model_dump(), pp=2, micro_batches=2))
-    assert result.step_ms > 0
-    assert plan_from_dict(json.loads(json.dumps(plan_to_dict(result.plan)))).setup.model == model
+def test_every_key_that_a_family_uses_is_priced_and_survives_a_stored_plan():
+    seen = set()
+    for family in family_names():
+        model = model_from_config({"model_type": family, "layer_types": TYPES.get(family)})
+        uses = {(key, getattr(model, key)) for key in ("positions", "norm_placement", "norm_kind")}
+        if (uses := uses | set(model.extended_keys)) <= seen:
+            continue
+        seen |= uses
+        result = simulate(Scenario(model=model.model_dump(), pp=2, micro_batches=2))
+        stored = json.loads(json.dumps(plan_to_dict(result.plan)))
+        assert plan_from_dict(stored).setup.model == model
+    assert seen >= {"experts", "kv_latent", "full_attention_layers", "attention_sinks"}

@@ -176,7 +176,7 @@ def test_a_hub_id_gives_its_preset():
 
 @pytest.mark.parametrize(
     ("name", "total", "active"),
-    [  # In billions, from the model cards. DeepSeek-V3's 37 leaves the embedding table out.
+    [  # In billions, from the model cards.
         ("mixtral-8x7b", 46.7, 12.9),
         ("mixtral-8x22b", 141, 39),
         ("qwen3-30b-a3b", 30.5, 3.3),
