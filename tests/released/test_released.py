@@ -64,12 +64,21 @@ def test_routes_keep_their_parameters_and_replies(tmp_path):
         assert breaks("replies", interface.replies(server.client)) == []
 
 
+def decodes_past_its_window(keys):
+    """The first release priced a read of the whole cache there, which was wrong."""
+    window = isinstance(keys["model"], dict) and keys["model"].get("sliding_window")
+    return window and window < keys["prompt_len"] + keys["new_tokens"]
+
+
 @pytest.mark.parametrize("release", [file.parent.name for file in HERE.glob("*/scenarios.jsonl")])
 def test_scenarios_keep_their_times_memory_and_jobs(release):
     devices = {row["name"]: row["file"] for row in recorded("devices", release)}
     for row in recorded("scenarios", release):
         now = figures.figures_of(row["scenario"], devices)
         for key, value in row["figures"].items():
+            if key == "tokens_per_s" and decodes_past_its_window(row["scenario"]):
+                assert value <= now[key] < 1.01 * value
+                continue
             expected = value and pytest.approx(value, rel=1e-12)
             assert now[key] == expected, (key, row["scenario"])
 
