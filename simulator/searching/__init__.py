@@ -128,6 +128,11 @@ def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
             f"tp_overlap: best is slow to plan, so only the {tree.planned} most promising plans "
             "were tried with it. Set it in the scenario to try it on all."
         )
+    if tree.ranked_without_pairs:
+        notes.append(
+            "ep_overlap is slow to plan, so all but the most promising plans were chosen by their "
+            "time without it. Fix pp or the schedule to try it on more of the rest."
+        )
     if not fits and (keys := [key for key in _MEMORY_KEYS if key in fixed]):
         notes.append(f"The scenario fixes {', '.join(keys)}. Unset, they might save memory.")
     return notes

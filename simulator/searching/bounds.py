@@ -83,8 +83,9 @@ def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
         return _ROUNDING * sum(parameter_bytes(setup, block.parameters).values()) / GIB
 
     ends = [blocks.head] if shared_parameters(setup.model) else [blocks.embedding, blocks.head]
-    resident_gib = (sum(map(held_gib, ends)) + sum(held_gib(one) * n for one, n in layers)) / pp
-    layer_gib = [(held_gib(layer) + layer.activation_gib, count) for layer, count in layers]
+    held = [(held_gib(layer), layer.activation_gib, count) for layer, count in layers]
+    resident_gib = (sum(map(held_gib, ends)) + sum(gib * count for gib, _, count in held)) / pp
+    layer_gib = [(gib + activations, count) for gib, activations, count in held]
     return Bound(
         ms=_ROUNDING * max(setup.micro_batches * busiest_ms, round_trip_ms),
         gib=max(
@@ -120,10 +121,17 @@ class Priced:
     """Priced stages, which bound the schedules that place them that way."""
 
     def __init__(
-        self, setup: Setup, stages: tuple[Stage, ...], costs: StepCosts, savings_ms: Savings | None
+        self,
+        setup: Setup,
+        stages: tuple[Stage, ...],
+        costs: StepCosts,
+        savings_ms: Savings | None,
+        estimates: bool = False,
     ) -> None:
         self.stages, self.costs = stages, costs
         self._setup = setup
+        # Under `ep_overlap` pairing may swap jobs, so the schedule's order gives only an estimate.
+        self._uses_order = estimates or not setup.ep_overlap
         self._shape = setup.shape
         self._closing_ms = _closing_ms(costs)
         self._ms = [{kind: job.ms for kind, job in cost.jobs.items()} for cost in costs.stages]
@@ -141,7 +149,7 @@ class Priced:
 
     def schedule_bound(self, schedule: str) -> Bound:
         """Bound a named schedule, from the job order of the first rank and of the busiest."""
-        if self._setup.ep_overlap:  # Pairing may swap jobs, so the schedule's order does not hold.
+        if not self._uses_order:
             return self.bound
         outlines = {rank: outline_of(schedule, self._shape, rank) for rank in self._ranks}
         splits = any(kind == "I" for each in outlines.values() for _, kind in each.jobs)
@@ -165,7 +173,7 @@ class Priced:
 
     def warm_up_bound(self, schedule: str) -> Bound:
         """Most candidates are too large by the first rank's warm-up alone, which is soon known."""
-        if self._setup.ep_overlap:
+        if not self._uses_order:
             return self.bound
         # A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed.
         count = min(self._shape.micro_batches, _SHORT_STEP_GROUPS * self._shape.pp)
@@ -192,9 +200,8 @@ class Priced:
         idle_ms = (sum if outline.alternates else max)((early_idle_ms, late_idle_ms))
         work_ms = self._total_ms(outline.jobs) - self._total_ms(outline.left_over)
         if saving_ms := self.savings_ms:
-            work_ms -= sum(
-                n * saving_ms[stage][kind] for (stage, kind), n in outline.paired.items()
-            )
+            paired = outline.jobs if self._setup.ep_overlap else outline.paired
+            work_ms -= sum(n * saving_ms[stage][kind] for (stage, kind), n in paired.items())
         return fill_ms + work_ms + idle_ms
 
     def _least_finish_ms(self) -> list[float]:

@@ -50,6 +50,7 @@ class Tree:
         self.candidates = sum(sizes.values())
         self.scored = 0
         self.planned = 0  # How often the overlap planner ran.
+        self.ranked_without_pairs = False
         work = sum(size * pairs.planner_work(layout) for layout, size in sizes.items())
         self._estimates_pairs = work > _SMALL_SPACE
         self._share_saved = pairs.USUAL_SHARE_SAVED if self._estimates_pairs else 1.0
@@ -102,7 +103,7 @@ class Tree:
             stages = make_stages(placement, split)
             paired = may_pair(setup)
             savings = pairs.savings_ms(setup, stages, self._share_saved) if paired else None
-            priced = Priced(setup, stages, price(setup, stages), savings)
+            priced = Priced(setup, stages, price(setup, stages), savings, self._estimates_pairs)
             opening = partial(self._warm_up, setups, rule, priced)
             yield Branch(setups, len(setups), priced.bound, opening)
 
@@ -132,8 +133,24 @@ class Tree:
         yield Branch((draft.setup,), 1, bound._replace(ms=ms), partial(self._measure, draft, ms))
 
     def _estimate(self, draft: Draft, bound: Bound, savings: pairs.Savings) -> Iterator[Branch]:
-        ms = pairs.likely_ms(self._with_jobs(draft), savings)
-        yield Branch((draft.setup,), 1, bound._replace(ms=ms), partial(self._plan, draft))
+        whole = self._with_jobs(draft)
+        bound, opening = (
+            bound._replace(ms=pairs.likely_ms(whole, savings)),
+            partial(self._plan, draft),
+        )
+        if draft.setup.ep_overlap:  # Pairs hardly save memory.
+            bound = bound._replace(gib=max(peak_memory_gib(whole)))
+            opening = partial(self._plan_or_wait, draft, bound)
+        yield Branch((draft.setup,), 1, bound, opening)
+
+    def _plan_or_wait(self, draft: Draft, bound: Bound) -> Iterator[Branch]:
+        """Past the planner's budget, a plan waits for its turn by its time without pairs."""
+        if self._planner_work < _PLANNER_BUDGET:
+            yield from self._plan(draft)
+            return
+        self.ranked_without_pairs = True
+        unpaired = bound._replace(ms=score(self._with_jobs(draft)))
+        yield Branch((draft.setup,), 1, unpaired, partial(self._plan, draft))
 
     def _plan(self, draft: Draft) -> Iterator[Branch]:
         self.scored += 1
