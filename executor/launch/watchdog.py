@@ -48,10 +48,11 @@ class Watchdog(threading.Thread):
         clock, interval_s = AwakeClock(), self._task.heartbeat_s
         acknowledged, last_ack_s = True, 0.0
         signalled, deadline_s = 0, float("inf")
+        supervisor = self._client.socket.fileno()
         while clock.now_s < deadline_s:
-            ready, _, _ = select.select([self._client.socket, self._signals], [], [], interval_s)
+            ready, _, _ = select.select([supervisor, self._signals], [], [], interval_s)
             clock.tick(interval_s)
-            if self._client.socket in ready:
+            if supervisor in ready:
                 if shutdown := self._client.receive():
                     return shutdown
                 acknowledged, last_ack_s = True, clock.now_s

@@ -40,7 +40,8 @@ def peak_memory_gib(draft: Draft) -> list[float]:
 
 
 def _peak_gib(draft: Draft, rank: int) -> float:
-    return round(max(map(itemgetter(0), held_gib(draft, rank))), 9)
+    peak: float = max(map(itemgetter(0), held_gib(draft, rank)))
+    return round(peak, 9)
 
 
 def usable_gib(draft: Draft) -> float:
