@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.costs.op import Op
 from pipeloom.simulator.costs.transformer.node import MASK_BYTES, Node
-from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
+from pipeloom.simulator.costs.workload import Workload
 from pipeloom.simulator.spec.framework import FusedOp
 
 
@@ -89,8 +89,8 @@ def _storing_scores(work: Workload, forward: Op, grad: Op) -> tuple[Op, Op]:
     batch, tokens, heads, _, head_dim = forward.shape[:5]
     count, size = batch * heads * tokens * tokens, work.value_bytes
     product, moved = 2 * count * head_dim, count * (_SCORE_PASSES * size + MASK_BYTES)
-    # The softmax's result, the mask and what it leaves. A mask is drawn in fp32.
-    held = count * (2 * size + MASK_BYTES + max(FP32_BYTES, 2 * size))
+    # The softmax's result, the mask, what the dropout leaves, and one more tensor in flight.
+    held = count * (3 * size + MASK_BYTES)
     return (
         forward._replace(flops=2 * product, side_bytes=moved, scratch_bytes=held, kernels=6),
         grad._replace(flops=6 * product, side_bytes=2 * moved, scratch_bytes=held, kernels=12),

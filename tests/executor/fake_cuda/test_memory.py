@@ -38,6 +38,7 @@ def _peaks(**keys):
     """Yield each rank's predicted peak, its counted peak and its largest tensors."""
     defaults = {"device": "h100", "seq_len": 4096, "micro_batch_size": 2, "micro_batches": 2}
     run = large_run(Scenario(**defaults | keys))
+    assert run.plan.setup.framework_name == "pipeloom"
     predicted = simulate(run.plan).to_dict()["peak_memory_gib"]
     for rank, (counted, holders) in enumerate(run_on_fake_cuda(run.ranks, _count, run)):
         at = rank * run.plan.setup.pp // run.ranks
