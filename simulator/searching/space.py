@@ -87,16 +87,17 @@ class Space:
         """Return the values to try, the plainest first.
 
         Turning `p2p_overlap`, `dp_overlap` or `weight_grad` off never saves time or memory, nor
-        does selective recomputation under flash attention, and `paddle` never beats `best`. So
+        does recomputing flash attention alone, and `paddle` never beats `best`. So
         those are left to the scenario or the framework.
         """
         sharded = setup.tp > 1
+        selects = not setup.flash_attention or setup.framework.selective == "alternate_matmuls"
         # The pairs of `ep_overlap` hide the tensor-parallel collectives too.
         pairing = "none" if setup.ep_overlap else "any"
         if self._limits and not setup.ep_overlap:
             pairing = self._limits.framework.tp_pairing
         options: dict[str, Sequence[Any]] = {
-            "recompute": ("none", *["selective"] * (not setup.flash_attention), "full"),
+            "recompute": ("none", *["selective"] * selects, "full"),
             "zero": (0, 1)[: 1 + (setup.dp * setup.cp > 1)],
             "sequence_parallel": (False, True)[: 1 + sharded],
             "tp_overlap": ("weight_grad", *(_PAIRINGS[pairing] if sharded else ())),
