@@ -114,7 +114,8 @@ def _checked_gpus(scenario: Scenario, gpus: int | None) -> int:
 
 
 def _gpus_of(scenario: Scenario) -> int:
-    return prod(getattr(scenario, axis) for axis in AXES)
+    sizes: list[int] = [getattr(scenario, axis) for axis in AXES]
+    return prod(sizes)
 
 
 def _base(scenario: Scenario, gpus: int) -> Setup:
