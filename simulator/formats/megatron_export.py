@@ -7,6 +7,7 @@ from math import gcd
 from pipeloom.simulator.formats.megatron_flags import VOCAB_MULTIPLE
 from pipeloom.simulator.formats.megatron_layout import format_layout
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.spec.models.layers import DenseMlp
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.setup import Setup
 
@@ -54,7 +55,7 @@ def _shape(setup: Setup, model: Model) -> Iterator[str]:
 
 
 def _layer_style(model: Model) -> Iterator[str]:
-    if model.layer_specs[0].mlp.gated:
+    if isinstance(mlp := model.layer_specs[0].mlp, DenseMlp) and mlp.gated:
         yield "--swiglu"
     if model.norm.kind == "rms_norm":
         yield "--normalization RMSNorm"
