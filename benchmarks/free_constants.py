@@ -51,6 +51,10 @@ FREE = (
     Free((A100,), "matmul_efficiency", 0.8, 0.3, 0.87, 1.1),  # The best seen: 271 of 312 TFLOP/s.
     Free((A100,), "matmul_half_outputs", 1.8e6, 1e5, 1e7, 2),  # Half a wave of 128 × 256 tiles.
     Free((A100,), "softmax_efficiency", 0.5, 0.2, 0.9, 1.5),
+    Free((A100,), "intra_node_efficiency", 0.85, 0.3, 0.9, 1.15),
+    Free(CHIPS, "intra_node_latency_us", 20, 2, 100, 2),
+    Free(CHIPS, "collective_launch_us", 400, 20, 2000, 2),
+    Free(CHIPS, "job_overhead_us", 500, 10, 5000, 2),
     Free((H100,), "matmul_efficiency", 0.68, 0.5, 0.8, 1.1),  # Its power limit lowers its clock.
     Free((H100,), "matmul_half_outputs", 2.1e6, 2e5, 1e7, 1.6),
     Free((H100,), "attention_efficiency", 0.58, 0.3, 0.7, 1.15),

@@ -1,4 +1,4 @@
-# NVIDIA A100 SXM, 40 GB: the same chip with slower memory. No measured run stands behind it.
+# NVIDIA A100 SXM, 40 GB: the same chip with slower memory.
 name: a100-40gb
 base: a100-80gb
 

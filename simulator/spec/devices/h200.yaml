@@ -1,4 +1,4 @@
-# NVIDIA H200 SXM: an H100 with more and faster memory. No measured run stands behind it.
+# NVIDIA H200 SXM: an H100 with more and faster memory.
 name: h200
 base: h100
 

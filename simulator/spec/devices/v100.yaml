@@ -17,4 +17,6 @@ matmul_half_outputs: 1.75e+6  # The A100's, scaled to 80 cores.
 attention_efficiency: 0.25    # Assumed: FlashAttention-2 needs a newer GPU; older kernels stand in.
 
 reserve_share: 0.08           # The runtime's part does not shrink with the memory.
-typical_error: 0.1
+typical_error: 0.15
+errors:
+  - {experts: 0.3}

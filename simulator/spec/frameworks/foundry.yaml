@@ -10,3 +10,8 @@ fp8_weight_bytes: 0
 dispatch: per_expert
 attention_kernel: portable
 recompute_stops_early: true
+
+# Fitted by benchmarks/fit.py.
+matmul_speed: 0.903
+attention_speed: 0.535
+elementwise_speed: 0.85
