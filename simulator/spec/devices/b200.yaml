@@ -26,7 +26,7 @@ collective_launch_us: 432     # Fitted.
 job_overhead_us: 570          # Fitted.
 intra_node_efficiency: 0.9    # The A100's.
 intra_node_latency_us: 24.6   # Fitted.
-inter_node_efficiency: 0.85   # The A100's. The measured runs are all inside one node.
+inter_node_efficiency: 0.85   # The A100's. The SimuMax runs are all inside one node.
 inter_node_latency_us: 30
 overlap_slowdown: 0.15        # The A100's.
 

@@ -15,7 +15,7 @@ inter_node_gbit_s: 400        # One NDR InfiniBand port per GPU.
 matmul_efficiency: 0.653      # Fitted. Under load, the power limit lowers the clock.
 matmul_half_outputs: 2.16e+6  # Fitted. Half a wave of 128 × 256 tiles on 132 cores is 2.2e6.
 attention_efficiency: 0.529   # Fitted: cuDNN's kernel.
-portable_attention_efficiency: 0.339  # Fitted. FlashAttention-2's authors report up to 0.35.
+portable_attention_efficiency: 0.339  # Fitted: FlashAttention-2.
 attention_half_keys: 284      # Fitted, with the B200's.
 memory_efficiency: 0.767      # Fitted.
 softmax_efficiency: 0.4       # Assumed: between the A100's and the B200's.

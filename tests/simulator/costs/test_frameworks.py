@@ -170,6 +170,7 @@ def test_a_setting_that_cannot_be_priced_is_refused(keys, cause):
 @pytest.mark.parametrize("gb_s", [20, 100, 2000])
 def test_a_pipelined_gather_and_its_matmul_end_when_their_pieces_do(gb_s):
     keys = {"device": IDEAL | {"intra_node_gb_s": gb_s}, **SHARDED}
+    keys["framework"] = {"pipelined_share": 1}
     gather, matmul = (time for _, time, _ in timed(tp_overlap="none", **keys)[1:3])
     done = 0.0
     for piece in range(4):  # The first is the GPU's own. The others arrive one after another.
