@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeloom.simulator import Scenario, simulate
 from tests.api.serving import serving
 from tests.released import figures, interface
 
@@ -48,6 +49,24 @@ def test_only_additions_pass():
 
 def test_functions_and_classes_keep_their_signatures():
     assert breaks("python", interface.python_interface()) == []
+
+
+def test_the_tuples_inside_a_plan_and_a_timeline_unpack_as_released():
+    result = simulate(Scenario(model="gpt2", pp=2, tp=2, tp_overlap="paddle", schedule="ZBH2"))
+    plan, timeline = result.plan, result.timeline
+    pair = next(iter(plan.pairs.values()))
+    spans = timeline.jobs[0], timeline.transfers, timeline.closing[0], timeline.memory[0]
+    tuples = plan.stages[0], plan.jobs[0][0], pair, pair.cuts, *(listed[0] for listed in spans)
+    assert [" ".join(each._fields) for each in tuples] == [
+        "rank layers has_embedding has_head",
+        "stage kind micro_batch",
+        "backward forward cuts",
+        "backward forward",
+        "job start_ms end_ms partner stall",
+        "message source target start_ms end_ms",
+        "name start_ms end_ms",
+        "time_ms gib",
+    ]
 
 
 def test_commands_keep_their_flags():
