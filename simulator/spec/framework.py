@@ -23,7 +23,7 @@ FusedOps = Annotated[
 
 
 class Framework(Schema):
-    """The default costs are Megatron-LM's, for which a device's constants are stated."""
+    """The defaults are round figures for Megatron-LM, for which a device's constants are stated."""
 
     name: Annotated[str, Field(max_length=200)] = "custom"
     title: Annotated[str, Field(max_length=200)] | None = None
