@@ -44,11 +44,10 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
 
 def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, name: str) -> Device:
     """`setup.device` supplies what was not measured."""
-    constants: dict[str, Any] = {
+    constants = {
         "optimizer_ns_per_parameter": measured.optimizer_ns_per_parameter,
         "job_overhead_us": measured.job_overhead_us,
         "typical_error": _TYPICAL_ERROR,
-        "errors": [],
         **_formula_constants(setup, times),
         **(link_constants(measured.links) if measured.links else {}),
     }
