@@ -36,7 +36,9 @@ _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else
 # Importing these would otherwise cost every rank seconds.
 multiprocessing.set_forkserver_preload(
     [
+        "tests.rare_collections",
         "torch._dynamo",
+        "torch._dynamo.testing",
         "torch.distributed.tensor",
         "pipeloom.cli.main",
         "pipeloom.cli.run_report",
