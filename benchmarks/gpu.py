@@ -151,7 +151,7 @@ class StepTimer:
 
     def step(self):
         number = len(self.losses) + 1
-        self.world.doing(f"running step {number} of {self.runner.name}")
+        self.world.begin_phase(f"running step {number} of {self.runner.name}")
         loss, ms = self._measured(lambda: self.runner.step(number))
         if number <= WARM_UP_STEPS:
             self.peak = 0  # Nor is compiling, which tries kernels out.

@@ -25,7 +25,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor.launch.backend_choice import own_device, pose_as_own_host
+from pipeloom.executor.launch.backend_choice import own_device, set_unique_nccl_host_id
 
 MAX_RANKS = 8
 _GRACE_S = 2  # How long the other ranks get to report once one has failed.
@@ -144,7 +144,7 @@ def _answer(backend, address, rank, size, timeout_s, call):
             if backend == "nccl":
                 torch.cuda.set_device(own_device(cpu_only=False, local_rank=rank))
                 if size > torch.cuda.device_count():
-                    pose_as_own_host(rank, _LOOPBACK)
+                    set_unique_nccl_host_id(rank, _LOOPBACK)
             timeout = timedelta(seconds=timeout_s)
             dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
             torch.manual_seed(0)

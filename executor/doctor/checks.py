@@ -34,7 +34,7 @@ class _Pending(NamedTuple):
 
 def run_checks(world: World, options: Options) -> bool:
     """Return whether all passed. Rank 0 reports each check as it starts and as it ends."""
-    world.doing("comparing the ranks")
+    world.begin_phase("comparing the ranks")
     ranks, asked = zip(*gather_objects((RankInfo.of(world), options)))
     for rank, theirs in enumerate(asked):
         if theirs != asked[0]:
@@ -44,7 +44,7 @@ def run_checks(world: World, options: Options) -> bool:
     pending, ok = _pending(cluster, options), True
     for index, (name, run, time_share) in enumerate(pending):
         report(Remaining(str(world.backend), [each.name for each in pending[index:]]))
-        world.doing(f"checking {name}")
+        world.begin_phase(f"checking {name}")
         if time_share is not None and cluster.has_spent(time_share):
             report(not_judged(name, "There was no time left for it. Raise --seconds."))
             continue

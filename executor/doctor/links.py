@@ -119,9 +119,9 @@ def _time_round(cluster: Cluster, together: Sequence[Pair], size: int) -> dict[P
     world = cluster.world
     own = None
     if pair := next((pair for pair in together if world.rank in pair), None):
-        world.doing(f"timing the link {_link_name(cluster, pair)}")
+        world.begin_phase(f"timing the link {_link_name(cluster, pair)}")
         own = _time_link(Peer(world, pair), size)
-        world.doing("waiting for the other links")
+        world.begin_phase("waiting for the other links")
     everyone = gather_objects(own)
     timings = {}
     for pair in together:

@@ -53,7 +53,7 @@ def check_overlap(cluster: Cluster) -> Iterator[Check]:
     elif cluster.shares_gpus or (cluster.on_gpus and world.backend.name != "nccl"):
         yield not_judged("overlap", "Only NCCL with a GPU for each rank can hide a transfer.")
     else:
-        world.doing("opening a pipeline's links", open_ended=True)
+        world.begin_phase("opening a pipeline's links", open_ended=True)
         mesh = Mesh.of({"pp": world.size})
         transport = Transport(Groups(mesh, world.device, world.group_timeout_s), pairs.values())
         for tier, pair in pairs.items():
@@ -63,7 +63,7 @@ def check_overlap(cluster: Cluster) -> Iterator[Check]:
 def _check_pair(cluster: Cluster, name: str, transport: Transport, pair: Pair) -> Check:
     world, contention = cluster.world, None
     for _ in range(_TRIES):
-        world.doing("timing a transfer under compute")
+        world.begin_phase("timing a transfer under compute")
         own = _measure(world, transport, pair) if world.rank in pair else None
         times = gather_objects(own)[pair[0]]
         assert times is not None

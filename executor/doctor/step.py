@@ -65,7 +65,7 @@ def _predicted_ms(cluster: Cluster, plan: Plan) -> float:
 def _measured_ms(cluster: Cluster, plan: Plan) -> float:
     trainer, times_ms = trainer_of(cluster.world, plan), []
     for step in range(1, _WARM_UP_STEPS + _TIMED_STEPS + 1):
-        cluster.world.doing(f"training step {step}")
+        cluster.world.begin_phase(f"training step {step}")
         trainer.step(step)
         if step > _WARM_UP_STEPS:
             times_ms.append(trainer.pipeline.timeline().step_ms)

@@ -25,7 +25,7 @@ def launch_generation(
 
 def _generate_on_rank(world: World, config: GenerateConfig) -> tuple[Generation, str]:
     options = config.options
-    world.doing("loading the model", open_ended=True)
+    world.begin_phase("loading the model", open_ended=True)
     pipeline = InferencePipeline(
         config.plan,
         checkpoint=options.checkpoint,
@@ -34,7 +34,7 @@ def _generate_on_rank(world: World, config: GenerateConfig) -> tuple[Generation,
         timeout_s=world.group_timeout_s,
     )
     world.activity = lambda: pipeline.activity
-    world.doing("generating")
+    world.begin_phase("generating")
     generation = pipeline.generate(
         config.prompts,
         config.max_new_tokens,

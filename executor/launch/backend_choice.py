@@ -26,7 +26,7 @@ class RankReport(NamedTuple):
 class Choice(NamedTuple):
     backend: str
     reason: str  # Completes "because ...".
-    needs_host_ids: bool = False  # Every rank must call `pose_as_own_host`.
+    needs_host_ids: bool = False  # Every rank must call `set_unique_nccl_host_id`.
 
 
 def own_device(cpu_only: bool, local_rank: int) -> torch.device:
@@ -67,7 +67,7 @@ def choose_backend(reports: Sequence[RankReport], cpu_only: bool = False) -> Cho
     return Choice("gloo", f"{sharing}; set {BACKEND_VARIABLE}=nccl to run over NCCL's sockets")
 
 
-def pose_as_own_host(rank: int, interface: str | None) -> None:
+def set_unique_nccl_host_id(rank: int, interface: str | None) -> None:
     """Let this rank share its GPU over NCCL, which refuses that only within one host.
 
     The ranks then talk over sockets. NCCL reads these variables once, at its first use.

@@ -16,8 +16,8 @@ from pipeloom.executor.launch.backend_choice import (
     RankReport,
     choose_backend,
     own_device,
-    pose_as_own_host,
     report_of,
+    set_unique_nccl_host_id,
 )
 from pipeloom.executor.launch.task import Task
 
@@ -55,7 +55,7 @@ def join_process_group(task: Task, env: RankEnv, store: Store) -> Backend:
     if interface := choose_interface(own_address, addresses):
         os.environ[GLOO_INTERFACE] = interface
     if choice.needs_host_ids:
-        pose_as_own_host(env.rank, os.environ.get(GLOO_INTERFACE))
+        set_unique_nccl_host_id(env.rank, os.environ.get(GLOO_INTERFACE))
     backend = Backend(choice.backend, device, choice.reason)
     _share_cores(env.local_world_size, backend)
     dist.init_process_group(

@@ -41,7 +41,7 @@ def run_rank(
             _check_size(task, env.world_size)
             world.backend = join_process_group(task, env, open_store())
             result = task.function(world, *task.args)
-            world.doing("finishing")
+            world.begin_phase("finishing")
             client.send(Done(result_json=None if env.rank else to_json(task.result_type, result)))
         except BaseException as error:  # torch's checkpoint errors are not `Exception`s.
             client.send(diagnosis.failure(error, world.status()))

@@ -44,7 +44,7 @@ class World:
     def device(self) -> torch.device:
         return self.backend.device
 
-    def doing(self, phase: str, *, open_ended: bool = False) -> None:
+    def begin_phase(self, phase: str, *, open_ended: bool = False) -> None:
         """Name the phase that starts now, such as "training step 3", and restart the timeout.
 
         An open-ended phase, such as loading a model, may outlast the timeout while it uses the CPU.

@@ -54,7 +54,7 @@ def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Meas
     trainer = Trainer(
         world, RunConfig(miniature, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, tokens)
     )
-    world.doing("warming up", open_ended=True)
+    world.begin_phase("warming up", open_ended=True)
     trainer.step(1)
     steps = []
     for _ in _together(world, "timing whole jobs", seconds * (1 - _OPS_SHARE)):
@@ -68,7 +68,7 @@ def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Meas
     parameters = sum(parameter.numel() for parameter in trainer.pipeline.parameters())
     optimizer_ns = 1e6 * median(closing_ms) / parameters
     del trainer
-    world.doing("timing the links", open_ended=True)
+    world.begin_phase("timing the links", open_ended=True)
     is_quick = seconds <= QUICK_S
     return Measurements(
         _over_ranks(_medians(map(_job_us, steps))),
@@ -84,7 +84,7 @@ def _together(world: World, work: str, seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
     go_on = [True]
     while go_on[0]:
-        world.doing(work, open_ended=True)
+        world.begin_phase(work, open_ended=True)
         yield
         go_on = [time.monotonic() < deadline]
         dist.broadcast_object_list(go_on, 0)

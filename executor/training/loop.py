@@ -39,7 +39,7 @@ def run_on_rank(world: World, run: RunConfig) -> Outcome:
     # Only after a collective, which shows that the run's own lock is still held.
     with share_locks(run.options):
         if run.checkpoint:
-            world.doing("verifying the checkpoint", open_ended=True)
+            world.begin_phase("verifying the checkpoint", open_ended=True)
             verify_checkpoint(run.checkpoint)
         return loops[run.options.kind](world, run)
 
@@ -57,13 +57,13 @@ def _train(world: World, run: RunConfig) -> Outcome:
             recordings.append((step, trainer.pipeline.recording))
         _check_not_diverged(metrics)
         _save_if_due(world, run, trainer, step)
-    world.doing("collecting the timelines", open_ended=True)
+    world.begin_phase("collecting the timelines", open_ended=True)
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
     if run.options.export:
         weights = trainer.gather_weights()
         if world.rank == 0:
-            world.doing("exporting the model", open_ended=True)
+            world.begin_phase("exporting the model", open_ended=True)
             export_model(run.plan.setup, weights.__getitem__, run.options.export)
     return Outcome(str(world.backend), metrics, by_replica, verification)
 
@@ -102,7 +102,7 @@ def _steps(
     if world.rank == 0:
         world.report(Started(str(world.backend), world.backend.reason))
     for step in run.steps:
-        world.doing(f"{verb} step {step}")
+        world.begin_phase(f"{verb} step {step}")
         start_s = time.perf_counter()
         measured = take_step(step)
         row = {"step": step, "step_ms": 1000 * (time.perf_counter() - start_s)} | measured
@@ -117,7 +117,7 @@ def _save_if_due(world: World, run: RunConfig, trainer: Trainer, step: int) -> N
     options = run.options
     is_due = step == run.last_step or step % (options.checkpoint_every or run.last_step) == 0
     if run.folder and is_due and not options.no_save:
-        world.doing(f"saving the checkpoint of step {step}", open_ended=True)
+        world.begin_phase(f"saving the checkpoint of step {step}", open_ended=True)
         keep = options.keep_checkpoints or _CHECKPOINTS_KEPT
         state = training_state(trainer.optimizer)
         save_checkpoint(run.folder, state, trainer.progress, run.settings, keep)

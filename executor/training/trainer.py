@@ -29,7 +29,7 @@ class RankModel:
     """The rank's stages, in their pipeline."""
 
     def __init__(self, world: World, run: RunConfig) -> None:
-        world.doing("loading the model", open_ended=True)
+        world.begin_phase("loading the model", open_ended=True)
         setup = run.plan.setup
         self.world, self.run = world, run
         mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
@@ -78,7 +78,7 @@ class Trainer(RankModel):
         self.provider.unrounded.clear()
         self._scales_loss = run.plan.setup.dtype == "fp16"
         if run.checkpoint:
-            world.doing("reading the checkpoint", open_ended=True)
+            world.begin_phase("reading the checkpoint", open_ended=True)
             load_training_state(run.checkpoint, self.optimizer)
             self.pipeline.gather_parameters()
 
@@ -101,7 +101,7 @@ class Trainer(RankModel):
         # A user's dropout draws from a stream that depends on the layout.
         with in_eval_mode(self.pipeline.stages.values() if self.run.settings.stages else ()):
             while True:
-                self.world.doing("computing the gradients to verify")
+                self.world.begin_phase("computing the gradients to verify")
                 self._add_gradients(loss_scale)
                 if loss_scale <= 1 or self.pipeline.grad_norm().isfinite():
                     break
@@ -115,7 +115,7 @@ class Trainer(RankModel):
         """Return the whole model in fp32, in host memory, on rank 0."""
         held, weights = self.optimizer.weights(), {}
         for name, shape in whole_shapes(self.shards).items():
-            self.world.doing(f"gathering {name}")
+            self.world.begin_phase(f"gathering {name}")
             # The ranks that hold an element all have the same value, so the largest is that value.
             whole = torch.full(shape, -math.inf, device=self.world.device)
             for shard, own in held:

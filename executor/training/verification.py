@@ -34,7 +34,7 @@ def verify_gradients(
     trainable = [shard for shard in shards if shard.tensor.requires_grad]
     worst, largest = (0.0, ""), 0.0
     for name, shape in whole_shapes(trainable).items():
-        world.doing(f"comparing the gradient of {name}")
+        world.begin_phase(f"comparing the gradient of {name}")
         whole = expected.pop(name) if name in expected else torch.zeros(shape, device=world.device)
         dist.broadcast(whole, 0)
         largest = max(largest, _max_abs(whole))
@@ -55,7 +55,7 @@ def _max_abs(values: Tensor) -> float:
 
 
 def _one_process_gradients(world: World, run: RunConfig, loss_scale: float) -> dict[str, Tensor]:
-    world.doing("building the model in one process", open_ended=True)
+    world.begin_phase("building the model in one process", open_ended=True)
     provider = model_provider(run, None, world.device)
     stages = {index: provider.build_stage(index) for index in range(provider.stage_count)}
     shards = shards_of_stages(stages, provider.tied)
@@ -65,7 +65,7 @@ def _one_process_gradients(world: World, run: RunConfig, loss_scale: float) -> d
             stages[copy_stage].get_parameter(copy_name).data = original.data
     if run.checkpoint:
         load_weights(run.checkpoint, shards)
-    world.doing("computing the gradients in one process", open_ended=True)
+    world.begin_phase("computing the gradients in one process", open_ended=True)
     scale = _accumulate(run, provider, stages, world.device, loss_scale)
     gradients: dict[str, Tensor] = {}
     for tensor, name in {shard.tensor: shard.name for shard in shards}.items():

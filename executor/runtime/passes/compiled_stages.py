@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from pipeloom.executor.base import compilation as compiling
+from pipeloom.executor.base import compilation
 from pipeloom.executor.base.trees import Tree
 
 # All stages share torch's limit on graphs, which a few stages, modes and shapes would reach.
@@ -14,13 +14,13 @@ _MOST_GRAPHS = 64
 
 def compile_stage(stage: nn.Module, device: torch.device) -> Callable[..., Tree]:
     """The module itself stays as it is, and so do its state dict's names."""
-    compiling.check_compiler(device)
+    compilation.check_compiler(device)
 
     def call(*args: object, **kwargs: object) -> Tree:
         return stage(*args, **kwargs)
 
     limit = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)
-    compiled: Callable[..., Tree] = limit(torch.compile(call, backend=compiling.BACKEND))
+    compiled: Callable[..., Tree] = limit(torch.compile(call, backend=compilation.BACKEND))
     return compiled
 
 

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from pipeloom.executor.models import builder as building
+from pipeloom.executor.models import builder
 from pipeloom.executor.training import resolver
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.spec.run_options import RunOptions
@@ -15,5 +15,5 @@ def large_run(scenario):
 
 
 def large_trainer(run):
-    with mock.patch.object(building, "seed_weights"):  # The host would draw them for real.
+    with mock.patch.object(builder, "seed_weights"):  # The host would draw them for real.
         return Trainer(fake_world(), run)

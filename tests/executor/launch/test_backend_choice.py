@@ -80,7 +80,7 @@ def _join(monkeypatch, visible, **environment):
     with (
         mock.patch.dict(os.environ, environment, MASTER_ADDR="127.0.0.1", clear=True),
         mock.patch.object(
-            process_group, "pose_as_own_host", wraps=process_group.pose_as_own_host
+            process_group, "set_unique_nccl_host_id", wraps=process_group.set_unique_nccl_host_id
         ) as pose,
         ThreadPoolExecutor(2) as threads,
     ):

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from pipeloom.executor.base import compilation as compiling
-from pipeloom.executor.models import compiled_steps as fusing
+from pipeloom.executor.base import compilation
+from pipeloom.executor.models import compiled_steps
 
 
 @contextmanager
@@ -15,10 +15,10 @@ def counted_graphs(backend="aot_eager"):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     counter = CompileCounterWithBackend(backend)
-    with mock.patch.object(compiling, "BACKEND", counter):
+    with mock.patch.object(compilation, "BACKEND", counter):
         try:
             yield counter
         finally:
-            compiling.compiled.cache_clear()
-            fusing._compiled_chain.cache_clear()
+            compilation.compiled.cache_clear()
+            compiled_steps._compiled_chain.cache_clear()
             torch.compiler.reset()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pipeloom.executor.base import compilation as compiling
+from pipeloom.executor.base import compilation
 from pipeloom.executor.models import build_stage, build_whole
 from pipeloom.executor.models.steps import walk
 from pipeloom.simulator import InputError
@@ -85,7 +85,7 @@ def test_changing_lengths_stop_compiling():
 
 def test_more_graphs_than_torchs_limit_are_all_compiled():
     with counted_graphs("eager") as counter:
-        doubled = compiling.compiled(lambda values: 2 * values)
+        doubled = compilation.compiled(lambda values: 2 * values)
         for dimensions in range(12):
             assert doubled(torch.ones([1] * dimensions)).item() == 2
     assert counter.frame_count == 12

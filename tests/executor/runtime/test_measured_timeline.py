@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from pipeloom.executor import Pipeline
 from pipeloom.executor.comm.groups import Groups
-from pipeloom.executor.runtime import measured_timeline as measuring
+from pipeloom.executor.runtime import measured_timeline
 from pipeloom.executor.runtime.recording import Mark
 from pipeloom.executor.runtime.rehearsal import Rehearsal
 from pipeloom.simulator import simulate
@@ -78,15 +78,17 @@ def test_an_arrival_that_nobody_saw_takes_the_usual_time():
         ("idle", None, 110),
     ]
     marks = [[Mark(*mark) for mark in own] for own in (sender, receiver)]
-    timeline = measuring.timeline_of(plan_of(pp=2, micro_batches=2), marks, [1, 1])
+    timeline = measured_timeline.timeline_of(plan_of(pp=2, micro_batches=2), marks, [1, 1])
     assert timeline.transfers == [(first, 0, 1, 1, 1.5), (second, 0, 1, 2, 2.5)]
 
 
 def _offset_ms(ahead_s):
     line = Groups(Mesh.of({"pp": 2}), torch.device("cpu"), 60).pp
     ahead_s *= dist.get_rank()
-    with mock.patch.object(measuring, "perf_counter", lambda: time.perf_counter() + ahead_s):
-        return measuring.clock_offset_ms(line)
+    with mock.patch.object(
+        measured_timeline, "perf_counter", lambda: time.perf_counter() + ahead_s
+    ):
+        return measured_timeline.clock_offset_ms(line)
 
 
 def test_clocks_are_aligned_to_the_first_ranks():

@@ -10,7 +10,7 @@ from torch import nn
 
 from pipeloom.executor import Pipeline
 from pipeloom.executor.autograd import weight_grads
-from pipeloom.executor.base import compilation as compiling
+from pipeloom.executor.base import compilation
 from tests.ranks import run_on_ranks
 from tests.toy_stages import (
     WIDTH,
@@ -90,7 +90,7 @@ def _compiled(plans):
         return lambda *args: runs.append(1) or function(*args)
 
     counts = []
-    with mock.patch.object(compiling, "BACKEND", backend):
+    with mock.patch.object(compilation, "BACKEND", backend):
         for plan in plans:
             pipeline = assert_matches(plan)  # Also of the parameters' names.
             counts.append(len(runs) / len(pipeline.stages))

@@ -7,8 +7,7 @@ from unittest import mock
 import torch
 
 from pipeloom.executor import Pipeline
-from pipeloom.executor.parallel.data import buckets
-from pipeloom.executor.parallel.data import weight_gather as gathering
+from pipeloom.executor.parallel.data import buckets, weight_gather
 from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.spec.run_options import RunOptions
@@ -20,14 +19,14 @@ from tests.toy_stages import OneProcess, batch, mlp, plan_of, squared_error
 @contextmanager
 def logging_gathers(log):
     """Log the start of each gather and the wait for it, with the gather's number."""
-    all_gather = gathering.all_gather_single
+    all_gather = weight_gather.all_gather_single
 
     def spy(*args, **kwargs):
         number, work = sum(event == "start" for event, _ in log), all_gather(*args, **kwargs)
         log.append(("start", number))
         return SimpleNamespace(wait=lambda: (log.append(("wait", number)), work.wait()))
 
-    with mock.patch.object(gathering, "all_gather_single", spy):
+    with mock.patch.object(weight_gather, "all_gather_single", spy):
         yield
 
 
