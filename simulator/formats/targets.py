@@ -18,7 +18,6 @@ from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.results.result import simulate
 from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
 from pipeloom.simulator.spec.framework_limits import MEGATRON, PADDLE, TORCH, Limits
-from pipeloom.simulator.spec.runnable import simulated_only
 
 
 class Export(NamedTuple):
@@ -46,7 +45,7 @@ def _csv_notes(plan: Plan) -> list[str]:
         )
     if plan.setup.compile:
         notes.append("The plan has compile: true. Wrap each stage's layers in torch.compile.")
-    if settings := _listed(simulated_only(plan.setup)):
+    if settings := _listed(_unwritten(plan)):
         notes.append(f"The CSV cannot hold {settings}. Set the same in the framework.")
     return notes
 
@@ -57,9 +56,26 @@ def _csv_refusal(plan: Plan) -> str | None:
     return order_refusal(plan.jobs)
 
 
+def _unwritten(plan: Plan) -> dict[str, object]:
+    """Return the plan's settings that the exports to other frameworks do not write."""
+    setup = plan.setup
+    written = {
+        "cp": setup.cp == 1,
+        "ep": setup.ep == 1,
+        "expert_tp": setup.expert_tp in (None, setup.tp),
+        "ep_overlap": not setup.ep_overlap,
+        "zero": setup.zero <= 1,
+        "fp8": not setup.fp8,
+        "grad_dtype": setup.grad_dtype == "fp32",
+        "tp_overlap": setup.tp_overlap != "pipelined",
+        "recompute": isinstance(setup.recompute, str),
+        "recompute_layers": setup.recompute_layers is None,
+    }
+    return {key: getattr(setup, key) for key, is_written in written.items() if not is_written}
+
+
 def _settings_refusal(plan: Plan) -> str | None:
-    """The Megatron and Paddle exports write the settings that the executor runs, and no others."""
-    settings = _listed(simulated_only(plan.setup))
+    settings = _listed(_unwritten(plan))
     return f"this export does not write {settings}." if settings else None
 
 
