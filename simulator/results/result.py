@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeloom.simulator.costs import throughput
+from pipeloom.simulator.costs.fit import Fit, fit_of, memory_limits
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.engine.simulation import run_engine
 from pipeloom.simulator.engine.timeline import Timeline
@@ -23,7 +24,7 @@ from pipeloom.simulator.spec.models.parameters import active_parameter_count
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
-from pipeloom.simulator.spec.typical_error import typical_error
+from pipeloom.simulator.spec.typical_error import memory_error, typical_error
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,21 @@ class Result:
     @property
     def fits(self) -> bool:
         return max(self.peak_memory_gib) <= usable_gib(self.outline)
+
+    @property
+    def fit(self) -> Fit:
+        """`safe`, `tight` (it fits, but within the memory model's error) or `no`."""
+        return fit_of(self.setup, max(self.peak_memory_gib))
+
+    @property
+    def rank_fit(self) -> list[Fit]:
+        """The same for each pipeline rank."""
+        return list(map(memory_limits(self.setup).fit, self.peak_memory_gib))
+
+    @property
+    def memory_error(self) -> float:
+        """The error to expect in `peak_memory_gib`, as a share."""
+        return memory_error(self.setup)
 
     @property
     def layer_split(self) -> list[int] | None:
@@ -208,6 +224,9 @@ _FIGURES = (
     "bubble",
     "peak_memory_gib",
     "fits",
+    "fit",
+    "rank_fit",
+    "memory_error",
     "headroom_gib",
     "layer_split",
     "breakdown_ms",

@@ -105,6 +105,11 @@ class Device(Schema):
     """The relative error to expect of a step time. Closer results are ties."""
     errors: LongTuple[ErrorEntry] = ()
     """Where an entry applies, it replaces `typical_error`."""
+    memory_error: Share = 0.05
+    """The relative error to expect of a peak of memory. A plan with less to spare is `tight`.
+
+    The default is the mean error against published peaks, rounded up: see benchmarks/accuracy.py.
+    """
     ops: LongTuple[OpEntry] = ()
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""How far a predicted step time is likely to be off."""
+"""How far a predicted step time or peak of memory is likely to be off."""
 
 from pipeloom.simulator.spec.setup import Setup
 
@@ -13,3 +13,8 @@ def typical_error(setup: Setup) -> float:
     }
     default = by_framework.get(None, setup.device.typical_error)
     return by_framework.get(setup.framework.name, default)
+
+
+def memory_error(setup: Setup) -> float:
+    """Return the relative error of a predicted peak. Sizes that were given are taken as exact."""
+    return 0.0 if setup.costs else setup.device.memory_error
