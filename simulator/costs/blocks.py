@@ -18,11 +18,16 @@ from pipeloom.simulator.costs.op_times import (
 )
 from pipeloom.simulator.costs.ops import Traffic, block_of, traffic_of
 from pipeloom.simulator.costs.step import JobCost, StageCost
-from pipeloom.simulator.costs.workload import Workload, workload_of
+from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
 from pipeloom.simulator.schedules.jobs import KINDS, Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.models.modules import Sharding
-from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, vocab_parameters
+from pipeloom.simulator.spec.models.parameters import (
+    BlockSpec,
+    block_parameters,
+    vocab_parameters,
+    vocab_shard,
+)
 from pipeloom.simulator.spec.models.per_layer import PerLayer
 from pipeloom.simulator.spec.recompute import LayerCounts, recomputed_layers
 from pipeloom.simulator.spec.setup import Setup
@@ -138,7 +143,7 @@ def _block_costs(
     hides_collectives: bool,
     recompute_layers: LayerCounts | None,
 ) -> Blocks:
-    sources: dict[str, CostSource] = {}
+    device, sources = hardware.device, dict[str, CostSource]()
 
     def priced(spec: BlockSpec, work: Workload = work) -> BlockCost:
         block = block_of(work, spec, hides_collectives)
@@ -152,20 +157,24 @@ def _block_costs(
             # The logits' gradient overwrites them, so only hidden states are in flight. The
             # matrix's gradient is made whole before it is accumulated.
             forward = 2 * work.tokens * work.model.hidden * work.value_bytes
+            if spec == "head":
+                logits = work.tokens * vocab_shard(work.model, work.tp)
+                forward += round(device.logit_copies * logits * FP32_BYTES)
             input_grad = forward + block.recomputed_bytes  # Of a multi-token prediction layer.
             if work.framework.gradient_scratch:
                 weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
         forward += max(op.scratch_bytes for op in block.ops["F"])
         input_grad += max((op.scratch_bytes for op in block.ops["I"]), default=0)
         workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
+        saved = sum(op.saved_bytes for op in block.ops["F"])
         return BlockCost(
             {kind: _job(timed[kind], hardware, workspace[kind] / GIB) for kind in KINDS},
-            activation_gib=sum(op.saved_bytes for op in block.ops["F"]) / GIB,
-            weight_grad_gib=block.kept_bytes / GIB,
+            activation_gib=device.activation_factor * saved / GIB,
+            weight_grad_gib=device.activation_factor * block.kept_bytes / GIB,
             parameters=block_parameters(work.model, spec, work.tp, work.ep, work.expert_tp),
         )
 
-    overhead_ms = hardware.device.job_overhead_us / 1e3
+    overhead_ms = device.job_overhead_us / 1e3
     embedding, layers = priced("embedding"), work.model.layer_specs.map(priced)
     plain = layers
     if recompute_layers is not None:

@@ -48,10 +48,11 @@ def bytes_per_parameter(setup: Setup, of_experts: bool = False) -> dict[str, flo
     elif mixed:
         remainders = setup.framework.master_remainders and setup.dtype == "bf16"
         state += FP32_BYTES - weights * remainders  # A master copy, or what the weight lacks of it.
+    factor, gradients = setup.device.state_factor, gradient_bytes(setup)
     return {
-        "weights": weights / (replicas if zero.weights else 1),
-        "gradients": gradient_bytes(setup) / (replicas if zero.gradients else 1),
-        "optimizer_state": state / (replicas if zero.optimizer_state else 1),
+        "weights": factor * weights / (replicas if zero.weights else 1),
+        "gradients": setup.device.gradient_factor * gradients / (replicas if zero.gradients else 1),
+        "optimizer_state": factor * state / (replicas if zero.optimizer_state else 1),
     }
 
 

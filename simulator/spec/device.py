@@ -25,6 +25,7 @@ _HARDWARE = ("v100", "a100-40gb", "a100-80gb", "h100", "h200", "b200", "cpu")
 _PRESETS = (*_HARDWARE, "paddle-gpt3")  # The last is a table for one model and layout.
 
 Efficiency = Annotated[float, Field(ge=1e-6, le=1), AS_NUMBER]
+MemoryFactor = Annotated[float, Field(ge=0.1, le=10), AS_NUMBER]
 Share = Annotated[float, Field(ge=0, lt=1), AS_NUMBER]
 
 
@@ -98,6 +99,15 @@ class Device(Schema):
     inter_node_latency_us: Amount = 30
     overlap_slowdown: Amount = 0.15
     """Compute takes 1 + this times as long while a collective runs beside it."""
+
+    state_factor: MemoryFactor = 1.0
+    """Times the memory of weights and optimizer state. `calibrate` sets this and the next three."""
+    gradient_factor: MemoryFactor = 1.0
+    """Times the memory of gradients: 0.5 where the software keeps them in 16 bits."""
+    activation_factor: MemoryFactor = 1.0
+    """Times the memory that a forward saves for its backward."""
+    logit_copies: Annotated[float, Field(ge=0, le=100), AS_NUMBER] = 0.0
+    """Further fp32 copies of the logits that the loss holds."""
 
     optimizer_ns_per_parameter: Amount | None = None
     """Clipping and Adam, as measured. Without it, they are priced by their memory traffic."""
