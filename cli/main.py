@@ -27,6 +27,7 @@ COMMANDS = (
     "generate",
     "doctor",
     "profile",
+    "calibrate",
     "analyze",
     "serve",
     "schema",

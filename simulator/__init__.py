@@ -18,12 +18,14 @@ from pipeloom.simulator.spec.scenario import Scenario
 
 if TYPE_CHECKING:
     from pipeloom.simulator.analysis import Analysis, analyze
+    from pipeloom.simulator.calibration import Calibration, calibrate
     from pipeloom.simulator.formats.targets import Export, export
     from pipeloom.simulator.inference.result import InferenceResult, simulate_inference
     from pipeloom.simulator.searching import Search, search
 
 __all__ = [
     "Analysis",
+    "Calibration",
     "Comparison",
     "Export",
     "InferenceResult",
@@ -35,6 +37,7 @@ __all__ = [
     "Search",
     "Timeline",
     "analyze",
+    "calibrate",
     "compare",
     "export",
     "load_plan",
@@ -49,6 +52,7 @@ __all__ = [
 # Loaded on first use, since they would add a quarter to the start of every command.
 _LATER = {
     "analysis": ("Analysis", "analyze"),
+    "calibration": ("Calibration", "calibrate"),
     "formats.targets": ("Export", "export"),
     "inference.result": ("InferenceResult", "simulate_inference"),
     "searching": ("Search", "search"),

@@ -11,6 +11,7 @@ MAX_STAGES = 4_096
 MAX_MICRO_BATCHES = 32_768
 MAX_JOBS = 4_000_000  # Counted as three per stage and micro-batch.
 MAX_LAYERS = 4_096
+MAX_MEASURED_RUNS = 2_000  # In one calibration.
 MAX_GPUS = 1 << 20
 MAX_SIZE = 1 << 24  # Any other whole number: a width, a vocabulary, a sequence length.
 MAX_AMOUNT = 1e12  # Any time, rate, memory size or factor.

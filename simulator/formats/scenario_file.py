@@ -50,8 +50,13 @@ def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -
             del text  # A large plan needs the room.
             return plan_from_dict(document)
         check_size(len(text), MAX_SETTINGS_BYTES, str(path))
-        keys = Scenario.normal_keys({k: v for k, v in document.items() if k != "$schema"})
-        return Scenario(**keys | _files_beside(keys, Path(path).parent))
+        return scenario_in(document, Path(path).parent)
+
+
+def scenario_in(document: Mapping[str, Any], folder: Path) -> Scenario:
+    """Return the scenario that a file in `folder` holds."""
+    keys = Scenario.normal_keys({k: v for k, v in document.items() if k != "$schema"})
+    return Scenario(**keys | _files_beside(keys, folder))
 
 
 def _files_beside(keys: Mapping[str, Any], folder: Path) -> dict[str, str]:

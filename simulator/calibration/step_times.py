@@ -1,0 +1,148 @@
+"""Fits the time constants to measured step times.
+
+Near a set of constants, a step is a sum of parts, each proportional to one constant's factor. That
+form is solved under a Gaussian prior around the preset, and the parts are then measured again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from pipeloom.simulator.calibration.cases import Case
+from pipeloom.simulator.calibration.constants import TIME_CONSTANTS, Fitted, with_time_factors
+from pipeloom.simulator.calibration.uncertainty import Array, are_determined, repeat_weights
+from pipeloom.simulator.engine.scorer import score
+from pipeloom.simulator.spec.device import Device
+
+ROUNDS = 4
+_STEP = 0.1  # Of a logarithm, for a derivative.
+_SETTLED = 0.15  # The parts need no new measurement after a smaller move.
+_LEAST_SHARE = 1e-3  # A constant that prices less of every step stays as it is.
+_SLOWEST = 7.0  # The logarithm of the largest factor.
+_COMMON_SPREAD = 0.1  # How far all constants are off together.
+# The prior's width and the runs' noise are chosen from these, with the log odds of each.
+_WIDTHS = {0.02: 0.0, 0.25: 0.0, 0.5: 0.0, 1.0: 0.0, 2.0: -1.0, 5.0: -2.0, 15.0: -3.0}
+_NOISES = {0.005: -6.0, 0.01: -4.0, 0.02: -1.5, 0.04: 0.0, 0.07: -0.5, 0.12: -2.0, 0.25: -4.0}
+_OUTLIER = 3.0  # In units of the noise. A run that is further off counts for less.
+
+
+class TimeFit(NamedTuple):
+    device: Device
+    constants: list[Fitted]
+    left_out_ms: list[float]  # Each case's prediction from the others.
+
+
+def fit_step_times(device: Device, cases: Sequence[Case], tick: Callable[[], None]) -> TimeFit:
+    """`tick` is called once for each case and round, and once more for each case."""
+    logs = np.zeros(len(TIME_CONSTANTS))
+    for _ in range(ROUNDS):
+        problem = _expand(device, cases, logs, tick)
+        logs, jacobian = problem.solve()
+        if np.abs(logs - problem.at).max() < _SETTLED:
+            break
+    left_out_ms = []
+    without: dict[int, Device] = {}
+    for case in cases:
+        if case.layout not in without:
+            others = np.array([other.layout != case.layout for other in cases])
+            without[case.layout] = with_time_factors(device, problem.of(others).solve()[0].tolist())
+        left_out_ms.append(score(case.on(without[case.layout])))
+        tick()
+    used = problem.used
+    determined = np.zeros(len(logs), bool)
+    determined[used] = are_determined(jacobian, _SPREADS[used])
+    constants = [
+        Fitted(constant.name, constant.keys, bool(known), bool(moves and value < least + 1e-3))
+        for constant, known, moves, value, least in zip(
+            TIME_CONSTANTS, determined, used, logs, problem.least
+        )
+    ]
+    return TimeFit(with_time_factors(device, logs.tolist()), constants, left_out_ms)
+
+
+_SPREADS = np.array([constant.spread for constant in TIME_CONSTANTS])
+
+
+@dataclass(frozen=True)
+class _Problem:
+    at: Array  # The constants at which the rest was measured.
+    least: Array
+    errors: Array  # The logarithm of predicted over measured, for each run.
+    shares: Array  # [runs, constants]: the part of the step that each constant prices.
+    weights: Array
+
+    def of(self, runs: Array) -> "_Problem":
+        kept = {key: getattr(self, key)[runs] for key in ("errors", "shares", "weights")}
+        return replace(self, **kept)
+
+    @property
+    def used(self) -> Array:
+        return np.asarray(self.shares.max(0, initial=0) > _LEAST_SHARE)
+
+    def solve(self) -> tuple[Array, Array]:
+        """Return the constants, and the derivatives of the runs' residuals by the used ones."""
+        used, logs = self.used, np.zeros(len(self.at))
+        if not used.any():
+            return logs, np.zeros((0, 0))
+        at, shares = self.at[used], self.shares[:, used]
+        shares = shares / np.maximum(1, shares.sum(1, keepdims=True))
+        rest = np.maximum(0, 1 - shares.sum(1))
+        prior = np.diag(_SPREADS[used] ** 2) + _COMMON_SPREAD**2
+        width, noise = _likeliest_scales(self.errors - shares @ at, shares, prior, self.weights)
+        whitening = np.linalg.inv(np.linalg.cholesky(prior)) / width
+
+        def residuals(trial: Array) -> Array:
+            errors = (self.errors + np.log(rest + shares @ np.exp(trial - at))) / noise
+            softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors)))  # Linear in the tails.
+            return np.concatenate([self.weights * softened, whitening @ trial])
+
+        least = np.maximum(self.least[used], -_SLOWEST)
+        start = np.clip(at, least + 1e-6, _SLOWEST - 1e-6)
+        logs[used] = least_squares(residuals, start, bounds=(least, _SLOWEST)).x
+        return logs, self.weights[:, None] * shares / max(noise, 0.02)
+
+
+def _likeliest_scales(
+    errors: Array, shares: Array, prior: Array, weights: Array
+) -> tuple[float, float]:
+    """Return the prior's width and the noise under which the preset's errors are likeliest.
+
+    Runs that scatter around the preset thus leave it alone, and runs that agree can move it far.
+    """
+    centre = np.median(errors)
+    reach = _OUTLIER * max(0.04, 1.5 * float(np.median(np.abs(errors - centre))))
+    errors = weights * np.clip(errors, centre - reach, centre + reach)
+    directions, sizes, _ = np.linalg.svd(
+        weights[:, None] * shares @ np.linalg.cholesky(prior), full_matrices=False
+    )
+    along = (directions.T @ errors) ** 2
+    across, spare = max(0.0, errors @ errors - along.sum()), len(errors) - len(sizes)
+
+    def log_odds(scales: tuple[float, float]) -> float:
+        width, noise = scales
+        variances = (width * sizes) ** 2 + noise**2
+        misfit = (along / variances + np.log(variances)).sum()
+        misfit += across / noise**2 + 2 * spare * np.log(noise)
+        return float(_WIDTHS[width] + _NOISES[noise] - misfit / 2)
+
+    return max(product(_WIDTHS, _NOISES), key=log_odds)
+
+
+def _expand(
+    device: Device, cases: Sequence[Case], logs: Array, tick: Callable[[], None]
+) -> _Problem:
+    here = with_time_factors(device, logs.tolist())
+    moved = [with_time_factors(device, row.tolist()) for row in logs + _STEP * np.eye(len(logs))]
+    errors, shares = [], []
+    for case in cases:
+        step_ms = score(case.on(here))
+        errors.append(np.log(step_ms / (case.measured.measured_step_ms or 0)))
+        moved_ms = [step_ms if other == here else score(case.on(other)) for other in moved]
+        shares.append(np.maximum(0, np.array(moved_ms) / step_ms - 1) / np.expm1(_STEP))
+        tick()
+    least = np.array([constant.least(device) for constant in TIME_CONSTANTS])
+    return _Problem(logs, least, np.array(errors), np.array(shares), repeat_weights(cases))
