@@ -63,6 +63,17 @@ class Schema(BaseModel):
         defer_build=True,
     )
 
+    __slots__ = ("_hash",)  # Unlike a field, a slot is not copied to a changed record.
+
+    def __hash__(self) -> int:
+        """Every cache of costs hashes a model, a device and a framework, so that is done once."""
+        try:
+            known: int = object.__getattribute__(self, "_hash")
+        except AttributeError:
+            known = hash(tuple(getattr(self, key) for key in type(self).model_fields))
+            object.__setattr__(self, "_hash", known)
+        return known
+
     @classmethod
     def parse(cls, data: object, source: str | None = None) -> Self:
         """Validate `data`, or raise an `InputError` that names `source` and the key."""

@@ -133,10 +133,6 @@ class Device(Schema):
                 raise InputError(f"errors: {framework or 'the default'} is given twice. Keep one.")
         return self
 
-    def __hash__(self) -> int:
-        # A measured table is long, and every cache of costs hashes its device.
-        return hash((*(value for key, value in vars(self).items() if key != "ops"), len(self.ops)))
-
     def attention_share(self, portable: bool) -> float:
         """Return the share of the peak that a portable or a tuned attention kernel sustains."""
         return (portable and self.portable_attention_efficiency) or self.attention_efficiency

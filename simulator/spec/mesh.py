@@ -27,6 +27,7 @@ _DEFAULT_SIZE_OF = {"expert_tp": "tp"}
 REPLICA_AXES: tuple[Axis, ...] = ("dp", "cp")
 # The groups in which a layer's own ops communicate.
 LAYER_GROUPS: tuple[Axes, ...] = ("tp", "cp", "ep", "expert_tp")
+_KEYS: tuple[str, ...] = (*AXES, *(axis for new in REGROUPINGS.values() for axis in new[1:]))
 
 
 class _Dim(NamedTuple):
@@ -49,19 +50,12 @@ class Mesh(tuple[tuple[str, int], ...]):
         self._dims = _dims_of(self, stride=1)
         self._size = prod(size for _, size in self)
         self._merged_by_axes: dict[Axes, list[_Dim]] = {}
+        self._members: dict[tuple[Axes, int, int | None], int] = {}
 
     @staticmethod
     def of(keys: Mapping[str, Any]) -> "Mesh":
         """Return the mesh of a scenario's keys. An axis that they lack has size 1."""
-
-        def size(axis: str) -> int:
-            return keys.get(axis) or keys.get(_DEFAULT_SIZE_OF.get(axis, axis)) or 1
-
-        def sizes(axes: Sequence[str]) -> _Sizes:
-            return tuple([(axis, size(axis)) for axis in axes])
-
-        regroupings = [(old, new[0], sizes(new[1:])) for old, new in REGROUPINGS.items()]
-        return _cached_mesh(sizes(AXES), *regroupings)
+        return _cached_mesh(*map(keys.get, _KEYS))
 
     def regroup(self, old: tuple[str, ...], rest: str, new: Sequence[tuple[str, int]]) -> Self:
         """Add another arrangement of the adjacent axes `old`: `new`, and outside them `rest`."""
@@ -112,6 +106,11 @@ class Mesh(tuple[tuple[str, int], ...]):
         It is the group's size if no group leaves its node. `pp_rank` narrows this to the groups
         of one pipeline rank, along axes other than `pp`.
         """
+        if (key := (axes, gpus_per_node, pp_rank)) not in self._members:
+            self._members[key] = self._count_members(*key)
+        return self._members[key]
+
+    def _count_members(self, axes: Axes, gpus_per_node: int, pp_rank: int | None) -> int:
         dims = self._merged(axes)
         if not dims:
             return 1
@@ -176,12 +175,19 @@ def ranks_per_node(ranks: int, gpus_per_node: int) -> int:
     return next(count for count in range(min(ranks, gpus_per_node), 0, -1) if ranks % count == 0)
 
 
-@lru_cache(maxsize=256)  # A search asks for each of its few meshes thousands of times.
-def _cached_mesh(axes: _Sizes, *regroupings: tuple[tuple[str, ...], str, _Sizes]) -> Mesh:
-    mesh = Mesh([(axis, size) for axis, size in axes if size > 1 or axis not in _OPTIONAL])
-    mesh._dims = _dims_of(axes, stride=1)
-    for regrouping in regroupings:
-        mesh = mesh.regroup(*regrouping)
+@lru_cache(maxsize=1024)  # A search asks for each of its meshes thousands of times.
+def _cached_mesh(*values: int | None) -> Mesh:
+    keys = dict(zip(_KEYS, values))
+
+    def sizes(axes: Sequence[str]) -> _Sizes:
+        return tuple(
+            (axis, keys[axis] or keys[_DEFAULT_SIZE_OF.get(axis, axis)] or 1) for axis in axes
+        )
+
+    mesh = Mesh([(axis, size) for axis, size in sizes(AXES) if size > 1 or axis not in _OPTIONAL])
+    mesh._dims = _dims_of(sizes(AXES), stride=1)
+    for old, (rest, *new) in REGROUPINGS.items():
+        mesh = mesh.regroup(old, rest, sizes(new))
     return mesh
 
 

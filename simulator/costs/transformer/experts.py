@@ -44,7 +44,7 @@ def _is_replicated(work: Workload) -> bool:
 def routed_nodes(spec: ExpertMlp, work: Workload) -> list[Node]:
     load, hidden = expert_load(spec, work), work.model.hidden
     dispatch, combine = _dispatch_and_combine(spec, work, load)
-    enter, leave = _tensor_parallel_ends(work)
+    enter, leave = tensor_parallel_ends(work)
     width = spec.ffn_hidden // work.expert_tp
     sections = len(spec.expert.up_sections)
     return [
@@ -125,7 +125,7 @@ def _copy(work: Workload, name: str, inputs: int, outputs: int, moved: int, save
     )
 
 
-def _tensor_parallel_ends(work: Workload) -> tuple[list[Node], list[Node]]:
+def tensor_parallel_ends(work: Workload) -> tuple[list[Node], list[Node]]:
     """Without sequence parallelism, every peer needs the whole output and input gradient."""
     if work.tp == 1 or work.sequence_parallel:
         return [], []
