@@ -26,6 +26,7 @@ from pipeloom.executor.launch import launch
 from pipeloom.executor.launch.local_device import plan_for_this_machine
 from pipeloom.executor.models.names import stored_parameters
 from pipeloom.executor.profiling.profiler import profile
+from pipeloom.executor.training.exporting import WholeWeights
 from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator import InputError, RunError, Scenario, simulate
@@ -185,7 +186,8 @@ class StepTimer:
 
 def time_in_turns(world, run, rounds):
     ours = StepTimer(world, lambda: Ours(world, run))
-    weights = ours.runner.trainer.gather_weights()
+    whole = WholeWeights(world, ours.runner.trainer.optimizer.weights())
+    weights = {name: whole.gather(name).cpu() for name in whole.shapes}
     theirs = StepTimer(world, lambda: Transformers(world, run, weights))
     for number in range(WARM_UP_STEPS + rounds):
         for meter in (ours, theirs)[:: -1 if number % 2 else 1]:  # Neither always goes first.

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from pipeloom.executor.checkpoints.checkpoint import save_checkpoint, verify_checkpoint
 from pipeloom.executor.comm.agreement import check_same_plan
 from pipeloom.executor.launch import World
-from pipeloom.executor.models import export_model
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.executor.runtime.rehearsal import Rehearsal
+from pipeloom.executor.training.exporting import export_run
 from pipeloom.executor.training.folders import share_locks
 from pipeloom.executor.training.optimizer_state import training_state
 from pipeloom.executor.training.outcome import Metrics, Outcome, Started, diverged
@@ -61,10 +61,7 @@ def _train(world: World, run: RunConfig) -> Outcome:
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
     if run.options.export:
-        weights = trainer.gather_weights()
-        if world.rank == 0:
-            world.begin_phase("exporting the model", open_ended=True)
-            export_model(run.plan.setup, weights.__getitem__, run.options.export)
+        export_run(world, run, trainer.optimizer.weights())
     return Outcome(str(world.backend), metrics, by_replica, verification)
 
 

@@ -2,12 +2,10 @@
 
 import math
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pipeloom.executor.checkpoints.checkpoint import load_weights
-from pipeloom.executor.checkpoints.shards import shards_of_rank, whole_shapes
+from pipeloom.executor.checkpoints.shards import shards_of_rank
 from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.data.batches import read_batch, replica_numbers
 from pipeloom.executor.launch import World
@@ -110,21 +108,6 @@ class Trainer(RankModel):
         verification = verify_gradients(self.world, self.run, self.shards, loss_scale)
         self.optimizer.drop_gradients()
         return verification
-
-    def gather_weights(self) -> dict[str, Tensor]:
-        """Return the whole model in fp32, in host memory, on rank 0."""
-        held, weights = self.optimizer.weights(), {}
-        for name, shape in whole_shapes(self.shards).items():
-            self.world.begin_phase(f"gathering {name}")
-            # The ranks that hold an element all have the same value, so the largest is that value.
-            whole = torch.full(shape, -math.inf, device=self.world.device)
-            for shard, own in held:
-                for piece in shard.pieces(own) if shard.name == name else ():
-                    piece.part_of(whole).copy_(piece.values)
-            dist.all_reduce(whole, dist.ReduceOp.MAX)
-            if self.world.rank == 0:
-                weights[name] = whole.cpu()
-        return weights
 
     @property
     def _loss_scale(self) -> float:

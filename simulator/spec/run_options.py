@@ -15,6 +15,7 @@ from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
 
 RunKind = Literal["training", "evaluation", "rehearsal"]
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]
+ExportDType = Annotated[Literal["fp32", "bf16", "fp16"], AS_WORD]
 Steps = Annotated[int, Field(ge=1, le=10**12), AS_NUMBER]
 StepsOrZero = Annotated[int, Field(ge=0, le=10**12), AS_NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**63), AS_NUMBER]
@@ -73,6 +74,7 @@ class CommonOptions(Schema):
     checkpoint_every: Steps | None = _SAVING.option("Save this often, besides after the last step.")
     keep_checkpoints: Steps | None = _SAVING.option("How many of the latest to keep. Default: 2.")
     no_save: bool = _SAVING.switch("Write no checkpoint.")
+    export_dtype: ExportDType | None = _SAVING.option("fp32 (the default), bf16 or fp16.")
 
     @property
     def kind(self) -> RunKind:
@@ -123,6 +125,8 @@ class RunOptions(CommonOptions):
             self._refuse(self.unused(), "--eval, which changes no weights")
         if self.stages:
             self._refuse(["export"], "--stages: only the built-in model has a Hugging Face form")
+        if self.export_dtype and not self.export:
+            raise InputError("--export-dtype needs --export DIR.", "export_dtype")
         if self.no_save:
             self._refuse(["checkpoint_every", "keep_checkpoints"], "--no-save")
         if self.folder is None:

@@ -13,9 +13,9 @@ from pipeloom.executor.models import (
     build_whole,
     check_exportable,
     check_weights,
-    export,
     export_model,
     find_tokenizer,
+    model_folder,
 )
 from pipeloom.executor.models.names import stored_parameters
 from pipeloom.executor.parallel.tensor import sharding_of, whole_of
@@ -165,7 +165,7 @@ def test_transformers_loads_an_export(saved, family, tmp_path, monkeypatch):
     weights = build_whole(plan).get_parameter
     export_model(plan.setup, lambda name: 2 * weights(name), tmp_path)
     if "qwen" in family:  # Several files replace the single one.
-        monkeypatch.setattr(export, "FILE_BYTES", 4000)
+        monkeypatch.setattr(model_folder, "FILE_BYTES", 4000)
     export_model(plan.setup, weights, tmp_path)
     assert (tmp_path / "model.safetensors").exists() == ("qwen" not in family)
     inputs, _ = batch()
