@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from pipeloom.api.schemas import Reply
+from pipeloom.simulator.costs.fit import Fit
 from pipeloom.simulator.spec.scenario import Scenario
 
 
@@ -27,6 +28,11 @@ class Prediction(Reply):
     peak_memory_gib: list[float]
     """Per rank."""
     fits: bool
+    fit: Fit
+    """`tight` fits, but by less than `memory_error`, so the run may still run out of memory."""
+    rank_fit: list[Fit]
+    memory_error: float
+    """The error to expect in `peak_memory_gib`, as a share."""
     headroom_gib: float
     """What the fullest rank has left after the reserve. Negative when it does not fit."""
     reserve_gib: float
@@ -83,6 +89,7 @@ class InferenceReply(Reply):
     weights_gib: list[float]
     peak_memory_gib: list[float]
     fits: bool
+    fit: Fit
     headroom_gib: float
     layer_split: list[int]
     parameters: int
@@ -101,7 +108,7 @@ class Skipped(Reply):
 class ComparisonReply(Reply):
     verdict: str
     results: list[ResultReply]
-    """Those that fit first, then the fastest first."""
+    """The one to pick, then the safe, the tight and the too large, each fastest first."""
     skipped: list[Skipped]
 
 

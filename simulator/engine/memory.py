@@ -1,11 +1,14 @@
 """A rank's memory as its jobs run. It depends on their order alone, not on their times."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from pipeloom.simulator.costs.fit import Fit, fit_of, memory_limits
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.schedules.jobs import Job
 
-_ROUNDING_GIB = 1e-9
+# What a job adds to its stage's micro-batches that await a backward, and a weight gradient.
+_IN_FLIGHT = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
 
 
 def held_gib(draft: Draft, rank: int) -> Iterator[tuple[float, float]]:
@@ -46,8 +49,42 @@ def _peak_gib(draft: Draft, rank: int) -> float:
 
 def usable_gib(draft: Draft) -> float:
     """Return the highest peak that fits."""
-    return draft.setup.memory_gib - draft.costs.reserve_gib + _ROUNDING_GIB
+    return memory_limits(draft.setup).usable_gib
 
 
 def fits(draft: Draft) -> bool:
-    return all(_peak_gib(draft, rank) <= usable_gib(draft) for rank in range(len(draft.jobs)))
+    limit_gib = usable_gib(draft)
+    return all(_peak_gib(draft, rank) <= limit_gib for rank in range(len(draft.jobs)))
+
+
+def draft_fit(draft: Draft) -> Fit:
+    return fit_of(draft.setup, max(peak_memory_gib(draft)))
+
+
+def without_repeats(jobs: Sequence[Job]) -> list[Job]:
+    """Return a rank's jobs without the cycles that it repeats. Unpaired, they have the same peak.
+
+    That holds whatever the stages hold, so the few that are left serve to try many splits.
+    """
+    places = {stage: 2 * place for place, stage in enumerate({job[0] for job in jobs})}
+    counts = [0] * (2 * len(places))
+    state = tuple(counts)
+    seen: set[object] = set()
+    kept: list[Job] = []
+    reached = {state: 0}  # Since the last new step: how many jobs were kept at each state.
+    for job in jobs:
+        stage, kind, _ = job
+        if (step := (state, stage, kind)) not in seen:
+            seen.add(step)
+            reached.clear()
+        saved, deferred = _IN_FLIGHT[kind]
+        counts[places[stage]] += saved
+        counts[places[stage] + 1] += deferred
+        kept.append(job)
+        if (state := tuple(counts)) in reached:
+            del kept[reached[state] :]
+            while next(reversed(reached)) != state:
+                reached.popitem()
+        else:
+            reached[state] = len(kept)
+    return kept

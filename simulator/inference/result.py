@@ -9,6 +9,7 @@ from typing import Any
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_JOBS, MAX_MICRO_BATCHES, MAX_SIZE
 from pipeloom.simulator.base.wording import duration
+from pipeloom.simulator.costs.fit import Fit, fit_of
 from pipeloom.simulator.costs.resident_memory import reserve_gib
 from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.engine.timeline import Timeline
@@ -29,6 +30,7 @@ _FIGURES = (
     "weights_gib",
     "peak_memory_gib",
     "fits",
+    "fit",
     "headroom_gib",
     "layer_split",
     "parameters",
@@ -115,6 +117,11 @@ class InferenceResult:
     @property
     def fits(self) -> bool:
         return self.headroom_gib >= 0
+
+    @property
+    def fit(self) -> Fit:
+        """`safe`, `tight` (it fits, but within the memory model's error) or `no`."""
+        return fit_of(self.setup, max(self.peak_memory_gib))
 
     @property
     def layer_split(self) -> list[int]:

@@ -57,6 +57,10 @@ def changed_training_keys(scenario: Scenario) -> list[str]:
 
 def plan_inference(setup: Setup) -> Plan:
     """The programs are empty: which passes run depends on where the sequences end."""
+    if setup.layer_split == "fit":
+        raise InputError(
+            "layer_split: fit is for training. Use balanced, even or a list.", "layer_split"
+        )
     placement = tuple(range(setup.pp))
     if setup.model is None or setup.layer_split != "balanced":
         split = split_layers(setup, placement)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.prices import price
 from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.fitting import safest_split
 from pipeloom.simulator.planning.layer_split import split_layers
 from pipeloom.simulator.schedules import SCHEDULES, stages_per_rank
 from pipeloom.simulator.schedules.job_checks import check_jobs
@@ -38,7 +39,8 @@ _kept_jobs = lru_cache(maxsize=16)(Schedule.jobs)
 
 def draft_jobs(setup: Setup, placement: Sequence[int], jobs: JobLists) -> Draft:
     stages = make_stages(placement, split_layers(setup, placement))
-    return Draft(setup, stages, jobs, price(setup, stages))
+    draft = Draft(setup, stages, jobs, price(setup, stages))
+    return safest_split(draft) if setup.layer_split == "fit" and jobs else draft
 
 
 def with_schedule(setup: Setup, schedule: str, virtual_stages: int | None = None) -> Setup:

@@ -11,6 +11,7 @@ from pipeloom.simulator.spec.setup import Setup
 
 
 def split_layers(setup: Setup, placement: Sequence[int]) -> tuple[int, ...]:
+    """`fit` gets the balanced split, from which `fitting` goes on once the jobs are known."""
     if setup.model is None:
         return (0,) * len(placement)
     if isinstance(setup.layer_split, tuple):

@@ -37,7 +37,7 @@ CpExchange = Literal["ring", "all_to_all"]
 GradDType = Literal["fp32", "bf16"]
 DType = Literal["bf16", "fp16", "fp32"]
 TpOverlap = Literal["none", "weight_grad", "paddle", "best", "pipelined"]
-SplitRule = Literal["balanced", "even"]
+SplitRule = Literal["balanced", "even", "fit"]
 Mode = Literal["training", "inference"]
 
 _EXPONENTS = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
@@ -110,7 +110,7 @@ PresetSource = Annotated[
 LayerSplit = Annotated[
     Annotated[SplitRule, AS_WORD, Tag("<value>")]
     | Annotated[tuple[Index, ...], Field(max_length=MAX_STAGES), Tag("<list>")],
-    _one_or("<list>", "balanced, even, or the layers of each stage"),
+    _one_or("<list>", "balanced, even, fit, or the layers of each stage"),
 ]
 
 PerStageCount = Annotated[
@@ -206,7 +206,7 @@ class Scenario(Schema):
     ] = None
     """Stages per rank. Default: the fewest that the schedule needs."""
     layer_split: Annotated[LayerSplit, Use.MODEL] = "balanced"
-    """balanced (by cost), even, or the layers of each stage."""
+    """balanced (by cost), even, fit (the fastest with safe memory), or the layers of each stage."""
     seq_len: Annotated[Count | None, Use.RUN, Use.TRAINING] = None
     """Tokens per sequence. Default: the model's context, at most 4096."""
     micro_batch_size: Annotated[Count, Use.ALL_RANKS] = 1

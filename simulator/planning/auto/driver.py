@@ -12,7 +12,8 @@ from statistics import fmean
 from time import monotonic
 from typing import NamedTuple
 
-from pipeloom.simulator.engine.memory import usable_gib
+from pipeloom.simulator.costs.fit import memory_limits
+from pipeloom.simulator.engine.memory import draft_fit, usable_gib
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.plan import Bound
 from pipeloom.simulator.planning.auto.candidates import Candidate, PlacementSearch
@@ -74,13 +75,15 @@ def _searches(setup: Setup) -> list[PlacementSearch]:
     """Where nothing fits, the limit rises to the least peak that any placement allows."""
     placements = find_placements(setup)
     least_gib = [least_peak_gib(placement) for placement in placements]
-    limits_gib = [usable_gib(placement) for placement in placements]
-    if all(least > limit for least, limit in zip(least_gib, limits_gib)):
-        limits_gib = [min(least_gib) * (1 + _ROUNDING) + _ROUNDING] * len(placements)
+    safe_gib, limit_gib = memory_limits(setup)
+    if setup.layer_split == "fit" and min(least_gib) <= safe_gib:
+        limit_gib = safe_gib
+    elif min(least_gib) > limit_gib:
+        limit_gib = min(least_gib) * (1 + _ROUNDING) + _ROUNDING
     return [
-        PlacementSearch(placement, limit)
-        for placement, least, limit in zip(placements, least_gib, limits_gib)
-        if least <= limit
+        PlacementSearch(placement, limit_gib)
+        for placement, least in zip(placements, least_gib)
+        if least <= limit_gib
     ]
 
 
@@ -147,6 +150,8 @@ def _with_bound(winner: Candidate) -> Draft:
     holds_for = describe(winner.draft)
     if max(winner.peaks_gib) > usable_gib(winner.draft):
         holds_for += ", at the least memory of any order"
+    elif winner.draft.setup.layer_split == "fit" and draft_fit(winner.draft) == "safe":
+        holds_for += ", with safe memory"
     # The two are summed in different orders, so the bound can come out a rounding error higher.
     bound_ms = min(winner.search.paired_bound_ms(), winner.step_ms)
     return replace(winner.draft, bound=Bound(bound_ms, holds_for))

@@ -5,8 +5,10 @@ from dataclasses import replace
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.costs.step import StageCost
 from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.drafts import draft_jobs, with_schedule
+from pipeloom.simulator.planning.fitting import fit_split, safest_split
 from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.schedules.jobs import Job, JobLists, Kind
 from pipeloom.simulator.schedules.shape import Schedule, looped, v_shaped
@@ -24,8 +26,18 @@ def find_placements(setup: Setup) -> list[Draft]:
             continue
         shape = variant.shape
         for ranks in dict.fromkeys((v_shaped(shape), looped(shape))):
-            drafts.append(draft_jobs(variant, ranks, []))
+            draft = draft_jobs(variant, ranks, [])
+            drafts.append(_with_fitted_split(draft) if setup.layer_split == "fit" else draft)
     return drafts
+
+
+def _with_fitted_split(draft: Draft) -> Draft:
+    """Take the split of the fastest named schedule that can be made safe, or of the least order."""
+    setup = draft.setup
+    orders = (schedule.jobs(setup.shape) for schedule in named_schedules(draft))
+    safe = [fitted for jobs in orders if (fitted := fit_split(replace(draft, jobs=jobs)))]
+    least = replace(draft, jobs=smallest_order(draft, 1))
+    return replace(min(safe, key=score) if safe else safest_split(least), setup=setup, jobs=[])
 
 
 def named_schedules(draft: Draft) -> list[Schedule]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
 from pipeloom.simulator.base.errors import PlanError
-from pipeloom.simulator.engine.memory import fits, held_gib, usable_gib
+from pipeloom.simulator.costs.fit import memory_limits
+from pipeloom.simulator.engine.memory import held_gib, peak_memory_gib
 from pipeloom.simulator.engine.scorer import OnePass, score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.cutter import Cutter, Rule
@@ -67,7 +69,7 @@ def _best_order(draft: Draft, cutter: Cutter) -> tuple[Draft, Pairs]:
     for jobs in pairable_orders(draft.jobs, [stage.rank for stage in draft.stages]):
         best_ms = best_ms or min(score(draft), score(cutter.priced(*best)))
         order = replace(draft, jobs=jobs)
-        if (fits(order) or not fits(draft)) and (pairs := _offer(order, cutter, "experts")):
+        if _limit_gib(order) <= _limit_gib(draft) and (pairs := _offer(order, cutter, "experts")):
             with suppress(PlanError):
                 if (step_ms := score(cutter.priced(order, pairs))) < best_ms * _WORTHWHILE:
                     best, best_ms = (order, pairs), step_ms
@@ -136,13 +138,19 @@ def _moves(draft: Draft, offers: list[Pairs]) -> Iterator[tuple[set[Job], Pairs]
 
 
 def _that_fit(draft: Draft, cutter: Cutter, pairs: Pairs) -> Pairs:
-    """Drop the pairs whose second live micro-batch would push a plan that fits over the limit."""
-    if not pairs or not fits(draft):
+    """Drop the pairs whose second live micro-batch would make a safe plan tight, or any too big."""
+    if not pairs or (limit_gib := _limit_gib(draft)) == inf:
         return pairs
-    paired, limit_gib = cutter.priced(draft, pairs), usable_gib(draft)
+    paired = cutter.priced(draft, pairs)
     return {
         job: pairs[job]
         for rank, jobs in enumerate(draft.jobs)
         for job, (during_gib, _) in zip(jobs, held_gib(paired, rank))
         if job in pairs and during_gib <= limit_gib
     }
+
+
+def _limit_gib(draft: Draft) -> float:
+    """Return the highest peak with the same fit as the draft's."""
+    peak_gib = max(peak_memory_gib(draft))
+    return next((limit for limit in memory_limits(draft.setup) if peak_gib <= limit), inf)
