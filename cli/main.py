@@ -12,7 +12,7 @@ import typer
 
 from pipeloom.cli.flags import fold_boolean_values
 from pipeloom.cli.streams import discard_output, print_last, reporting_full_disk
-from pipeloom.simulator.base.errors import InputError, LimitError, RunError
+from pipeloom.simulator.base.errors import InputError, LimitError, RunError, exit_status
 
 # Each is a module of this package with a function named `command`.
 COMMANDS = (
@@ -44,7 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
         if "--json" in arguments:
             print_last(json.dumps({"ok": False, "error": str(error)}), sys.stdout)
         print_last(f"Error: {error}", sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(exit_status(error))
     except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         discard_output(sys.stdout)
 

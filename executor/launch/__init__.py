@@ -27,6 +27,7 @@ def launch(
     mesh: Iterable[tuple[str, int]],
     timeout_s: float = STALL_TIMEOUT_S,
     cpu_only: bool = False,
+    saves_on_signal: bool = False,
     event_type: Any = Any,
     on_event: Callable[[Any], None] = lambda event: None,
     on_fault: Callable[[InputError | RunError], None] = lambda error: None,
@@ -40,8 +41,11 @@ def launch(
     A fault raises `InputError` or `RunError`, and leaves no rank behind. Under torchrun it ends
     this process with that error's message and exit status instead, since a rank that waits inside
     a collective cannot be interrupted. Rank 0 calls `on_fault` before that.
+
+    With `saves_on_signal`, `function` asks `world.stop` between steps, and a first SIGTERM or
+    SIGUSR1 waits for it. Otherwise these end the ranks at once.
     """
-    task = Task(function, args, Mesh(mesh), timeout_s, cpu_only, event_type)
+    task = Task(function, args, Mesh(mesh), timeout_s, cpu_only, event_type, saves_on_signal)
     if torchrun_rank() is None:
         return cast(T, run_local_ranks(task, on_event))
     return cast(T | None, join_torchrun(task, on_event, on_fault))

@@ -3,7 +3,7 @@
 The ranks' messages go through a queue in the supervisor's `TCPStore`. A store does not report a
 client's death, and a read from a stopped store blocks for ever. So each rank also holds a socket.
 Its closing shows a death at once, and a byte on it wakes the supervisor for each message. In the
-other direction it carries the heartbeats' acknowledgements, and the shutdown.
+other direction it carries the heartbeats' acknowledgements, and the supervisor's messages.
 """
 
 import hmac
@@ -22,14 +22,14 @@ from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 from pipeloom.executor.launch.messages import (
     RankMessage,
     Registration,
-    Shutdown,
+    SupervisorMessage,
     from_json,
     to_json,
 )
 
 LOOPBACK = "127.0.0.1"
 
-_ACK = b"\n"  # Whitespace to JSON, so that it may come before a `Shutdown`.
+_ACK = b"\n"  # An empty line, where each message is a line of JSON.
 _WAKE_UP = b"."
 _IN_FLIGHT_WAIT_S = 0.001
 _CHUNK_BYTES = 4 << 20  # The store takes no value above 8 MiB.
@@ -55,7 +55,9 @@ class Client:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.sendall(to_json(tuple[str, Registration], (address.key, registration)) + b"\n")
         self._received = b""
-        self.receive()  # This times out if the supervisor is stopped, and the store would not.
+        # This times out if the supervisor is stopped, and the store would not.
+        if not self.socket.recv(len(_ACK)):
+            raise ConnectionResetError("the connection was closed")
         self._store = address.connect_store(timeout_s)
         self._queue, self._rank = address.key, registration.rank
         self._sending = threading.Lock()
@@ -69,12 +71,12 @@ class Client:
                 self._store.queue_push(self._queue, b"%d %b" % (self._rank, chunk))
             self.socket.sendall(_WAKE_UP)
 
-    def receive(self) -> Shutdown | None:
-        """Return None for an acknowledgement. Raise `OSError` once the supervisor is gone."""
+    def receive(self) -> list[SupervisorMessage]:
+        """Return none for an acknowledgement. Raise `OSError` once the supervisor is gone."""
         if not (data := self.socket.recv(1 << 16)):
             raise ConnectionResetError("the connection was closed")
-        self._received = (self._received + data).lstrip()
-        return from_json(Shutdown, self._received) if self._received.endswith(b"\n") else None
+        *lines, self._received = (self._received + data).split(b"\n")
+        return [from_json(SupervisorMessage, line) for line in lines if line]
 
 
 class Server:
@@ -119,10 +121,11 @@ class Server:
                 self._in_flight -= 1
                 yield rank, from_json(RankMessage, b"".join(self._chunks.pop(rank)))
 
-    def send(self, rank: int, shutdown: Shutdown | None = None) -> None:
-        """Send a shutdown, or else an acknowledgement."""
+    def send(self, rank: int, message: SupervisorMessage | None = None) -> None:
+        """Send a message, or else an acknowledgement."""
+        data = _ACK if message is None else to_json(SupervisorMessage, message) + b"\n"
         with suppress(OSError):
-            self._sockets[rank].sendall(to_json(Shutdown, shutdown) + b"\n" if shutdown else _ACK)
+            self._sockets[rank].sendall(data)
 
     def close(self) -> None:
         self._selector.close()

@@ -11,7 +11,7 @@ from pipeloom.executor.comm.faults import backend_text, is_backend_error
 from pipeloom.executor.launch.messages import Failed
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import RankStatus
-from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError, StoppedError
 from pipeloom.simulator.base.storage import disk_full_error
 
 Statuses = Mapping[int, RankStatus]
@@ -73,6 +73,15 @@ def never_started(task: Task, ranks: Collection[int]) -> RunError:
     first = task.mesh.rank_name(min(ranks))
     who = first if len(ranks) == 1 else f"{first} and {len(ranks) - 1} more"
     return RunError(f"{who} did not start within {task.start_timeout_s:g} s.")
+
+
+def signalled_early(number: int) -> StoppedError:
+    return StoppedError(f"stopped by {signal.Signals(number).name} before any step.", number)
+
+
+def signalled_again(number: int) -> StoppedError:
+    name = signal.Signals(number).name
+    return StoppedError(f"stopped at once by a second signal, {name}.", number)
 
 
 def stalled(task: Task, statuses: Statuses) -> RunError:

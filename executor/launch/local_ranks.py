@@ -16,8 +16,10 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import start_processes
 
+from pipeloom.executor.launch import diagnosis
 from pipeloom.executor.launch.connection import LOOPBACK, Address, Server
 from pipeloom.executor.launch.rank import run_rank
+from pipeloom.executor.launch.signals import STOP_SIGNALS, SignalCounter
 from pipeloom.executor.launch.supervisor import Supervisor
 from pipeloom.executor.launch.task import Task
 from pipeloom.simulator.base.errors import InputError
@@ -25,6 +27,7 @@ from pipeloom.simulator.base.errors import InputError
 _MOST_RANKS_PER_CORE = 32
 _PR_SET_PDEATHSIG = 1
 _EXIT_WAIT_S = 10.0
+_SIGNAL_COPY_S = 0.05  # `timeout` signals its command, and then the command's process group.
 
 
 def run_local_ranks(task: Task, on_event: Callable[[Any], None]) -> Any:
@@ -41,7 +44,7 @@ def run_local_ranks(task: Task, on_event: Callable[[Any], None]) -> Any:
                 start_method="fork" if _can_fork() else "spawn",
             ).processes
             stack.callback(_kill, children)  # Before the store closes, which they would log.
-            stack.enter_context(_sigterm_exits())
+            stack.enter_context(_handling_stop_signals(task, children[0]))
         server.start()
         supervisor = Supervisor(task, task.size, server, on_event, children)
         supervisor.wait()
@@ -67,8 +70,10 @@ def _child(rank: int, task: Task, address: Address, parent: int) -> None:
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends the ranks.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    # `run_rank` unblocks them once it can report them.
+    signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS if task.saves_on_signal else [])
     _, loopback = min(socket.if_nameindex())
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, loopback)
@@ -98,7 +103,7 @@ def _kill(children: list[BaseProcess]) -> None:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, *STOP_SIGNALS])
     try:
         yield
     finally:
@@ -106,13 +111,24 @@ def _signals_held() -> Iterator[None]:
 
 
 @contextmanager
-def _sigterm_exits() -> Iterator[None]:
-    """Let SIGTERM unwind the stack, so that the ranks are gone before this process is."""
+def _handling_stop_signals(task: Task, rank_0: BaseProcess) -> Iterator[None]:
+    """Forward a signal that asks for a save. Any other unwinds the stack, which ends the ranks."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    counter = SignalCounter(_SIGNAL_COPY_S)
+
+    def handle(number: int, _: object) -> None:
+        if not task.saves_on_signal:
+            sys.exit(128 + number)
+        if counter.is_second():
+            raise diagnosis.signalled_again(number)
+        if rank_0.pid and rank_0.is_alive():
+            os.kill(rank_0.pid, number)
+
+    handlers = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

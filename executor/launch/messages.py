@@ -15,29 +15,33 @@ from pipeloom.simulator.base.errors import (
     LimitError,
     PlanError,
     RunError,
+    StoppedError,
 )
 
 _ERRORS = {
-    kind.__name__: kind for kind in (DiskFullError, LimitError, PlanError, InputError, RunError)
+    kind.__name__: kind
+    for kind in (DiskFullError, LimitError, PlanError, InputError, StoppedError, RunError)
 }
 
 
-def _dump_error(error: InputError | RunError) -> tuple[str, str | None, list[str]]:
+def _dump_error(error: InputError | RunError) -> tuple[str, str | None, int | None, list[str]]:
     name = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
     # A file's name need not be UTF-8, as JSON must be.
     texts = [str(error), *getattr(error, "__notes__", ())]
     escaped = [text.encode(errors="backslashreplace").decode() for text in texts]
-    return name, getattr(error, "key", None), escaped
+    return name, getattr(error, "key", None), getattr(error, "signal_number", None), escaped
 
 
 def _load_error(value: Any) -> Exception:
     if isinstance(value, Exception):
         return value
-    name, key, (message, *notes) = value
+    name, key, signal_number, (message, *notes) = value
     error = _ERRORS[name](message)
     error.__notes__ = notes
     if isinstance(error, InputError):
         error.key = key
+    if isinstance(error, StoppedError):
+        error.signal_number = signal_number
     return error
 
 
@@ -86,7 +90,25 @@ class Failed(_Message):
     expected: bool  # Whether the error's message already says all that a user needs.
 
 
-RankMessage = Heartbeat | Event | Done | Failed
+class Signalled(_Message):
+    number: int
+    is_second: bool
+
+
+class StopProposal(_Message):
+    earliest_step: int
+
+
+RankMessage = Heartbeat | Event | Done | Failed | Signalled | StopProposal
+
+
+class StopQuestion(_Message):
+    """Asks for a `StopProposal`."""
+
+
+class StopDecision(_Message):
+    last_step: int
+    number: int
 
 
 class Shutdown(_Message):
@@ -94,6 +116,9 @@ class Shutdown(_Message):
 
     error: _Error | None
     prints_error: bool  # One rank of each node does.
+
+
+SupervisorMessage = StopQuestion | StopDecision | Shutdown
 
 
 def to_json(annotation: Any, value: Any) -> bytes:

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 import torch
@@ -15,6 +15,7 @@ from pipeloom.executor.launch import diagnosis
 from pipeloom.executor.launch.connection import Address, Client
 from pipeloom.executor.launch.messages import Done, Event, ProcessId, Registration, to_json
 from pipeloom.executor.launch.process_group import RankEnv, join_process_group
+from pipeloom.executor.launch.signals import STOP_SIGNALS
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.watchdog import Watchdog
 from pipeloom.executor.launch.world import World
@@ -34,7 +35,11 @@ def run_rank(
     backend = Backend("gloo", torch.device("cpu"))
     world = World(env.rank, env.world_size, backend, task.group_timeout_s)
     world.report = lambda event: client.send(Event(event_json=to_json(task.event_type, event)))
-    with _signals_to_pipe(rank_0 is not None) as signals, _stdout_to_stderr():
+    caught = [*STOP_SIGNALS] if rank_0 or task.saves_on_signal else []
+    with (
+        _signals_to_pipe([*caught, signal.SIGINT] if rank_0 else caught) as signals,
+        _stdout_to_stderr(),
+    ):
         watchdog = Watchdog(task, env, world, client, signals, rank_0)
         watchdog.start()
         try:
@@ -60,13 +65,15 @@ def _check_size(task: Task, size: int) -> None:
 
 
 @contextmanager
-def _signals_to_pipe(catch: bool) -> Iterator[int]:
+def _signals_to_pipe(numbers: Sequence[int]) -> Iterator[int]:
     """Yield a pipe that gets each signal's number. A handler would wait for the main thread."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    numbers = (signal.SIGINT, signal.SIGTERM) if catch else ()
     handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    for number in numbers:
+        signal.siginterrupt(number, False)  # The step goes on, and so must its system calls.
     earlier_pipe = signal.set_wakeup_fd(writer)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
     try:
         yield reader
     finally:

@@ -15,11 +15,15 @@ from pipeloom.executor.launch.messages import (
     ProcessId,
     RankMessage,
     Shutdown,
+    Signalled,
+    StopDecision,
+    StopProposal,
+    StopQuestion,
     from_json,
 )
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import RankStatus
-from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError, StoppedError
 
 # After a fault, how long the other ranks get to report their status. A neighbour's failed receive
 # can also arrive before the news of the death that caused it.
@@ -57,6 +61,9 @@ class Supervisor:
         self._results: dict[int, bytes | None] = {}
         self._failures: dict[int, Failed] = {}  # In the order of their arrival.
         self._dead: list[int] = []
+        self._signal = 0  # The first that any rank has received.
+        self._stop_proposals: dict[int, int] = {}
+        self._stopped: StoppedError | None = None
 
     def wait(self) -> None:
         """Return once every rank is done, or raise the fault."""
@@ -64,6 +71,8 @@ class Supervisor:
             self._poll(self._task.heartbeat_s)
             if self._dead or self._failures:
                 raise self._first_fault()
+            if self._stopped:
+                raise self._stopped
             self._check_timeouts()
 
     def result(self) -> Any:
@@ -109,6 +118,29 @@ class Supervisor:
                 self._results[rank] = message.result_json
             case Failed():
                 self._failures[rank], self._statuses[rank] = message, message.status
+            case Signalled():
+                self._handle_signal(message)
+            case StopProposal():
+                self._stop_proposals[rank] = message.earliest_step
+                if len(self._stop_proposals) == self._size:
+                    self._decide_stop(max(self._stop_proposals.values()))
+
+    def _handle_signal(self, message: Signalled) -> None:
+        if message.is_second:
+            self._stopped = diagnosis.signalled_again(message.number)
+        elif len(self._statuses) < self._size:
+            self._stopped = diagnosis.signalled_early(message.number)
+        elif not self._signal:
+            self._signal = message.number
+            for rank in self._statuses:
+                self._server.send(rank, StopQuestion())
+
+    def _decide_stop(self, last_step: int) -> None:
+        if not last_step:
+            self._stopped = diagnosis.signalled_early(self._signal)
+            return
+        for rank in self._statuses:
+            self._server.send(rank, StopDecision(last_step=last_step, number=self._signal))
 
     def _first_fault(self) -> InputError | RunError:
         deadline_s = self._clock.now_s + _GRACE_S

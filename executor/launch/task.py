@@ -24,6 +24,7 @@ class Task:
     timeout_s: float
     cpu_only: bool
     event_type: Any = Any
+    saves_on_signal: bool = False
 
     @property
     def result_type(self) -> Any:

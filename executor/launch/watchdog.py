@@ -9,15 +9,26 @@ from typing import NoReturn
 
 from pipeloom.executor.launch import diagnosis
 from pipeloom.executor.launch.connection import Client
-from pipeloom.executor.launch.messages import Heartbeat, ProcessId, Shutdown
+from pipeloom.executor.launch.messages import (
+    Heartbeat,
+    ProcessId,
+    Shutdown,
+    Signalled,
+    StopDecision,
+    StopProposal,
+    StopQuestion,
+)
 from pipeloom.executor.launch.process_group import RankEnv
+from pipeloom.executor.launch.signals import STOP_SIGNALS, SignalCounter
 from pipeloom.executor.launch.supervisor import AwakeClock
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import World
-from pipeloom.simulator.base.errors import InputError, RunError
+from pipeloom.simulator.base.errors import InputError, RunError, exit_status
 
 # torchrun signals a node's ranks as soon as one of them dies. They stay this long, to say why.
 _SIGNAL_GRACE_S = 2.0
+# A signal to a whole job reaches a rank twice: directly, and through torchrun or the command.
+_FORWARDED_WITHIN_S = 1.0
 
 
 class Watchdog(threading.Thread):
@@ -35,6 +46,7 @@ class Watchdog(threading.Thread):
         super().__init__(name="watchdog", daemon=True)
         self._task, self._env, self._world = task, env, world
         self._client, self._signals, self._rank_0 = client, signals, rank_0
+        self._counter = SignalCounter(_FORWARDED_WITHIN_S)
 
     def run(self) -> None:
         try:
@@ -53,11 +65,11 @@ class Watchdog(threading.Thread):
             ready, _, _ = select.select([supervisor, self._signals], [], [], interval_s)
             clock.tick(interval_s)
             if supervisor in ready:
-                if shutdown := self._client.receive():
+                if shutdown := self._receive():
                     return shutdown
                 acknowledged, last_ack_s = True, clock.now_s
             elif ready:
-                if (number := os.read(self._signals, 1)[0]) in (signal.SIGINT, signal.SIGTERM):
+                if self._handle_signal(number := os.read(self._signals, 1)[0]):
                     signalled, deadline_s = number, min(deadline_s, clock.now_s + _SIGNAL_GRACE_S)
             elif acknowledged:  # One at a time, so that a stopped supervisor fills no buffer.
                 self._client.send(Heartbeat(status=self._world.status()))
@@ -67,6 +79,25 @@ class Watchdog(threading.Thread):
             ):
                 raise TimeoutError
         os._exit(128 + signalled)
+
+    def _receive(self) -> Shutdown | None:
+        for message in self._client.receive():
+            match message:
+                case StopQuestion():
+                    self._client.send(StopProposal(earliest_step=self._world.stop.propose()))
+                case StopDecision():
+                    self._world.stop.decide(message.last_step, message.number)
+                case Shutdown():
+                    return message
+        return None
+
+    def _handle_signal(self, number: int) -> bool:
+        """Return whether it ends this rank without a save."""
+        if number in STOP_SIGNALS and self._task.saves_on_signal:
+            is_second = self._counter.is_second()
+            self._client.send(Signalled(number=number, is_second=is_second))
+            return is_second
+        return number in (signal.SIGINT, *STOP_SIGNALS)
 
     def _exit_unsupervised(self, stopped: bool) -> NoReturn:
         task, env = self._task, self._env
@@ -91,4 +122,4 @@ def _exit(error: InputError | RunError, prints_error: bool) -> NoReturn:
     if prints_error:
         with suppress(OSError):
             os.write(2, f"Error: {error}\n".encode())
-    os._exit(2 if isinstance(error, InputError) else 1)
+    os._exit(exit_status(error))

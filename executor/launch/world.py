@@ -11,6 +11,7 @@ import torch
 
 from pipeloom.executor.comm.faults import Activity
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, Backend
+from pipeloom.executor.launch.signals import StopAgreement
 
 _BUSY_CPU_S = 0.02  # Well above what an idle rank's threads use between two heartbeats.
 _COLLECTIVES = "torch.distributed.distributed_c10d"
@@ -35,6 +36,7 @@ class World:
     group_timeout_s: float = DEFAULT_TIMEOUT_S
     report: Callable[[Any], None] = lambda event: None  # Hands an event to `launch`'s caller.
     activity: Callable[[], Activity | None] = lambda: None  # Another thread calls this at any time.
+    stop: StopAgreement = field(default_factory=StopAgreement)
     _phase: str = field(default="starting", init=False)
     _open_ended: bool = field(default=True, init=False)
     _progress: int = field(default=0, init=False)

@@ -9,6 +9,7 @@ from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.locks import lock_folder, share_lock
+from pipeloom.simulator.results.run_folder import is_run_folder
 from pipeloom.simulator.spec.run_options import RunOptions
 
 
@@ -41,7 +42,8 @@ def check_folders(run: RunConfig) -> None:
         raise InputError("--eval would replace the run that it reads. Give another --out.", "out")
     for folder, key in _folders(options).items():
         _check_writable(folder, key)
-    may_replace = options.overwrite or run.continues_in_place
+    is_restart = _is_restart(run)
+    may_replace = options.overwrite or run.continues_in_place or is_restart
     if run.folder and not may_replace and (found := run.folder.contents()):
         resume = f" --resume {options.out} to continue it," if run.folder.checkpoints() else ""
         raise InputError(
@@ -51,10 +53,18 @@ def check_folders(run: RunConfig) -> None:
         )
     if options.export:
         export = options.export.expanduser()
-        if (export / "config.json").exists() and not options.overwrite:
+        if (export / "config.json").exists() and not (options.overwrite or is_restart):
             raise InputError(
                 f"{export} already holds a model. Give another --export, or --overwrite.", "export"
             )
+
+
+def _is_restart(run: RunConfig) -> bool:
+    """Whether `--auto-resume` found an earlier attempt: a checkpoint, or nothing to lose."""
+    folder = run.folder
+    if not (run.options.auto_resume and folder and is_run_folder(folder.path)):
+        return False
+    return run.continues_in_place or not (folder.checkpoints() or folder.result())
 
 
 def _check_writable(folder: Path, key: str) -> None:

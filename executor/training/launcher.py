@@ -19,6 +19,7 @@ def launch_run(run: RunConfig, on_event: Callable[[Started | Metrics], None]) ->
         mesh=run.mesh,
         timeout_s=run.options.timeout or STALL_TIMEOUT_S,
         cpu_only=run.options.rehearse or is_cpu(run.plan.setup.device),
+        saves_on_signal=run.saves,
         on_event=on_event,
         event_type=Started | Metrics,
     )

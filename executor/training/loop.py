@@ -1,5 +1,7 @@
 """The training, evaluation and rehearsal loops of one rank. Rank 0 writes the run's folder."""
 
+import shlex
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ from pipeloom.executor.training.optimizer_state import training_state
 from pipeloom.executor.training.outcome import Metrics, Outcome, Started, diverged
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Evaluator, Trainer
-from pipeloom.simulator.base.errors import RunError
+from pipeloom.simulator.base.errors import RunError, StoppedError
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.results.run_folder import RunRecord
 from pipeloom.simulator.spec.mesh import AXES
@@ -51,12 +53,18 @@ def _train(world: World, run: RunConfig) -> Outcome:
         return Outcome(str(world.backend), [], {}, verification)
     metrics: list[Metrics] = []
     recordings: deque[tuple[int, Recording]] = deque(maxlen=_timelines_kept(run))
+    world.stop.signal_after(run.start.step)  # From here on, a signal waits for a step's end.
     for step, row in _steps(world, run, "training", trainer.step):
         metrics.append(row)
         if step in run.timed_steps:
             recordings.append((step, trainer.pipeline.recording))
         _check_not_diverged(metrics)
-        _save_if_due(world, run, trainer, step)
+        if is_due := _is_checkpoint_due(run, step):
+            _save(world, run, trainer, step)
+        if (number := world.stop.signal_after(step)) and step < run.last_step:
+            if not is_due:
+                _save(world, run, trainer, step)
+            raise _stopped(run, number, step)
     world.begin_phase("collecting the timelines", open_ended=True)
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
@@ -110,12 +118,23 @@ def _steps(
         yield step, row
 
 
-def _save_if_due(world: World, run: RunConfig, trainer: Trainer, step: int) -> None:
-    options = run.options
-    is_due = step == run.last_step or step % (options.checkpoint_every or run.last_step) == 0
-    if run.folder and is_due and not options.no_save:
+def _is_checkpoint_due(run: RunConfig, step: int) -> bool:
+    return step == run.last_step or step % (run.options.checkpoint_every or run.last_step) == 0
+
+
+def _stopped(run: RunConfig, number: int, step: int) -> StoppedError:
+    folder = shlex.quote(str(run.options.folder))
+    return StoppedError(
+        f"stopped by {signal.Signals(number).name} after step {step} of {run.last_step}, which is "
+        f"saved. To go on: --resume {folder} --out {folder}",
+        number,
+    )
+
+
+def _save(world: World, run: RunConfig, trainer: Trainer, step: int) -> None:
+    if run.folder and run.saves:
         world.begin_phase(f"saving the checkpoint of step {step}", open_ended=True)
-        keep = options.keep_checkpoints or _CHECKPOINTS_KEPT
+        keep = run.options.keep_checkpoints or _CHECKPOINTS_KEPT
         state = training_state(trainer.optimizer)
         save_checkpoint(run.folder, state, trainer.progress, run.settings, keep)
         dist.barrier()  # So that the next step's time does not include rank 0's share.

@@ -33,6 +33,7 @@ _BYTE_VOCAB = 256
 
 
 def resolve_run(source: Scenario | Plan, options: RunOptions) -> RunConfig:
+    options = resume.with_own_checkpoint(options)
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
         run = RunConfig(
@@ -158,7 +159,8 @@ def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Data
     if not start.step:
         return options.steps or _DEFAULT_STEPS
     last_step = options.steps or _resumed_folder(options).record().steps
-    if last_step < start.step or (last_step == start.step and not options.export):
+    may_be_done = options.export or options.auto_resume
+    if last_step < start.step or (last_step == start.step and not may_be_done):
         raise InputError(
             f"{options.resume} is already at step {start.step}. --steps is the total to reach, so "
             f"give more than {start.step}.",

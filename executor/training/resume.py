@@ -8,12 +8,22 @@ from typing import Any
 from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import DEVICE_KEYS, Setup
 
 # A resolved scenario spells these out for its own layout, so they do not carry over to another.
 _LAYOUT_KEYS = {"pp", "virtual_stages", "schedule"}
 _LAYOUT_DEPENDENT_KEYS = ("virtual_stages", "layer_split", "slow_ranks", "slow_links")
+
+
+def with_own_checkpoint(options: RunOptions) -> RunOptions:
+    """Turn `--auto-resume` into `--resume` of the run's own folder, if that has a checkpoint."""
+    folder = options.folder if options.auto_resume and options.kind == "training" else None
+    if folder and RunFolder(folder).checkpoints():
+        return options.model_copy(update={"resume": folder})
+    return options
 
 
 def changed_scenario(earlier: Plan, flags: Mapping[str, Any]) -> Scenario:

@@ -47,6 +47,12 @@ class RunConfig:
         return RunFolder(self.options.folder) if self.options.folder else None
 
     @property
+    def saves(self) -> bool:
+        """Whether the run writes checkpoints."""
+        options = self.options
+        return bool(options.kind == "training" and options.folder and not options.no_save)
+
+    @property
     def continues_in_place(self) -> bool:
         folder, resume = self.options.folder, self.options.resume
         return bool(folder and resume and folder.resolve() == resume.expanduser().resolve())

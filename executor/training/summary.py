@@ -37,8 +37,8 @@ class Summary:
     def measured_step_ms(self) -> float | None:
         if self.measured:
             return self.measured.step_ms
-        rows = (row for row in self.outcome.metrics if row["step"] in self.run.timed_steps)
-        times_ms = [row["step_ms"] or 0.0 for row in rows]
+        rows = [row for row in self.outcome.metrics if row["step"] in self.run.timed_steps]
+        times_ms = [row["step_ms"] or 0.0 for row in rows or self.outcome.metrics]
         return median(times_ms) if times_ms else None
 
     @cached_property
@@ -76,8 +76,8 @@ class Summary:
             notes += run.plan.setup.pricing_notes
         if skipped := self.skipped_steps:
             notes.append(
-                f"{len(skipped)} of {len(run.steps)} updates were skipped for a non-finite "
-                f"gradient, the first at step {skipped[0]}."
+                f"{len(skipped)} of {len(self.outcome.metrics)} updates were skipped for a "
+                f"non-finite gradient, the first at step {skipped[0]}."
             )
         if options.eval and (options.steps or 0) > run.last_step:
             notes.append(f"The data ended after {run.last_step} of {options.steps} steps.")
@@ -100,7 +100,7 @@ class Summary:
             "schedule": run.plan.setup.schedule,
             "backend": self.outcome.backend,
             "ranks": run.ranks,
-            "first_step": run.steps.start,
+            "first_step": next(iter(column("step")), run.steps.start),
             "steps": run.last_step,
             "losses": column("loss"),
             "grad_norms": column("grad_norm"),
@@ -128,9 +128,15 @@ class Summary:
 
 def summarize(run: RunConfig, outcome: Outcome) -> Summary:
     """Return the summary, and write it to the run's folder."""
+    folder, is_news = run.folder, bool(outcome.metrics)
+    if folder and run.options.auto_resume and run.continues_in_place:
+        # The attempts are one run, and the last may have been stopped after its final save.
+        is_news = is_news or not (run.steps or folder.result())
+        timelines = outcome.timelines or folder.timelines()
+        outcome = outcome._replace(metrics=folder.metrics()[0], timelines=timelines)
     summary = Summary(run, outcome)
-    if run.folder and outcome.metrics:
-        run.folder.finish(summary.to_dict(), outcome.timelines)
+    if folder and is_news:
+        folder.finish(summary.to_dict(), outcome.timelines)
     return summary
 
 

@@ -1,5 +1,6 @@
 """The errors that users see. Anything else that is raised is a bug."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -29,6 +30,20 @@ class DiskFullError(InputError):
 
 class RunError(RuntimeError):
     """A run or a verification failed. Commands exit with status 1."""
+
+
+class StoppedError(RunError):
+    """A signal has stopped the run. Commands exit as that signal would have made them."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGTERM) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def exit_status(error: InputError | RunError) -> int:
+    if isinstance(error, StoppedError):
+        return 128 + error.signal_number
+    return 2 if isinstance(error, InputError) else 1
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

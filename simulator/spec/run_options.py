@@ -46,7 +46,7 @@ _SAVING = Group("Saving", ("training",))
 _OUT, _RESUME = ANY_RUN._replace(panel="Saving"), MODEL._replace(panel="Saving")
 _CODE = MODEL._replace(metavar="MODULE:FUNCTION")
 
-_NEED_OUT = ("checkpoint_every", "keep_checkpoints", "no_save")
+_NEED_OUT = ("checkpoint_every", "keep_checkpoints", "no_save", "auto_resume")
 
 
 class CommonOptions(Schema):
@@ -99,6 +99,7 @@ class RunOptions(CommonOptions):
     stages: str | None = _CODE.option("Train your own model.")
     out: Path | None = _OUT.option("A folder for the plan, metrics, timelines and checkpoints.")
     resume: Path | None = _RESUME.option("Resume from the checkpoint in an earlier --out.")
+    auto_resume: bool = _OUT.switch("Start, or go on from the last checkpoint in --out.")
     export: Path | None = _SAVING.option("Write the trained model as a Hugging Face folder.")
     overwrite: bool = _OUT.switch("Replace what --out or --export holds.")
 
@@ -129,6 +130,8 @@ class RunOptions(CommonOptions):
             raise InputError("--export-dtype needs --export DIR.", "export_dtype")
         if self.no_save:
             self._refuse(["checkpoint_every", "keep_checkpoints"], "--no-save")
+        if self.auto_resume:
+            self._refuse(["overwrite"], "--auto-resume")
         if self.folder is None:
             for key in self._given(_NEED_OUT if self.export else [*_NEED_OUT, "overwrite"]):
                 raise InputError(f"{flag_of(key)} needs --out DIR, the run's folder.", key)

@@ -64,7 +64,8 @@ def test_a_run_that_cannot_use_its_settings_is_refused():
 
 def test_a_request_takes_every_flag_of_run_but_those_that_name_code_or_a_folder():
     flags = set(RunOptions.model_fields)
-    assert flags - set(RunRequest.model_fields) == {"stages", "out", "export", "overwrite"}
+    left_out = {"stages", "out", "export", "overwrite", "auto_resume"}
+    assert flags - set(RunRequest.model_fields) == left_out
     assert set(RunRequest.model_fields) - flags == {"plan_id"}
 
 

@@ -78,8 +78,9 @@ def test_an_error_keeps_its_class_its_key_and_its_notes(server, error):
     error.add_note("in /data/\udcff")
     server.send(3)
     server.send(3, Shutdown(error=error, prints_error=True))
-    while not (shutdown := client.receive()):
+    while not (messages := client.receive()):
         pass
+    [shutdown] = messages
     client.socket.close()
     assert type(shutdown.error) is type(error) and shutdown.error.args == error.args
     assert vars(shutdown.error) == vars(error) | {"__notes__": [r"in /data/\udcff"]}

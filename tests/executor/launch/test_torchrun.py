@@ -113,6 +113,19 @@ def test_rank_0_names_a_lost_rank_and_the_job_that_waited(function, blame, tmp_p
     assert re.match(rf"{blame}.* running 1F0 .* Rank 0 was waiting (in|after) 0[FB]\d", message)
 
 
+def test_a_signal_to_one_node_saves_on_both(tmp_path):
+    out = tmp_path / "run"
+    words = ("--stages", f"{STAGES}:sound", "--pp", 2, "--steps", 10**6, "--out", out)
+    with _two_ranks(tmp_path, words, words) as (first, second):
+        first.ranks_once_training()
+        os.kill(second.process.pid, signal.SIGTERM)
+        assert (first.wait(), second.wait()) == (143, 143)
+    step = RunFolder(out).metrics()[0][-1]["step"]
+    assert RunFolder(out).checkpoints() == [RunFolder(out).checkpoint_path(step)]
+    for rank in (first, second):
+        assert _errors(rank.err)[0].startswith(f"stopped by SIGTERM after step {step} of")
+
+
 def test_a_stopped_rank_0_is_noticed_without_its_supervisor(tmp_path):
     words = ("--stages", f"{STAGES}:sound", "--pp", 2, "--timeout", 3, "--steps", 10**6)
     with _two_ranks(tmp_path, words, words) as (first, second):
