@@ -5,7 +5,8 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from types import GenericAlias
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
@@ -96,11 +97,16 @@ def _run_flag(key: str) -> inspect.Parameter:
         rich_help_panel=panel,
         show_default=False,
     )
-    value: Any = field.annotation
-    while get_args(value):  # Down through `| None`, `Annotated` and `Literal`.
-        value = get_args(value)[0]
-    kind: Any = value if isinstance(value, type) else type(value)
-    return _parameter(key, Annotated[kind | None, option])
+    return _parameter(key, Annotated[_flag_type(field.annotation) | None, option])
+
+
+def _flag_type(value: Any) -> Any:
+    """A tuple of any length is a repeated flag, and a tuple of a fixed length is one word."""
+    if not (arguments := get_args(value)):
+        return value if isinstance(value, type) else type(value)
+    if get_origin(value) is tuple:
+        return GenericAlias(list, _flag_type(arguments[0])) if ... in arguments else str
+    return _flag_type(arguments[0])  # Down through `| None`, `Annotated` and `Literal`.
 
 
 def _scenario_flag(key: str) -> inspect.Parameter:

@@ -48,6 +48,10 @@ def command(
     prompts_file: Annotated[
         Path | None, _option(_TEXT, "One prompt a line, or a .json or .jsonl file.")
     ] = None,
+    chat: Annotated[
+        bool, _option(_TEXT, "Give each prompt to the chat template, as a user's turn.", "--chat")
+    ] = False,
+    system: Annotated[str | None, _option(_TEXT, "With --chat: the system message.")] = None,
     max_new_tokens: Annotated[int | None, _option(_TEXT, "Per prompt. Default: 64.")] = None,
     ignore_end: Annotated[
         bool, _option(_TEXT, "Continue past the model's end token.", "--ignore-end")
@@ -84,6 +88,7 @@ def command(
     options = GenerateOptions.parse(
         {"prompts": prompts, "max_new_tokens": max_new_tokens, "sampling": Sampling.parse(sampling)}
         | {"ignore_end": ignore_end, "stream": stream, "checkpoint": checkpoint, "timeout": timeout}
+        | {"chat": chat, "system": system}
     )
     _generate(resolve_generation(source.plan_or_scenario(), options), as_json)
 
@@ -101,7 +106,8 @@ def _generate(resolved: "Resolved", as_json: bool) -> None:
         if rank == 0:  # This process is about to be a rank, whose stdout goes to stderr.
             out = stack.enter_context(copy_of_stdout())
         ending = config.end_tokens, config.max_new_tokens
-        transcript = Transcript(out, options.prompts, tokenizer.decode, *ending)
+        shown = [f"{prompt}\n" if options.chat else prompt for prompt in options.prompts]
+        transcript = Transcript(out, shown, tokenizer.decode, *ending)
         outcome = launch_generation(config, _log_token if as_json else transcript.add)
         if outcome is None:
             return

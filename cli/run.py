@@ -6,6 +6,7 @@ import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_run_options, takes_scenario
 from pipeloom.cli.output import log, print_json
+from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator.spec.run_options import RunOptions
 
@@ -24,7 +25,7 @@ def command(source: ScenarioInput, options: RunOptions, as_json: JsonFlag = Fals
     from pipeloom.executor.training.resolver import resolve_run, source_to_resume
 
     with lock_folders(options) as notes:
-        run = resolve_run(given or source_to_resume(options, source.flags), options)
+        run = resolve_run(given or source_to_resume(options, source.flags), options, progress_bar)
         run = replace(run, notes=(*run.notes, *notes))
         if needs_profile(run):
             log("Profiling this machine for the prediction (--no-profile skips this) ...")

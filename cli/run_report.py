@@ -1,51 +1,77 @@
 """What `pipeloom run` shows: a progress bar or a log, then predicted beside measured."""
 
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Group
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Table
 
 from pipeloom.cli.chart import LEGEND, timeline_chart
+from pipeloom.cli.data_report import print_data
 from pipeloom.cli.output import console, say, table
 from pipeloom.cli.results import heading, say_notes
+from pipeloom.executor.data.sources import listed
 from pipeloom.executor.launch.local_device import is_cpu
 from pipeloom.executor.training.outcome import Metrics, Started
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.summary import Summary
-from pipeloom.simulator.base.wording import duration, memory, percent
+from pipeloom.simulator.base.wording import amount, duration, memory, percent
 
 _VERBS = {"training": "Training", "evaluation": "Evaluating", "rehearsal": "Rehearsing"}
+_PACE_STEPS = 100
 
 
 @contextmanager
 def showing_progress(run: RunConfig) -> Iterator[Callable[[Started | Metrics], None]]:
     """Yield a handler for the run's events. It draws a bar on a terminal, and else logs lines."""
     log = console("stderr")
-    columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn())
+    columns = (BarColumn(20), MofNCompleteColumn(), "{task.description}")
     bar = Progress(*columns, console=log, redirect_stdout=False, redirect_stderr=False)
     task = bar.add_task("", total=run.last_step, completed=run.start.step)
+    time_left = _TimeLeft(run)
 
     def show(event: Started | Metrics) -> None:
         if isinstance(event, Started):
             log.print(_opening(run, event.backend), soft_wrap=True)
             if event.reason:
                 log.print(f"The backend is {event.backend} because {event.reason}.", soft_wrap=True)
+            print_data(run, log)
             if sys.stderr.isatty():
                 bar.start()  # Only now: ranks start faster from a process without threads.
-        elif bar.live.is_started:
-            bar.update(task, advance=1, description=_figures(event))
-        else:
-            log.print(f"step {event['step']}/{run.last_step}  {_figures(event)}", soft_wrap=True)
+            return
+        figures = _figures(event) + time_left.after(event)
+        bar.update(task, advance=1, description=figures)
+        if not bar.live.is_started or "val_loss" in event:
+            log.print(f"step {event['step']}/{run.last_step}  {figures}", soft_wrap=True)
 
     try:
         yield show
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+class _TimeLeft:
+    """Goes by the clock over the latest steps, so that validation and saving count too."""
+
+    def __init__(self, run: RunConfig) -> None:
+        self._last_step = run.last_step
+        self._ends_s: deque[float] = deque(maxlen=max(_PACE_STEPS, run.settings.val_every or 0) + 1)
+
+    def after(self, metrics: Metrics) -> str:
+        ends_s = self._ends_s
+        ends_s.append(time.monotonic())
+        if len(ends_s) > 1:
+            step_s = (ends_s[-1] - ends_s[0]) / (len(ends_s) - 1)
+        else:
+            step_s = (metrics["step_ms"] or 0.0) / 1000
+        minutes, seconds = divmod(round(step_s * (self._last_step - (metrics["step"] or 0))), 60)
+        return f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
 
 def print_summary(summary: Summary) -> None:
@@ -69,7 +95,9 @@ def _opening(run: RunConfig, backend: str) -> str:
     opening = f"{_VERBS[run.options.kind]} with {setup.schedule} on {ranks} over {backend}"
     if run.options.rehearse:
         return f"{opening}. Nothing is trained."
-    data = run.settings.data or ("seeded tokens" if run.tokens else "the stages' dataset")
+    data = listed(run.settings.data_files) or (
+        "seeded tokens" if run.tokens else "the stages' dataset"
+    )
     resumed = f", from step {run.checkpoint.progress.step}" if run.checkpoint else ""
     return f"{opening}, on {data}{resumed}."
 
@@ -79,12 +107,18 @@ def _figures(metrics: Metrics) -> str:
         f"{label} {'not finite' if metrics[key] is None else format(metrics[key], form)}"
         for key, label, form in (
             ("loss", "loss", ".4f"),
+            ("val_loss", "val loss", ".4f"),
             ("grad_norm", "grad norm", ".3g"),
             ("lr", "lr", ".3g"),
         )
         if key in metrics
     ]
-    return "  ".join([*figures, duration(metrics["step_ms"] or 0.0)])
+    figures.append(duration(metrics["step_ms"] or 0.0))
+    if tokens_per_s := metrics.get("tokens_per_s"):
+        figures.append(f"{amount(tokens_per_s)} tokens/s")
+    if mfu := metrics.get("mfu"):
+        figures.append(f"MFU {percent(mfu)}")
+    return "  ".join(figures)
 
 
 def _side_by_side(document: dict[str, Any], on_cpu: bool) -> Table:
@@ -115,6 +149,10 @@ def _findings(summary: Summary, document: dict[str, Any]) -> Iterator[str]:
         yield f"Loss {loss:.4f}, perplexity {perplexity:,.2f} ({document['count']:,.0f} targets)."
     elif len(losses) > 1:
         yield f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f} in {len(losses)} steps."
+    if validated := [pair for pair in document["val_losses"] if pair[1] is not None]:
+        (step, last), (best_step, best) = validated[-1], min(validated, key=lambda pair: pair[1])
+        lowest = "" if best == last else f" It was lowest after step {best_step}, at {best:.4f}."
+        yield f"The validation loss is {last:.4f} after step {step}.{lowest}"
     if document["out"] and document["step_ms"]:
         yield f"The run is in {document['out']}."
     if options.export and not summary.error:

@@ -15,6 +15,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_token_cache(tmp_path_factory):
+    os.environ["PIPELOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @functools.cache
 def _hub_is_reachable():
     from huggingface_hub import get_hf_file_metadata, hf_hub_url

@@ -38,6 +38,13 @@ class RunResult(Reply):
     """One a step; null where not finite. Lists of runs leave this and the next two out."""
     grad_norms: list[float | None] | None = None
     step_ms: list[float] | None = None
+    val_losses: list[tuple[int, float | None]] | None = None
+    """Pairs of a step and the validation loss after it."""
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    data: dict[str, float | None] | None = None
+    """How many sequences the data gave, and how many samples were used, cut or dropped."""
+    val_data: dict[str, float | None] | None = None
     skipped_steps: list[int]
     """Those whose gradient was not finite."""
     measured_step_ms: float

@@ -4,7 +4,7 @@ import math
 
 from pipeloom.simulator.base.schema import Amount, Schema
 from pipeloom.simulator.spec.models.model import Model
-from pipeloom.simulator.spec.run_options import LrSchedule, Seed, Steps, StepsOrZero
+from pipeloom.simulator.spec.run_options import Betas, LrSchedule, Seed, Share, Steps, StepsOrZero
 
 _FINE_TUNING_LR = 1e-4
 _MAX_DEFAULT_LR = 1e-3
@@ -18,18 +18,34 @@ _LOSS_SCALE_WINDOW = 200
 
 class TrainingSettings(Schema):
     seed: Seed = 0
-    data: str | None = None
+    data: str | tuple[str, ...] | None = None
     data_digest: str | None = None
     """Tells whether `data` still holds the same tokens."""
+    raw_data: bool = True
+    """A run that does not store this read every file as text or as raw tokens."""
+    pack: bool = False
+    val_data: tuple[str, ...] | None = None
+    val_share: Share | None = None
+    val_every: Steps | None = None
+    val_batches: Steps | None = None
     stages: str | None = None
     lr: Amount = _MAX_DEFAULT_LR
     clip_norm: Amount = 1.0
     """0 clips nothing."""
     weight_decay: Amount = 0.01
+    betas: Betas = (0.9, 0.999)
     lr_schedule: LrSchedule = "constant"
     warmup_steps: StepsOrZero = 0
     decay_steps: Steps | None = None
     """The step at which a decaying rate has reached its floor."""
+
+    @property
+    def data_files(self) -> tuple[str, ...]:
+        return (self.data,) if isinstance(self.data, str) else self.data or ()
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.val_data or self.val_share)
 
     def lr_at(self, step: int) -> float:
         """Return the learning rate of a step. The first is step 1."""

@@ -1,1 +1,1 @@
-"""Training data: token datasets, and the samples that make up each batch."""
+"""Training data: its files, the cache of their tokens, and the samples that make up each batch."""

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from pipeloom.executor.base.packed import PackedTokens
 from pipeloom.simulator.spec.setup import Setup
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -44,11 +45,16 @@ def sample_index(number: int, size: int, seed: int) -> int:
     each other. Unlike a shuffled list, they take no memory, however large the file.
     """
     epoch, place = divmod(number, size)
+    start = int(random.Random(f"{seed} {epoch}").random() * size)
+    return (start + place * golden_stride(size)) % size
+
+
+def golden_stride(size: int) -> int:
+    """Return the stride near the golden ratio of `size` that reaches every index below it."""
     stride = round(size * _GOLDEN_RATIO)
     while math.gcd(stride, size) != 1:
         stride += 1
-    start = int(random.Random(f"{seed} {epoch}").random() * size)
-    return (start + place * stride) % size
+    return stride
 
 
 def _stack(samples: Sequence[Any], count: int) -> Any:
@@ -56,5 +62,6 @@ def _stack(samples: Sequence[Any], count: int) -> Any:
     if isinstance(first, Mapping):
         return {key: _stack([sample[key] for sample in samples], count) for key in first}
     if isinstance(first, tuple):
-        return tuple(_stack(parts, count) for parts in zip(*samples))
+        parts = [_stack(parts, count) for parts in zip(*samples)]
+        return PackedTokens(*parts) if isinstance(first, PackedTokens) else tuple(parts)
     return torch.stack([torch.as_tensor(sample) for sample in samples])[:count]

@@ -136,7 +136,7 @@ class InferencePipeline:
             {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         )
         tokenizer = self._tokenizer
-        encoded = encode_prompts(prompts, tokenizer)
+        encoded = encode_prompts(prompts, tokenizer.encode)
         check_prompts(encoded, _count("max_new_tokens", max_new_tokens), self._model)
         ends = set(tokenizer.end_tokens if end_tokens is None else end_tokens)
         asked = {"prompts": encoded, "max_new_tokens": max_new_tokens, "end_tokens": sorted(ends)}

@@ -1,15 +1,16 @@
 """Prompts as tokens, checked before any of them is run."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from pipeloom.executor.models import Tokenizer
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.models.model import Model
 
 
-def encode_prompts(prompts: Sequence[str | Sequence[int]], tokenizer: Tokenizer) -> list[list[int]]:
+def encode_prompts(
+    prompts: Sequence[str | Sequence[int]], encode_text: Callable[[str], list[int]]
+) -> list[list[int]]:
     def encode(number: int, prompt: str | Sequence[int]) -> list[int]:
         if not isinstance(prompt, str):
             return [*map(operator.index, prompt)]
@@ -17,7 +18,7 @@ def encode_prompts(prompts: Sequence[str | Sequence[int]], tokenizer: Tokenizer)
             prompt.encode()
         except UnicodeEncodeError:  # Python keeps an argument's stray bytes as lone surrogates.
             raise InputError(f"prompt {number} is not valid Unicode text.", "prompt") from None
-        return tokenizer.encode(prompt)
+        return encode_text(prompt)
 
     with suppress(TypeError):
         if not isinstance(prompts, str):

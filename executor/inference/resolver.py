@@ -1,6 +1,7 @@
 """Resolves the input of `pipeloom generate`. Bad input is refused here, before any rank starts."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from pipeloom.executor.launch.local_device import (
 )
 from pipeloom.executor.launch.task import STALL_TIMEOUT_S
 from pipeloom.executor.models import Tokenizer, check_weights, find_tokenizer
-from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.executor.models.chat_template import ChatTemplate
+from pipeloom.executor.models.pretrained import runnable_model, source_of
 from pipeloom.executor.models.tokenizer import BYTES
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Count, Schema
@@ -42,6 +44,8 @@ class GenerateOptions(Schema):
     """The command's own flags."""
 
     prompts: tuple[str, ...]
+    chat: bool = False
+    system: str | None = None
     max_new_tokens: Count | None = None
     sampling: Sampling = Sampling()
     ignore_end: bool = False
@@ -82,7 +86,7 @@ def resolve_generation(source: Scenario | Plan, options: GenerateOptions) -> Res
     if trained is not None:
         _check_same_model(model, runnable_model(trained.setup))
     tokenizer = find_tokenizer(setup)
-    prompts = encode_prompts(options.prompts, tokenizer)
+    prompts, end_tokens = _encoded(setup, tokenizer, options)
     check_prompts(prompts, new_tokens, model)
 
     lengths, per_replica = [*map(len, prompts)], -(-len(prompts) // setup.dp)
@@ -100,8 +104,23 @@ def resolve_generation(source: Scenario | Plan, options: GenerateOptions) -> Res
         notes.append("This model has no weights of its own, so it gets seeded random ones.")
     elif trained is None and tokenizer.name == BYTES:
         notes.append("This model has no tokenizer.json, so each byte is a token.")
-    ends = frozenset() if options.ignore_end else tokenizer.end_tokens
+    ends = frozenset() if options.ignore_end else end_tokens
     return Resolved(GenerateConfig(plan, options, prompts, new_tokens, ends), tokenizer, notes)
+
+
+def _encoded(
+    setup: Setup, tokenizer: Tokenizer, options: GenerateOptions
+) -> tuple[list[list[int]], frozenset[int]]:
+    """Return the prompts' tokens, and those that end an answer."""
+    if not options.chat:
+        if options.system is not None:
+            raise InputError("--system needs --chat.", "system")
+        return encode_prompts(options.prompts, tokenizer.encode), tokenizer.end_tokens
+    template = ChatTemplate(source_of(setup))
+    prompts = encode_prompts(
+        options.prompts, partial(template.prompt_tokens, system=options.system)
+    )
+    return prompts, tokenizer.end_tokens | template.end_tokens
 
 
 def _names_a_run(scenario: Scenario) -> bool:

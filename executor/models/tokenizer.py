@@ -25,14 +25,21 @@ class Tokenizer(Protocol):
 def find_tokenizer(setup: Setup) -> Tokenizer:
     vocab = runnable_model(setup).vocab
     source = source_of(setup)
+    tokenizer = load_tokenizer(source)
+    return _Pretrained(source, tokenizer, vocab) if source and tokenizer else _Bytes(vocab)
+
+
+def load_tokenizer(source: PretrainedFiles | None) -> tokenizers.Tokenizer | None:
     path = source.find(TOKENIZER_FILE) if source else None
-    if source is None or path is None:
-        return _Bytes(vocab)
+    if path is None:
+        return None
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"{path}: cannot be read as a tokenizer: {error}.", "model") from None
-    return _Pretrained(source, tokenizer, vocab)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 class _Bytes:
@@ -42,7 +49,7 @@ class _Bytes:
         self._vocab = vocab
 
     def encode(self, text: str) -> list[int]:
-        return _checked(list(text.encode(errors="replace")), self._vocab, self.name)
+        return check_vocab(list(text.encode(errors="replace")), self._vocab, self.name)
 
     def decode(self, tokens: Sequence[int]) -> str:
         # 0xFF is never valid UTF-8, so a token that is no byte shows as a replacement character.
@@ -55,13 +62,11 @@ class _Pretrained:
     ) -> None:
         self.name = source.name
         self.end_tokens = _end_tokens(source)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
         self._tokenizer = tokenizer
         self._vocab = vocab
 
     def encode(self, text: str) -> list[int]:
-        return _checked(self._tokenizer.encode(text).ids, self._vocab, self.name)
+        return check_vocab(self._tokenizer.encode(text).ids, self._vocab, self.name)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens)))
@@ -75,7 +80,7 @@ def _end_tokens(source: PretrainedFiles) -> frozenset[int]:
     return frozenset()
 
 
-def _checked(tokens: list[int], vocab: int, name: str) -> list[int]:
+def check_vocab(tokens: list[int], vocab: int, name: str) -> list[int]:
     if (largest := max(tokens, default=0)) >= vocab:
         raise InputError(
             f"the tokenizer ({name}) turns this text into token {largest}, "

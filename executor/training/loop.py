@@ -17,10 +17,12 @@ from pipeloom.executor.runtime.recording import Recording
 from pipeloom.executor.runtime.rehearsal import Rehearsal
 from pipeloom.executor.training.exporting import export_run
 from pipeloom.executor.training.folders import share_locks
+from pipeloom.executor.training.metrics import metrics_writer, throughput
 from pipeloom.executor.training.optimizer_state import training_state
 from pipeloom.executor.training.outcome import Metrics, Outcome, Started, diverged
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.trainer import Evaluator, Trainer
+from pipeloom.executor.training.validation import validate_if_due
 from pipeloom.simulator.base.errors import RunError, StoppedError
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.results.run_folder import RunRecord
@@ -53,11 +55,15 @@ def _train(world: World, run: RunConfig) -> Outcome:
         return Outcome(str(world.backend), [], {}, verification)
     metrics: list[Metrics] = []
     recordings: deque[tuple[int, Recording]] = deque(maxlen=_timelines_kept(run))
-    world.stop.signal_after(run.start.step)  # From here on, a signal waits for a step's end.
-    for step, row in _steps(world, run, "training", trainer.step):
-        metrics.append(row)
-        if step in run.timed_steps:
+
+    def after_step(step: int, step_ms: float) -> Metrics:
+        if step in run.timed_steps:  # Before validation records its own passes.
             recordings.append((step, trainer.pipeline.recording))
+        return throughput(run, step_ms) | validate_if_due(trainer, step)
+
+    world.stop.signal_after(run.start.step)  # From here on, a signal waits for a step's end.
+    for step, row in _steps(world, run, "training", trainer.step, after_step):
+        metrics.append(row)
         _check_not_diverged(metrics)
         if is_due := _is_checkpoint_due(run, step):
             _save(world, run, trainer, step)
@@ -94,15 +100,20 @@ def _rehearse(world: World, run: RunConfig) -> Outcome:
 
 
 def _steps(
-    world: World, run: RunConfig, verb: str, take_step: Callable[[int], Metrics]
+    world: World,
+    run: RunConfig,
+    verb: str,
+    take_step: Callable[[int], Metrics],
+    after_step: Callable[[int, float], Metrics] = lambda step, step_ms: {},
 ) -> Iterator[tuple[int, Metrics]]:
-    """Run the steps, and report each one's metrics."""
+    """Run the steps, and report each one's metrics. `after_step` adds some, and is not timed."""
     dist.barrier()  # An earlier run's folder is touched only once no rank can refuse this run.
     folder = run.folder if world.rank == 0 and run.steps else None
     if folder:
         settings = run.settings.model_dump(mode="json") if not run.options.rehearse else {}
         record = RunRecord(kind=run.options.kind, steps=run.last_step, settings=settings)
         folder.begin(record, run.plan, run.start.step if run.continues_in_place else None)
+    write_metrics = metrics_writer(run) if folder else None
     dist.barrier()  # So that the first step's time does not include that.
     if world.rank == 0:
         world.report(Started(str(world.backend), world.backend.reason))
@@ -110,9 +121,10 @@ def _steps(
         world.begin_phase(f"{verb} step {step}")
         start_s = time.perf_counter()
         measured = take_step(step)
-        row = {"step": step, "step_ms": 1000 * (time.perf_counter() - start_s)} | measured
-        if folder:
-            folder.append_metrics(row)
+        step_ms = 1000 * (time.perf_counter() - start_s)
+        row = {"step": step, "step_ms": step_ms} | measured | after_step(step, step_ms)
+        if write_metrics:
+            write_metrics(row)
         if world.rank == 0:
             world.report(row)
         yield step, row
@@ -169,7 +181,8 @@ def _check_ranks_agree(run: RunConfig) -> None:
     if options.rehearse:
         one_pipeline: dict[str, Any] = {axis: 1 for axis in AXES if axis != "pp"}
         plan = replace(plan, setup=replace(plan.setup, **one_pipeline))
-    resolved = run.settings.model_dump(exclude={"data", "stages"}) | {
+    resolved = run.settings.model_dump(exclude={"data", "val_data", "stages"}) | {
+        "the validation data": run.data.val_digest,
         "steps": run.last_step,
         "checkpoint": run.start,
         "the checkpoint's checksum": run.checkpoint and run.checkpoint.manifest.sha256,

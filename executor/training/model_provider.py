@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.checkpoints.shards import Tied
 from pipeloom.executor.data.batches import Dataset
+from pipeloom.executor.data.holdout import Share, Subset
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.builder import DTYPES
 from pipeloom.executor.models.seeds import seed_at
@@ -26,6 +27,7 @@ class ModelProvider(Protocol):
     count: CountFunction | None
     tied: Tied
     dataset: Dataset
+    val_dataset: Dataset | None
     unrounded: dict[Tensor, Tensor]  # The fp32 values that 16-bit parameters were made from.
 
     def build_stage(self, index: int) -> nn.Module: ...
@@ -52,7 +54,7 @@ class _BuiltIn:
         whole = replace(setup, tp=1, sequence_parallel=False, compile=False)
         self.loss_fn: LossFunction = make_loss(whole if self._is_whole else setup, self._group)
         self.count: CountFunction | None = _counted_targets
-        self.dataset = run.tokens
+        self.dataset, self.val_dataset = run.tokens, run.data.val
         self._first_tied: dict[int, nn.Parameter] = {}
         self.unrounded: dict[Tensor, Tensor] = {}
 
@@ -106,6 +108,10 @@ class _Custom:
         self._custom = custom = load_custom_stages(name, run.plan, mesh)
         dataset = run.tokens if custom.dataset is None else custom.dataset
         assert dataset is not None
+        self.val_dataset = run.data.val
+        if custom.dataset is not None and (held := run.settings.val_share) and not run.options.eval:
+            dataset = Subset(custom.dataset, Share(held, False))
+            self.val_dataset = Subset(custom.dataset, Share(held, True))
         self.stage_count = len(run.plan.stages)
         self.loss_fn, self.tied, self.dataset = custom.loss_fn, custom.tied, dataset
         self.count = custom.count

@@ -15,7 +15,6 @@ from pipeloom.executor.checkpoints.shards import ParameterShard
 from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.executor.runtime.pipeline import Pipeline
 
-_BETAS = (0.9, 0.999)
 _EPS = 1e-8
 _CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
@@ -99,8 +98,8 @@ class Optimizer:
             grad_scale=((norm + _CLIP_EPS) / clip_norm).clamp(min=1) if clip_norm else None,
             found_inf=(~norm.isfinite()).float(),
             amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=self._settings.betas[0],
+            beta2=self._settings.betas[1],
             lr=lr,
             weight_decay=decay,
             eps=_EPS,

@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pipeloom.executor.checkpoints.checkpoint import Checkpoint, find_checkpoint
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings, default_lr
 from pipeloom.executor.data.batches import Dataset
-from pipeloom.executor.data.tokens import SeededTokens, TokenWindows, open_tokens
+from pipeloom.executor.data.corpus import ProgressBar, no_progress_bar
+from pipeloom.executor.data.sources import listed
+from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.launch.local_device import check_memory, plan_for_this_machine
-from pipeloom.executor.models import check_exportable, check_weights, find_tokenizer
+from pipeloom.executor.models import check_exportable, check_weights
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.training import resume
 from pipeloom.executor.training.custom_stages import load_custom_stages
 from pipeloom.executor.training.folders import check_folders
 from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.run_data import DATA_KEYS, resolve_data, with_data_options
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.plan.plan import Plan
@@ -29,10 +31,12 @@ from pipeloom.simulator.spec.setup import Setup
 
 _DEFAULT_STEPS = 10
 _DEFAULT_REHEARSAL_STEPS = 5
-_BYTE_VOCAB = 256
 
 
-def resolve_run(source: Scenario | Plan, options: RunOptions) -> RunConfig:
+def resolve_run(
+    source: Scenario | Plan, options: RunOptions, bar: ProgressBar = no_progress_bar
+) -> RunConfig:
+    """`bar` shows how far the data has been tokenized."""
     options = resume.with_own_checkpoint(options)
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
@@ -40,7 +44,7 @@ def resolve_run(source: Scenario | Plan, options: RunOptions) -> RunConfig:
             plan, options, TrainingSettings(), Progress(), options.steps or _DEFAULT_REHEARSAL_STEPS
         )
     else:
-        run = _resolve_with_model(source, options)
+        run = _resolve_with_model(source, options, bar)
     if not torchrun_rank():  # Rank 0 writes them, and may have begun by the time another looks.
         check_folders(run)
     return run
@@ -57,7 +61,9 @@ def _resumed_folder(options: RunOptions) -> RunFolder:
     return RunFolder(options.resume.expanduser())
 
 
-def _resolve_with_model(source: Scenario | Plan, options: RunOptions) -> RunConfig:
+def _resolve_with_model(
+    source: Scenario | Plan, options: RunOptions, bar: ProgressBar
+) -> RunConfig:
     checkpoint = find_checkpoint(options.resume) if options.resume else None
     earlier = _resumed_folder(options).plan() if checkpoint else None
     if earlier and isinstance(source, Scenario):
@@ -80,22 +86,19 @@ def _resolve_with_model(source: Scenario | Plan, options: RunOptions) -> RunConf
         pretrained = not settings.stages and check_weights(setup)
         lr = default_lr(setup.model, pretrained) if options.lr is None else options.lr
         settings = settings.model_copy(update={"lr": lr})
-    if custom_dataset is not None and options.data:
-        raise InputError("--data does not go with stages that bring their own dataset.", "data")
-    tokens = _tokens(setup, settings, options) if custom_dataset is None else None
-    digest = tokens.digest if isinstance(tokens, TokenWindows) else None
+    data, settings = resolve_data(setup, settings, options, custom_dataset, bar)
     start = checkpoint.progress if checkpoint and not options.eval else Progress()
-    last_step = _last_step(setup, options, start, custom_dataset or tokens)
-    settings = _with_decay(settings.model_copy(update={"data_digest": digest}), options, last_step)
-    run = RunConfig(plan, options, settings, start, last_step, tokens, checkpoint)
+    last_step = _last_step(setup, options, start, custom_dataset or data.train)
+    settings = _with_decay(settings, options, last_step)
+    run = RunConfig(plan, options, settings, start, last_step, data, checkpoint)
     return replace(run, notes=tuple(_check_resumed(run, earlier)))
 
 
 def _settings(options: RunOptions, checkpoint: Checkpoint | None) -> TrainingSettings:
-    given = options.model_dump(include=set(TrainingSettings.model_fields), exclude_none=True)
-    if options.data:
-        given["data"] = str(options.data.expanduser().absolute())
-    return (checkpoint.settings if checkpoint else TrainingSettings()).model_copy(update=given)
+    keys = TrainingSettings.model_fields.keys() - DATA_KEYS
+    given = options.model_dump(include=keys, exclude_none=True)
+    earlier = checkpoint.settings if checkpoint else TrainingSettings()
+    return with_data_options(earlier, options).model_copy(update=given)
 
 
 def _with_decay(
@@ -133,25 +136,6 @@ def _check_built_in_model(plan: Plan, options: RunOptions) -> None:
         check_memory(setup, per_pipeline_gib * (setup.gpus // setup.pp))
 
 
-def _tokens(setup: Setup, settings: TrainingSettings, options: RunOptions) -> Dataset:
-    vocab = setup.model.vocab if setup.model else _BYTE_VOCAB
-    if settings.data is None:
-        return SeededTokens(settings.seed, vocab, setup.seq_len)
-    windows = open_tokens(
-        Path(settings.data),
-        vocab,
-        setup.seq_len,
-        lambda: find_tokenizer(setup).encode if setup.model else lambda text: list(text.encode()),
-    )
-    if len(windows.tokens) <= setup.seq_len and not options.eval:
-        raise InputError(
-            f"{settings.data} has {len(windows.tokens)} tokens, and one sequence needs "
-            f"{setup.seq_len + 1}. Give more text, or lower seq_len.",
-            "data",
-        )
-    return windows
-
-
 def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Dataset | None) -> int:
     if options.eval and dataset is not None and not isinstance(dataset, SeededTokens):
         one_pass = -(-len(dataset) // setup.global_batch_size)
@@ -177,10 +161,14 @@ def _check_resumed(run: RunConfig, earlier: Plan | None) -> list[str]:
     same_file = run.options.data is None
     if same_file and settings.data_digest != before.data_digest:
         raise InputError(
-            f"{settings.data} no longer gives the tokens that the earlier run trained on. To use "
-            "it anyway, name it with --data.",
+            f"{listed(settings.data_files)} no longer gives the tokens that the earlier run "
+            "trained on. To use it anyway, name it with --data.",
             "data",
         )
+    notes = []
+    if settings.raw_data and not run.options.raw_data:
+        name = listed(settings.data_files)
+        notes.append(f"{name} is read as plain text or raw tokens, as in the earlier run.")
     if run.options.eval:
-        return []
-    return resume.notes_on_changes(earlier.setup, run.plan.setup, before, settings)
+        return notes
+    return notes + resume.notes_on_changes(earlier.setup, run.plan.setup, before, settings)

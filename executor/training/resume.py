@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeloom.executor.checkpoints.train_state import TrainingSettings
+from pipeloom.executor.data.sources import listed
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
@@ -96,10 +97,12 @@ def notes_on_changes(
     keys = ("global_batch_size", "seq_len", "dtype")
     before = {key: getattr(earlier, key) for key in keys} | dict(earlier_settings)
     now = {key: getattr(setup, key) for key in keys} | dict(settings)
+    for key in ("raw_data", "val_data", "val_every", "val_batches"):  # The digest covers the first.
+        del before[key]
     if before.pop("data_digest") == now["data_digest"]:
         del before["data"]  # The same tokens have moved.
     elif before["data"] == now["data"]:
-        return [f"{settings.data} has changed since the earlier run."]
+        return [f"{listed(settings.data_files)} has changed since the earlier run."]
     return [
         f"{key} is now {now[key]}; the earlier run had {value}."
         for key, value in before.items()

@@ -1,10 +1,11 @@
 """A run's checked options with every default filled in: all that a rank needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeloom.executor.checkpoints.checkpoint import Checkpoint
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.batches import Dataset
+from pipeloom.executor.training.run_data import RunData
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.mesh import Mesh
@@ -18,9 +19,14 @@ class RunConfig:
     settings: TrainingSettings
     start: Progress
     last_step: int
-    tokens: Dataset | None = None  # None where a user's stages bring their own data.
+    data: RunData = field(default_factory=RunData)
     checkpoint: Checkpoint | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def tokens(self) -> Dataset | None:
+        """The training data. None where a user's stages bring their own."""
+        return self.data.train
 
     @property
     def mesh(self) -> Mesh:

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import median
 from typing import Any
 
+from pipeloom.executor.training.metrics import throughput
 from pipeloom.executor.training.outcome import Metrics, Outcome, diverged
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.simulator.analysis.differences import differences
@@ -104,6 +105,9 @@ class Summary:
             "steps": run.last_step,
             "losses": column("loss"),
             "grad_norms": column("grad_norm"),
+            "val_losses": [
+                [row["step"], row["val_loss"]] for row in self.outcome.metrics if "val_loss" in row
+            ],
             "skipped_steps": self.skipped_steps,
             "step_ms": column("step_ms"),
             "measured_step_ms": self.measured_step_ms,
@@ -117,6 +121,10 @@ class Summary:
             "scenario": run.plan.scenario.to_dict(),
             "out": run.folder and str(run.folder.path),
         }
+        if trains and self.measured_step_ms:
+            document |= throughput(run, self.measured_step_ms)
+        for key, report in (("data", run.data.report), ("val_data", run.data.val_report)):
+            document |= {key: report.to_dict()} if report else {}
         if verification := self.outcome.verification:
             error = verification.max_grad_error
             document["max_grad_error"] = error if math.isfinite(error) else None

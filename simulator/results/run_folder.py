@@ -5,6 +5,7 @@ plan.json       the plan that ran
 metrics.jsonl   one line a step, appended as the steps end
 timelines/      step-000004-dp0.json: one measured step of one data-parallel replica
 checkpoints/    step-000006/: renamed into place once complete
+tensorboard/    with --tensorboard: an event file for each start
 result.json     what `--json` prints; there once the run has ended
 """
 
@@ -39,7 +40,7 @@ FORMAT_VERSION = 1
 
 
 _RECORD, _PLAN, _METRICS, _RESULT = "run.json", "plan.json", "metrics.jsonl", "result.json"
-_TIMELINES, _CHECKPOINTS = "timelines", "checkpoints"
+_TIMELINES, _CHECKPOINTS, _TENSORBOARD = "timelines", "checkpoints", "tensorboard"
 _ENTRIES = (_RECORD, _PLAN, _METRICS, _RESULT, _TIMELINES, _CHECKPOINTS)
 _TIMELINE_NAME = re.compile(r"step-([0-9]+)-dp([0-9]+)\.json")
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
@@ -119,6 +120,13 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"step-{step:06d}"
 
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / _TENSORBOARD
+
+    def event_files(self) -> list[Path]:
+        return sorted(self.tensorboard.glob("events.out.tfevents.*.pipeloom"))
+
     def contents(self) -> list[Path]:
         """Return what a new run here would replace."""
         return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
@@ -137,6 +145,8 @@ class RunFolder:
         with replacing(files), writing(self.path):
             for checkpoint in self.checkpoints() if continue_after is None else ():
                 self.discard(checkpoint)
+            for file in self.event_files() if continue_after is None else ():
+                file.unlink()
             for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
                 file.unlink()
             (self.path / _RESULT).unlink(missing_ok=True)

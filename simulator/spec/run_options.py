@@ -3,11 +3,12 @@
 An option that was not given is None or False.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic.fields import FieldInfo
 
 from pipeloom.simulator.base.errors import InputError
@@ -20,6 +21,23 @@ Steps = Annotated[int, Field(ge=1, le=10**12), AS_NUMBER]
 StepsOrZero = Annotated[int, Field(ge=0, le=10**12), AS_NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**63), AS_NUMBER]
 Timeout = Annotated[float, Field(ge=1, le=1e6), AS_NUMBER]
+Share = Annotated[float, Field(gt=0, lt=1), AS_NUMBER]
+
+
+def _two_numbers(value: object) -> object:
+    listed = re.split(r"[\s,]+", value.strip("[]() ")) if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple) or len(listed) != 2:
+        raise ValueError("should be two numbers, such as 0.9,0.95")
+    return listed
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Beta = Annotated[float, Field(ge=0, lt=1), AS_NUMBER]
+Betas = Annotated[tuple[_Beta, _Beta], BeforeValidator(_two_numbers)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed)]  # Its flag may be repeated.
 
 
 class Group(NamedTuple):
@@ -42,11 +60,12 @@ ANY_RUN = Group("Run", ("training", "evaluation", "rehearsal"))
 MODEL = Group("Run", ("training", "evaluation"))
 _TRAINING = Group("Run", ("training",))
 _OPTIMIZER = Group("Optimizer", ("training",))
+_DATA, VALIDATION = MODEL._replace(panel="Data"), Group("Data", ("training",))
 _SAVING = Group("Saving", ("training",))
 _OUT, _RESUME = ANY_RUN._replace(panel="Saving"), MODEL._replace(panel="Saving")
 _CODE = MODEL._replace(metavar="MODULE:FUNCTION")
 
-_NEED_OUT = ("checkpoint_every", "keep_checkpoints", "no_save", "auto_resume")
+_NEED_OUT = ("checkpoint_every", "keep_checkpoints", "no_save", "auto_resume", "tensorboard")
 
 
 class CommonOptions(Schema):
@@ -71,6 +90,15 @@ class CommonOptions(Schema):
         "The largest gradient norm; 0 for no limit. Default: 1."
     )
     weight_decay: Amount | None = _OPTIMIZER.option("For matrices. Default: 0.01.")
+    betas: Betas | None = _OPTIMIZER._replace(metavar="A,B").option("Adam's. Default: 0.9,0.999.")
+    pack: bool = _DATA.switch("Fill each sequence with several samples of JSON Lines.")
+    raw_data: bool = _DATA.switch(
+        "Read the data as text or raw tokens, even if it has a structure."
+    )
+    val_share: Share | None = VALIDATION.option("Validate on this share of the data, such as 0.05.")
+    val_every: Steps | None = VALIDATION.option("Validate this often, besides after the last step.")
+    val_batches: Steps | None = VALIDATION.option("The most batches to validate on. Default: all.")
+    tensorboard: bool = _SAVING.switch("Write TensorBoard's events into the run's folder.")
     checkpoint_every: Steps | None = _SAVING.option("Save this often, besides after the last step.")
     keep_checkpoints: Steps | None = _SAVING.option("How many of the latest to keep. Default: 2.")
     no_save: bool = _SAVING.switch("Write no checkpoint.")
@@ -93,9 +121,11 @@ class CommonOptions(Schema):
 class RunOptions(CommonOptions):
     """All flags of `pipeloom run`. Those added here name paths or code, so REST lacks them."""
 
-    data: Path | None = MODEL.option(
-        "A text file, or tokens in a .npy or .bin file. Default: seeded tokens."
+    data: Paths | None = _DATA.option(
+        "JSON Lines, text, or tokens in a .npy or .bin file. May be repeated. "
+        "Default: seeded tokens."
     )
+    val_data: Paths | None = VALIDATION.option("Like --data, to validate on.")
     stages: str | None = _CODE.option("Train your own model.")
     out: Path | None = _OUT.option("A folder for the plan, metrics, timelines and checkpoints.")
     resume: Path | None = _RESUME.option("Resume from the checkpoint in an earlier --out.")
@@ -110,7 +140,8 @@ class RunOptions(CommonOptions):
             return cls.parse(flags)
         except InputError as error:
             key = error.key or ""
-            raise InputError(str(error).replace(f"{key}: ", f"{flag_of(key)}: ", 1), key) from None
+            flag = flag_of(key.partition(".")[0])
+            raise InputError(str(error).replace(f"{key}: ", f"{flag}: ", 1), key) from None
 
     @property
     def folder(self) -> Path | None:
@@ -128,6 +159,8 @@ class RunOptions(CommonOptions):
             self._refuse(["export"], "--stages: only the built-in model has a Hugging Face form")
         if self.export_dtype and not self.export:
             raise InputError("--export-dtype needs --export DIR.", "export_dtype")
+        if self.val_data:
+            self._refuse(["val_share"], "--val-data")
         if self.no_save:
             self._refuse(["checkpoint_every", "keep_checkpoints"], "--no-save")
         if self.auto_resume:

@@ -1,22 +1,26 @@
 import gzip
+import os
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from pipeloom.executor.data import tokens
+from pipeloom.executor.data import files
 from pipeloom.executor.data.batches import read_batch, sample_index
-from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError
-from pipeloom.simulator.spec.run_options import RunOptions
-from tests.executor.training.runs import GPT, scenario
+from tests.executor.data.datasets import BYTES, counted_bytes, resolved, rows
 
 _TEXT = "Größe zählt.\nAnd so does a second line.\n"
+# Written by megatron-core 0.19.2's IndexedDatasetBuilder: three documents, in four sequences.
+_MEGATRON = Path(__file__).parent / "megatron"
 
 
 def _windows(path, vocab=256, **flags):
-    return resolve_run(scenario(GPT | {"vocab": vocab}), RunOptions(data=path, **flags)).tokens
+    [windows] = resolved(path, BYTES | {"vocab": vocab}, **flags).tokens.parts
+    return windows
 
 
 @pytest.mark.parametrize("size", [1, 2, 6, 30, 97, 1000])
@@ -54,9 +58,9 @@ def test_every_byte_of_a_text_but_the_first_is_a_target_once(content, tmp_path):
 
 
 def test_a_long_text_is_tokenized_in_chunks_that_lose_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "_CHUNK_CHARACTERS", 5)
-    (tmp_path / "text").write_text(_TEXT, "utf-8")
-    assert _windows(tmp_path / "text").tokens.tobytes() == _TEXT.encode()
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", 5)
+    (tmp_path / "text").write_text(_TEXT * 2, "utf-8")
+    assert _windows(tmp_path / "text").tokens.tobytes() == _TEXT.encode() * 2
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(1000, "<u2"), (70_000, "<u4")])
@@ -65,7 +69,7 @@ def test_token_files_are_mapped_and_never_copied(vocab, dtype, tmp_path):
     values.astype(dtype).tofile(tmp_path / "raw.bin")
     np.save(tmp_path / "rows.npy", values.reshape(100, -1))
     raw, rows = _windows(tmp_path / "raw.bin", vocab), _windows(tmp_path / "rows.npy", vocab)
-    assert raw.digest == rows.digest and isinstance(raw.tokens, np.memmap)
+    assert raw.digest == rows.digest and isinstance(raw.tokens.base, np.memmap)
     sent = pickle.dumps(raw)
     assert len(sent) < 1000
     assert pickle.loads(sent)[3][0].tolist() == values[24:32].tolist()
@@ -99,3 +103,64 @@ def test_samples_stack_in_their_own_structure():
     (named, numbers), targets = read_batch(dataset, 0, range(3))
     assert named["x"].shape == (3, 2) and numbers.tolist() == targets.tolist()
     assert read_batch(dataset, 0, range(0))[0][0]["x"].shape == (0, 2)
+
+
+def test_an_array_in_fortran_order_is_read_by_rows(tmp_path):
+    np.save(tmp_path / "rows.npy", np.asfortranarray(np.arange(30).reshape(5, 6)))
+    assert _windows(tmp_path / "rows.npy").tokens.tolist() == [*range(30)]
+
+
+@pytest.mark.parametrize("name", ["uint16.bin", "int32.bin", "int32.idx", "int32"])
+@pytest.mark.parametrize("vocab", [300, 70_000])
+def test_megatrons_index_gives_the_type_of_its_tokens(name, vocab):
+    assert _windows(_MEGATRON / name, vocab).tokens.tolist() == [n * 7 % 300 for n in range(41)]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        (".bin", lambda data: data[:-4], "has 160 bytes, but int32.idx describes 164"),
+        (".idx", lambda data: data[:-9], "cut short: it should list 4 sequences"),
+        (".idx", lambda data: data[:20], "not a Megatron index"),
+        (".idx", lambda data: data[:17] + b"\7" + data[18:], "not one of whole numbers"),
+    ],
+)
+def test_a_megatron_file_that_does_not_match_its_index_is_refused(
+    suffix, change, message, tmp_path
+):
+    shutil.copytree(_MEGATRON, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / f"int32{suffix}"
+    file.write_bytes(change(file.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        _windows(tmp_path / "int32.bin", 300)
+
+
+def test_files_of_every_kind_make_one_dataset(tmp_path):
+    np.save(tmp_path / "a.npy", np.frombuffer(b"-from numpy", np.uint8))
+    (tmp_path / "b.txt").write_text("-one, ")
+    (tmp_path / "c.txt").write_text("two")
+    (tmp_path / "d.jsonl").write_text('{"prompt": "p", "completion": "first"}')
+    (tmp_path / "e.jsonl.gz").write_bytes(gzip.compress(b'{"text": "-2nd"}'))
+    given = sorted(tmp_path.iterdir())
+    expected = [b"from num", b"py", b"one, two", b"first", b"2nd"]
+    assert counted_bytes(resolved(given).tokens) == expected
+    packed = resolved(given, pack=True).tokens
+    assert counted_bytes(packed) == [*expected[:3], b"first2nd"]
+    assert read_batch(packed, 0, range(4))[0].positions.shape == (4, 8)
+
+
+def test_a_pipe_is_read_like_a_file():
+    read, write = os.pipe()
+    with os.fdopen(read), os.fdopen(write, "wb") as stream:
+        stream.write(_TEXT.encode())
+        stream.close()
+        assert _windows(f"/dev/fd/{read}").tokens.tobytes() == _TEXT.encode()
+
+
+@pytest.mark.parametrize("share", [0.001, 0.1, 0.37, 0.5, 0.999])
+def test_each_window_is_either_trained_on_or_held_out(share, tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(31 * 8 + 1))
+    data = resolved(tmp_path / "a.npy", val_share=share).data
+    train, val = ([int(inputs[0]) for inputs, _ in rows(side)] for side in (data.train, data.val))
+    assert sorted(train + val) == [*range(0, 31 * 8, 8)]
+    assert len(val) == min(30, max(1, round(31 * share)))
