@@ -7,6 +7,7 @@ software, and prices layout sweeps under it in place of running them.
 """
 
 import argparse
+import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,7 @@ def published(folder: Path, draws: int, all_sources: bool) -> None:
         if run.source == "foundry" or all_sources:
             scenario = run.scenario | ({"framework": "megatron"} if run.source == "foundry" else {})
             row = {"scenario": scenario, "measured_step_ms": run.step_ms}
-            sets[run.source, run.scenario["device"]].append(row)
+            sets[run.source, json.dumps(run.scenario["device"]).strip('"')].append(row)
     print(f"{'Error on the other runs':<34}{'runs':>5}{'before':>8}{'after':>8}{'worst':>8}  harm")
     for (source, device), rows in sets.items():
         for count in (size for size in (3, 6, 12) if size + 3 <= len(rows)):
@@ -61,7 +62,7 @@ def published(folder: Path, draws: int, all_sources: bool) -> None:
             before, after = zip(*pairs)
             harm = max(0, *(new - old for old, new in pairs))
             cells = f"{fmean(before):>8.1%}{fmean(after):>8.1%}{max(after):>8.1%}{harm:>6.1%}"
-            print(f"{f'{source}, {device}':<34}{count:>5}{cells}", flush=True)
+            print(f"{f'{source}, {device}':<34.33}{count:>5}{cells}", flush=True)
 
 
 def sweep(model: str, seq_len: int, gpus: int, rng: random.Random) -> Iterator[Row]:

@@ -53,12 +53,11 @@ def calibrate(
 
     memory = fit_memory(start, cases, tick)
     unfitted = [Fitted(constant.name, constant.keys, False) for constant in TIME_CONSTANTS]
-    times = fit_step_times(start, timed, tick) if timed else TimeFit(start, unfitted, [])
-    left_out_ms = dict(zip(map(id, timed), times.left_out_ms))
 
-    def report(with_times: Device) -> Calibration:
+    def report(times: TimeFit) -> Calibration:
+        left_out_ms = dict(zip(map(id, timed), times.left_out_ms))
         keys = (*(constant.key for constant in MEMORY_CONSTANTS), "memory_error")
-        fitted = _rounded(start, dict(with_times) | {k: getattr(memory.device, k) for k in keys})
+        fitted = _rounded(start, dict(times.device) | {k: getattr(memory.device, k) for k in keys})
         rows = []
         for case, without in zip(cases, memory.left_out):
             after = _predict(case, fitted)
@@ -70,10 +69,15 @@ def calibrate(
             start, fitted, tuple(rows), (*constants, *memory.constants), tuple(notes)
         )
 
-    calibration = report(times.device)
-    if (calibration.error_after or 0) > (calibration.error_before or 0):
-        notes.append("Fitting did not bring the step times closer, so their constants stay.")
-        calibration = report(start)
+    times = fit_step_times(start, timed, tick) if timed else TimeFit(start, unfitted, [])
+    calibration = report(times)
+    worst = max(calibration.error_after or 0, calibration.error_left_out or 0)
+    if worst > (calibration.error_before or 0) + 1e-9:
+        notes.append(
+            f"A fit would predict runs left out of it no better than {start.name} does, so the "
+            "time constants stay as they are."
+        )
+        calibration = report(times._replace(device=start, left_out_ms=[]))
     return replace(calibration, fitted=_described(calibration, timed))
 
 

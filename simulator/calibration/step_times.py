@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 from pipeloom.simulator.calibration.cases import Case
 from pipeloom.simulator.calibration.constants import TIME_CONSTANTS, Fitted, with_time_factors
@@ -23,10 +24,14 @@ _STEP = 0.1  # Of a logarithm, for a derivative.
 _SETTLED = 0.15  # The parts need no new measurement after a smaller move.
 _LEAST_SHARE = 1e-3  # A constant that prices less of every step stays as it is.
 _SLOWEST = 7.0  # The logarithm of the largest factor.
-_COMMON_SPREAD = 0.1  # How far all constants are off together.
-# The prior's width and the runs' noise are chosen from these, with the log odds of each.
-_WIDTHS = {0.02: 0.0, 0.25: 0.0, 0.5: 0.0, 1.0: 0.0, 2.0: -1.0, 5.0: -2.0, 15.0: -3.0}
-_NOISES = {0.005: -6.0, 0.01: -4.0, 0.02: -1.5, 0.04: 0.0, 0.07: -0.5, 0.12: -2.0, 0.25: -4.0}
+# Three scales that the runs decide, each value with its log odds beforehand: how far all constants
+# are off together, a factor on each one's own spread, and how far runs scatter around any fit.
+_COMMON = {0.005: 0.0, 0.03: 0.0, 0.1: 0.0, 0.3: -1.0, 1.0: -2.5}
+_OWN = {0.05: 0.0, 0.25: 0.0, 0.5: 0.0, 1.0: 0.0, 2.0: -2.0, 4.0: -6.0}
+_NOISE = {0.01: -5.0, 0.02: -2.0, 0.04: 0.0, 0.07: 0.0, 0.12: -1.5, 0.25: -3.0}
+_SCALES = np.array([*product(_COMMON, _OWN, _NOISE)])
+_LOG_ODDS = np.array([*product(_COMMON.values(), _OWN.values(), _NOISE.values())]).sum(1)
+_SPREADS = np.array([constant.spread for constant in TIME_CONSTANTS])
 _OUTLIER = 3.0  # In units of the noise. A run that is further off counts for less.
 
 
@@ -64,9 +69,6 @@ def fit_step_times(device: Device, cases: Sequence[Case], tick: Callable[[], Non
     return TimeFit(with_time_factors(device, logs.tolist()), constants, left_out_ms)
 
 
-_SPREADS = np.array([constant.spread for constant in TIME_CONSTANTS])
-
-
 @dataclass(frozen=True)
 class _Problem:
     at: Array  # The constants at which the rest was measured.
@@ -91,9 +93,10 @@ class _Problem:
         at, shares = self.at[used], self.shares[:, used]
         shares = shares / np.maximum(1, shares.sum(1, keepdims=True))
         rest = np.maximum(0, 1 - shares.sum(1))
-        prior = np.diag(_SPREADS[used] ** 2) + _COMMON_SPREAD**2
-        width, noise = _likeliest_scales(self.errors - shares @ at, shares, prior, self.weights)
-        whitening = np.linalg.inv(np.linalg.cholesky(prior)) / width
+        prior, noise = _prior_and_noise(
+            self.errors - shares @ at, shares, _SPREADS[used], self.weights
+        )
+        whitening = np.linalg.inv(np.linalg.cholesky(prior))
 
         def residuals(trial: Array) -> Array:
             errors = (self.errors + np.log(rest + shares @ np.exp(trial - at))) / noise
@@ -106,30 +109,30 @@ class _Problem:
         return logs, self.weights[:, None] * shares / max(noise, 0.02)
 
 
-def _likeliest_scales(
-    errors: Array, shares: Array, prior: Array, weights: Array
-) -> tuple[float, float]:
-    """Return the prior's width and the noise under which the preset's errors are likeliest.
+def _prior_and_noise(
+    errors: Array, shares: Array, spreads: Array, weights: Array
+) -> tuple[Array, float]:
+    """Average the scales, each by how likely it makes the preset's errors (empirical Bayes).
 
     Runs that scatter around the preset thus leave it alone, and runs that agree can move it far.
     """
+
+    def covariance(common: Array, own: Array) -> Array:
+        diagonal = np.multiply.outer(own**2, np.diag(spreads**2))
+        return np.asarray(diagonal + np.multiply.outer(common**2, np.ones(diagonal.shape[-2:])))
+
     centre = np.median(errors)
     reach = _OUTLIER * max(0.04, 1.5 * float(np.median(np.abs(errors - centre))))
     errors = weights * np.clip(errors, centre - reach, centre + reach)
-    directions, sizes, _ = np.linalg.svd(
-        weights[:, None] * shares @ np.linalg.cholesky(prior), full_matrices=False
-    )
-    along = (directions.T @ errors) ** 2
-    across, spare = max(0.0, errors @ errors - along.sum()), len(errors) - len(sizes)
-
-    def log_odds(scales: tuple[float, float]) -> float:
-        width, noise = scales
-        variances = (width * sizes) ** 2 + noise**2
-        misfit = (along / variances + np.log(variances)).sum()
-        misfit += across / noise**2 + 2 * spare * np.log(noise)
-        return float(_WIDTHS[width] + _NOISES[noise] - misfit / 2)
-
-    return max(product(_WIDTHS, _NOISES), key=log_odds)
+    shares = weights[:, None] * shares
+    common, own, noise = _SCALES.T
+    priors = covariance(common, own)
+    precisions = np.linalg.inv(priors) + np.multiply.outer(noise**-2, shares.T @ shares)
+    pull = shares.T @ errors
+    misfit = errors @ errors / noise**2 - np.linalg.inv(precisions) @ pull @ pull / noise**4
+    misfit += np.linalg.slogdet(priors @ precisions)[1] + 2 * (weights @ weights) * np.log(noise)
+    common, own, noise = np.exp(softmax(_LOG_ODDS - misfit / 2) @ np.log(_SCALES))
+    return covariance(common, own), float(noise)
 
 
 def _expand(
