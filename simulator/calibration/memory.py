@@ -13,7 +13,12 @@ from scipy.optimize import least_squares
 
 from pipeloom.simulator.calibration.cases import Case
 from pipeloom.simulator.calibration.constants import MEMORY_CONSTANTS, Fitted, with_memory_values
-from pipeloom.simulator.calibration.uncertainty import Array, are_determined, repeat_weights
+from pipeloom.simulator.calibration.uncertainty import (
+    Array,
+    are_determined,
+    linear_tails,
+    repeat_weights,
+)
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.spec.device import Device
 
@@ -21,6 +26,7 @@ _PEAK_NOISE = 0.015  # Of a measured peak.
 _LIMIT_NOISE = 0.008  # Of the memory: how sharply runs begin to crash.
 _CLEAR = 6  # In units of that noise. A verdict that is right by more says nothing.
 _OUTLIER = 8  # Likewise. A run that no constants can explain pulls less the further off it is.
+_ONE_SIDED = 0.3  # A verdict bounds the constants from one side, so it determines less of them.
 _RESERVE_IN_ALLOCATOR = 0.5  # The reserve's part that shows in torch's reserved memory.
 _MOST_ERROR = 0.2  # A crash with more room than this has a cause that no margin would cover.
 
@@ -104,11 +110,9 @@ class _Problem:
             wrong_by = np.where(self.crashed, -1, 1) * (peak + reserve - 1) / _LIMIT_NOISE
             losses = np.maximum(0, np.logaddexp(0, wrong_by) - np.logaddexp(0, -_CLEAR))
             verdicts = np.sqrt(2 * outlier * np.log1p(losses / outlier))
-            errors = self.peak_errors(values) / _PEAK_NOISE
-            peaks = errors * np.sqrt(2 / (1 + np.hypot(1, errors)))
+            peaks = linear_tails(self.peak_errors(values) / _PEAK_NOISE)
             # A heavy-tailed prior, so that clear evidence of another design prevails.
-            moved = (values - self.start) / _SPREADS
-            prior = moved * np.sqrt(2 / (1 + np.hypot(1, moved)))
+            prior = linear_tails((values - self.start) / _SPREADS)
             return np.concatenate([self.weights * verdicts, self.weights * peaks, prior])
 
         # Without evidence the preset stands, to the last digit.
@@ -121,7 +125,8 @@ class _Problem:
                 residuals, values, bounds=bounds, x_scale=_SPREADS, args=[outlier]
             )
             values = found.x
-        return values, found.jac[: -len(values)]
+        verdicts, peaks = np.split(found.jac[: -len(values)], 2)
+        return values, np.concatenate([_ONE_SIDED * verdicts, peaks])
 
     @property
     def _has_peaks(self) -> bool:

@@ -84,7 +84,7 @@ def _rows(text: str, path: StrPath) -> Iterator[tuple[str, object]]:
     if not lines:
         raise InputError(f"{path}: the file is empty.")
     first = lines[0][1].strip()
-    if first.startswith("{") and (first.endswith("}") or format_of(path) is None):
+    if first.startswith("{") and ((first.endswith("}") and lines[1:]) or format_of(path) is None):
         for number, line in lines:
             place = f"{path}, line {number}"
             try:

@@ -15,7 +15,12 @@ from scipy.special import softmax
 
 from pipeloom.simulator.calibration.cases import Case
 from pipeloom.simulator.calibration.constants import TIME_CONSTANTS, Fitted, with_time_factors
-from pipeloom.simulator.calibration.uncertainty import Array, are_determined, repeat_weights
+from pipeloom.simulator.calibration.uncertainty import (
+    Array,
+    are_determined,
+    linear_tails,
+    repeat_weights,
+)
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.spec.device import Device
 
@@ -98,15 +103,21 @@ class _Problem:
         )
         whitening = np.linalg.inv(np.linalg.cholesky(prior))
 
-        def residuals(trial: Array) -> Array:
+        def residuals(trial: Array, soften: Callable[[Array], Array]) -> Array:
             errors = (self.errors + np.log(rest + shares @ np.exp(trial - at))) / noise
-            softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors)))  # Linear in the tails.
-            return np.concatenate([self.weights * softened, whitening @ trial])
+            return np.concatenate([self.weights * soften(errors), whitening @ trial])
 
         least = np.maximum(self.least[used], -_SLOWEST)
-        start = np.clip(at, least + 1e-6, _SLOWEST - 1e-6)
-        logs[used] = least_squares(residuals, start, bounds=(least, _SLOWEST)).x
+        found = np.clip(at, least + 1e-6, _SLOWEST - 1e-6)
+        for soften in (linear_tails, _student_t):  # The convex loss finds the basin.
+            found = least_squares(residuals, found, bounds=(least, _SLOWEST), args=[soften]).x
+        logs[used] = found
         return logs, self.weights[:, None] * shares / max(noise, 0.02)
+
+
+def _student_t(errors: Array) -> Array:
+    """Under this loss, a run that is far off, such as one timed in seconds, hardly pulls."""
+    return np.asarray(np.sign(errors) * _OUTLIER * np.sqrt(np.log1p((errors / _OUTLIER) ** 2)))
 
 
 def _prior_and_noise(

@@ -20,6 +20,11 @@ def repeat_weights(cases: Sequence[Case]) -> Array:
     return np.array([repeats[case.layout] ** -0.5 for case in cases])
 
 
+def linear_tails(errors: Array) -> Array:
+    """Return residuals whose squares grow as the errors' do near 0, and linearly beyond 1."""
+    return np.asarray(errors * np.sqrt(2 / (1 + np.hypot(1, errors))))
+
+
 def are_determined(jacobian: Array, spreads: Array) -> Array:
     """`jacobian` holds the derivatives of the runs' residuals, in units of their noise."""
     scaled = jacobian * spreads
