@@ -6,6 +6,7 @@ from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import World
 from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.run_data import RunData
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.spec.framework import OWN_FRAMEWORK
@@ -70,9 +71,9 @@ def step_scenario(ranks: int, preset: str, on_gpus: bool, crowded: bool = False)
 
 def trainer_of(world: World, plan: Plan) -> Trainer:
     assert plan.setup.model is not None
-    tokens = SeededTokens(0, plan.setup.model.vocab, plan.setup.seq_len)
+    data = RunData(SeededTokens(0, plan.setup.model.vocab, plan.setup.seq_len))
     return Trainer(
-        world, RunConfig(plan, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, tokens)
+        world, RunConfig(plan, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, data)
     )
 
 

@@ -17,6 +17,7 @@ from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.profiling.links import time_job_overhead_us, time_links
 from pipeloom.executor.profiling.op_times import time_ops
 from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.run_data import RunData
 from pipeloom.executor.training.trainer import Trainer
 from pipeloom.simulator.costs.link_fit import LinkSample
 from pipeloom.simulator.engine.timeline import OPTIMIZER, Timeline, work_ms
@@ -50,9 +51,9 @@ class Measurements(NamedTuple):
 def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Measurements:
     """Take at least one sample of everything, however long it takes."""
     assert miniature.setup.model is not None
-    tokens = SeededTokens(0, miniature.setup.model.vocab, setup.seq_len)
+    data = RunData(SeededTokens(0, miniature.setup.model.vocab, setup.seq_len))
     trainer = Trainer(
-        world, RunConfig(miniature, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, tokens)
+        world, RunConfig(miniature, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, data)
     )
     world.begin_phase("warming up", open_ended=True)
     trainer.step(1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pipeloom.executor.training.outcome import Metrics
 from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.tensorboard import EventFile
 from pipeloom.simulator.costs.throughput import mfu, tokens_per_s
 
 
@@ -22,8 +23,6 @@ def metrics_writer(run: RunConfig) -> Callable[[Metrics], None]:
     assert folder is not None
     if not (run.options.tensorboard or folder.event_files()):
         return folder.append_metrics
-    from pipeloom.executor.training.tensorboard import EventFile  # It takes long to import.
-
     events = EventFile(folder.tensorboard, run.steps.start)
 
     def write(row: Metrics) -> None:
