@@ -10,10 +10,11 @@ import typer
 from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, print_json
 from pipeloom.cli.scenario_input import ScenarioInput
-from pipeloom.simulator import Export, simulate_inference
+from pipeloom.simulator import simulate_inference
 from pipeloom.simulator.base.storage import write_atomically
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
+from pipeloom.simulator.planning.memory_warning import memory_warnings
 
 TargetOption = Annotated[str, typer.Option("--to", metavar="TARGET", help=", ".join(TARGETS) + ".")]
 OutputOption = Annotated[
@@ -28,8 +29,9 @@ def command(
     """Write a plan for torch, Megatron, Paddle, Slurm or Perfetto."""
     target = find_target(to).name
     if target == "trace" and source.is_inference:
-        timeline = simulate_inference(source.scenario()).timeline
-        text, notes = Export(json.dumps(chrome_trace(timeline, "Inference")) + "\n", [])
+        result = simulate_inference(source.scenario())
+        notes = memory_warnings(result.setup, result.peak_memory_gib)
+        text = json.dumps(chrome_trace(result.timeline, "Inference", notes=notes)) + "\n"
     else:
         text, notes = export(source.plan(), target)
     if output is not None:

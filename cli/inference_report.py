@@ -13,7 +13,7 @@ def print_inference(result: InferenceResult) -> None:
     setup, out = result.setup, console()
     tokens = f"({setup.prompt_len} + {setup.new_tokens} new)"
     say(heading(setup, tokens), "bold")
-    figures = table("Prompts", "First token", "Per token", "Tokens/s", "Total", "Bubble", "Fits")
+    figures = table("Prompts", "First token", "Per token", "Tokens/s", "Total", "Bubble", "Fit")
     figures.add_row(
         f"{setup.global_batch_size:,}",
         duration(result.time_to_first_token_ms),
@@ -21,7 +21,7 @@ def print_inference(result: InferenceResult) -> None:
         f"{result.tokens_per_s:,.0f}",
         duration(result.step_ms),
         percent(result.bubble),
-        "yes" if result.fits else "no",
+        result.fit,
     )
     out.print(Group("", figures, "", timeline_chart(result.timeline, out.width)))
     say("F a pass over a micro-batch's prompts or newest tokens  · idle", "dim")

@@ -7,7 +7,12 @@ from rich.table import Table
 from pipeloom.cli.output import say, table
 from pipeloom.simulator import Result
 from pipeloom.simulator.base.wording import duration, memory, percent
-from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures, expert_axes
+from pipeloom.simulator.results.summary import (
+    BUDGET_TITLES,
+    budget_figures,
+    expert_axes,
+    part_label,
+)
 from pipeloom.simulator.spec.setup import Setup
 
 
@@ -27,7 +32,7 @@ def results_table(results: Sequence[Result]) -> Table:
     with_model = all(result.mfu is not None for result in results)
     throughput = ("MFU", "Tokens/s") if with_model else ()
     titles = ("Schedule", "Stages", "Step", "Bubble", *throughput, *budget_titles(results[0]))
-    shown = table(*titles, "Peak memory", "Fits")
+    shown = table(*titles, "Peak memory", "Fit")
     for result in results:
         figures = [
             str(len(result.outline.stages)),
@@ -37,7 +42,7 @@ def results_table(results: Sequence[Result]) -> Table:
         if with_model:
             figures += [percent(result.mfu or 0.0), f"{result.tokens_per_s:,.0f}"]
         figures += budget_figures(result).values()
-        figures += [memory(max(result.peak_memory_gib)), "yes" if result.fits else "no"]
+        figures += [memory(max(result.peak_memory_gib)), result.fit]
         shown.add_row(result.schedule, *figures, style=None if result.fits else "dim")
     return shown
 
@@ -50,8 +55,7 @@ def breakdown_table(breakdown_ms: dict[str, float]) -> Table:
     step_ms = sum(breakdown_ms.values())
     shown = table("Mean rank's time", "Time", "Share")
     for name, ms in breakdown_ms.items():
-        label = name.replace("idle_", "idle: ").replace("_", " ")
-        shown.add_row(label, duration(ms), percent(ms / step_ms if step_ms else 0.0))
+        shown.add_row(part_label(name), duration(ms), percent(ms / step_ms if step_ms else 0.0))
     return shown
 
 

@@ -60,7 +60,9 @@ def _print_step(result: Result) -> None:
 
 
 def _details(result: Result) -> list[str]:
-    lines = [f"Peak memory by rank: {', '.join(map(memory, result.peak_memory_gib))}."]
+    marks = {"safe": "", "tight": " (tight)", "no": " (too much)"}
+    peaks = (memory(gib) + marks[fit] for gib, fit in zip(result.peak_memory_gib, result.rank_fit))
+    lines = [f"Peak memory by rank: {', '.join(peaks)}."]
     if result.layer_split is not None:
         lines.append(f"Layers by stage: {', '.join(map(str, result.layer_split))}.")
     if result.active_parameters != result.parameters:

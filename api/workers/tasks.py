@@ -6,6 +6,7 @@ The dashboard's views are imported on first use, since scripts never need them.
 import functools
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeGuard
@@ -28,7 +29,8 @@ from pipeloom.simulator.engine.timeline_file import timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
-from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.planning.memory_warning import draft_warnings, memory_warnings
+from pipeloom.simulator.planning.planner import draft_of, make_draft
 from pipeloom.simulator.results.overlap_report import overlap_report
 from pipeloom.simulator.results.result import simulate_draft
 from pipeloom.simulator.results.run_folder import RunFolder, is_run_folder
@@ -95,11 +97,16 @@ def new_plan(scenario: Scenario) -> NewPlan:
 
 def exported(source: ScenarioOrPlan, target: str) -> Download:
     if target == "plan":
-        return Download(encode(plan_to_dict(_plan_of(source))), "plan.json", "application/json", [])
+        plan = _plan_of(source)
+        notes = draft_warnings(draft_of(plan))  # A plan from an earlier release has none.
+        file = encode(plan_to_dict(replace(plan, notes=tuple(notes))))
+        return Download(file, "plan.json", "application/json", notes)
     found = find_target(target)
     if found.name == "trace" and _is_inference(source):
-        trace = chrome_trace(simulate_inference(source).timeline, "Inference")
-        return Download(encode(trace), found.file_name, found.media_type, [])
+        result = simulate_inference(source)
+        notes = memory_warnings(result.setup, result.peak_memory_gib)
+        trace = chrome_trace(result.timeline, "Inference", notes=notes)
+        return Download(encode(trace), found.file_name, found.media_type, notes)
     text, notes = export(_plan_of(source), target)
     return Download(text.encode(), found.file_name, found.media_type, notes)
 

@@ -1,6 +1,6 @@
 """A timeline as a Chrome trace, for Perfetto: a process per rank, flows and memory counters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeloom.simulator.costs.step import StepCosts
@@ -18,7 +18,10 @@ _FLOW_INSET_MS = 1e-3  # A flow binds to the slice that encloses it, so it keeps
 
 
 def chrome_trace(
-    timeline: Timeline, name: str = "Pipeloom", costs: StepCosts | None = None
+    timeline: Timeline,
+    name: str = "Pipeloom",
+    costs: StepCosts | None = None,
+    notes: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Return the trace of a simulated or measured step, ready for `json.dumps`.
 
@@ -31,10 +34,11 @@ def chrome_trace(
         *_flows(timeline),
         *_memory(timeline),
     ]
+    about = {"name": name, "measured": timeline.measured, "step_ms": timeline.step_ms}
     return {
         "traceEvents": [*_track_names(events), *sorted(events, key=lambda event: event["ts"])],
         "displayTimeUnit": "ms",
-        "otherData": {"name": name, "measured": timeline.measured, "step_ms": timeline.step_ms},
+        "otherData": about | ({"notes": list(notes)} if notes else {}),
     }
 
 

@@ -14,6 +14,7 @@ from pipeloom.simulator.formats.megatron_export import megatron_flags
 from pipeloom.simulator.formats.paddle import paddle_notes, paddle_settings
 from pipeloom.simulator.formats.slurm import slurm_refusal, slurm_script
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.memory_warning import draft_warnings
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.results.result import simulate
 from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
@@ -89,9 +90,16 @@ def _listed(settings: Mapping[str, object]) -> str:
     return ", ".join(setting(key, value) for key, value in settings.items())
 
 
-def _trace(plan: Plan, _notes: Sequence[str]) -> str:
+def _trace(plan: Plan, notes: Sequence[str]) -> str:
     result = simulate(plan)
-    return json.dumps(chrome_trace(result.timeline, result.schedule, result.draft.costs)) + "\n"
+    trace = chrome_trace(result.timeline, result.schedule, result.draft.costs, notes)
+    return json.dumps(trace) + "\n"
+
+
+def _slurm(plan: Plan, notes: Sequence[str]) -> str:
+    """The notes follow the first line, which names the shell."""
+    first, rest = slurm_script(plan).split("\n", 1)
+    return "\n".join([first, *(f"# {note}" for note in notes), rest])
 
 
 TARGETS = {
@@ -131,7 +139,7 @@ TARGETS = {
             "train.sbatch",
             "text/x-shellscript",
             "A Slurm script that runs the plan under torchrun",
-            lambda plan, _: slurm_script(plan),
+            _slurm,
             refusal=slurm_refusal,
         ),
         Target("trace", "trace.json", "application/json", "A Chrome trace for Perfetto", _trace),
@@ -150,6 +158,7 @@ def export(plan: Plan, target: str) -> Export:
         if plan.setup.changed(["framework"]) and plan.setup.framework != found.framework.framework:
             name = plan.setup.framework_name or "an inline one"
             notes.append(f"The plan was priced for framework: {name}. The export does not set it.")
+    notes = draft_warnings(draft_of(plan)) + notes
     return Export(found.write(plan, notes), notes)
 
 

@@ -28,6 +28,7 @@ class Plan:
     programs: tuple[Program, ...]  # One per rank.
     pairs: Mapping[Job, Pair] = field(default_factory=dict)  # By their backward job.
     bound: Bound | None = None
+    notes: tuple[str, ...] = field(default=(), compare=False)  # For whoever reads its file.
 
     @cached_property
     def scenario(self) -> Scenario:

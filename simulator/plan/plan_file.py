@@ -45,6 +45,7 @@ class _StoredBound(Schema):
 
 class _StoredPlan(Schema, Generic[_Overlap]):
     format_version: int
+    notes: tuple[str, ...] = Field(default=(), max_length=100)
     scenario: Scenario
     model: Model | None = None
     device: dict[str, Any]
@@ -71,6 +72,7 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
     setup = plan.setup
     return {
         "format_version": FORMAT_VERSION,
+        **({"notes": list(plan.notes)} if plan.notes else {}),
         "scenario": plan.scenario.to_dict(),
         "model": setup.model and setup.model.model_dump(mode="json"),
         "device": device_to_dict(setup.device),
@@ -110,7 +112,8 @@ def plan_from_dict(document: object) -> Plan:
         check_setup(replace(setup, layer_split=split))
     bound = Bound(**dict(stored.bound)) if stored.bound else None
     stages = make_stages(placement, split)
-    plan = Plan(setup, stages, programs, read_pairs(stored.overlaps, setup, stages), bound)
+    pairs = read_pairs(stored.overlaps, setup, stages)
+    plan = Plan(setup, stages, programs, pairs, bound, stored.notes)
     check_plan(plan)
     return plan
 

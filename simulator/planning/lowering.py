@@ -14,6 +14,7 @@ from pipeloom.simulator.plan.collectives import closing_actions, closing_steps
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.fsdp_actions import with_fsdp_actions
 from pipeloom.simulator.plan.plan import Plan
+from pipeloom.simulator.planning.memory_warning import draft_warnings
 
 
 @gc_paused()
@@ -32,4 +33,5 @@ def lower(draft: Draft) -> Plan:
     steps = closing_steps(draft.setup, draft.stages)
     bodies = with_fsdp_actions(draft.setup, draft.stages, programs)
     closed = tuple((*body, *closing_actions(steps, rank)) for rank, body in enumerate(bodies))
-    return Plan(draft.setup, draft.stages, closed, draft.pairs, draft.bound)
+    notes = tuple(draft_warnings(draft))
+    return Plan(draft.setup, draft.stages, closed, draft.pairs, draft.bound, notes)

@@ -8,8 +8,9 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.planning.drafts import with_schedule
 from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.choice import in_order
 from pipeloom.simulator.results.result import Result, scored
-from pipeloom.simulator.results.verdict import verdict_among
+from pipeloom.simulator.results.verdict import standing_of, verdict_among
 from pipeloom.simulator.schedules import AUTO, SCHEDULES, canonical_name
 from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.spec.resolver import resolve
@@ -24,12 +25,12 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    results: list[Result]  # Those that fit first, then fastest first, then least memory.
+    results: list[Result]  # The one to pick. Then safe, tight and too large, each fastest first.
     skipped: list[Skipped]
 
     @property
     def verdict(self) -> str:
-        """One sentence on which plan to pick, and why."""
+        """A sentence or two on which plan to pick, and why."""
         return verdict_among(self.results)
 
     def to_dict(self, jobs: bool = True) -> dict[str, Any]:
@@ -73,13 +74,13 @@ def compare(
     report(len(names), len(names))
     if not results:
         raise InputError(f"{skipped[0].schedule} cannot run this scenario: {skipped[0].reason}")
-    return Comparison(sorted(results, key=preference), skipped)
+    return Comparison(ranked(results), skipped)
 
 
-def preference(result: Result) -> tuple[bool, float, float, float]:
-    # Times that differ only by rounding are a tie.
-    peaks = result.peak_memory_gib
-    return not result.fits, float(f"{result.step_ms:.10g}"), max(peaks), round(sum(peaks), 6)
+def ranked(results: Iterable[Result]) -> list[Result]:
+    # Of plans that tie in time and in their fullest rank, the leanest over all ranks comes first.
+    leanest_first = sorted(results, key=lambda result: round(sum(result.peak_memory_gib), 6))
+    return in_order(leanest_first, standing_of)
 
 
 def _setup_for(schedule: str, base: Setup, scenario: Scenario) -> Setup:

@@ -190,10 +190,18 @@ class Result:
         return None if self.fits else find_remedy(copy(self).draft)
 
     @cached_property
+    def safer(self) -> Remedy | None:
+        """For a tight plan, the change that makes it safe on the same GPUs at the least cost."""
+        return find_remedy(copy(self).draft) if self.fit == "tight" else None
+
+    @cached_property
     def notes(self) -> list[str]:
         """Warnings about the figures, such as settings that had no effect."""
         needs_jobs = self._packed and self._packed.has_pairs
-        return notes_on(copy(self).draft if needs_jobs else self.outline)
+        notes = notes_on(copy(self).draft if needs_jobs else self.outline)
+        if self.setup.layer_split == "fit" and self.fit != "safe":
+            notes.append("layer_split: fit found no split that is safe, and took the leanest.")
+        return notes
 
     def to_dict(self, jobs: bool = True, remedy: bool = True) -> dict[str, Any]:
         """Return what `pipeloom simulate --json` prints. The flags leave out the costly parts."""

@@ -41,3 +41,8 @@ def outlook(result: Result) -> list[str]:
             f"{figures['gpu_hours']} GPU hours{cost}."
         )
     return sentences
+
+
+def part_label(name: str) -> str:
+    """Return a key of `breakdown_ms` or `resident_gib` in words."""
+    return name.replace("idle_", "idle: ").replace("_", " ")

@@ -28,6 +28,9 @@ export function resultColumns() {
     figureColumn("Bubble", "bubble", "The share of the step that the mean rank is idle"),
     figureColumn("MFU", "mfu", "Model FLOPs utilisation"),
     figureColumn("Tokens/s", "tokens_per_s"),
+    figureColumn("Days", "days"),
+    figureColumn("GPU hours", "gpu_hours"),
+    figureColumn("Cost", "cost"),
     { title: "Headroom", help: "Memory left on the fullest rank. Below zero, it does not fit", kind: "number", cell: headroom },
   ];
 }

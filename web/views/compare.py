@@ -11,7 +11,7 @@ from pipeloom.simulator.base.wording import duration, percent
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.formats.targets import TARGETS, refusal
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.results.comparison import Comparison, compare, preference
+from pipeloom.simulator.results.comparison import Comparison, compare, ranked
 from pipeloom.simulator.results.result import Result, simulate
 from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures, expert_axes
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
@@ -104,13 +104,13 @@ def result_chart(
         "title": result.schedule,
         "scenario": result.scenario.to_dict(),  # To ask for a window of it.
         "caption": " · ".join(caption),
-        "warning": None if result.fits else "does not fit",
+        "warning": {"tight": "tight", "no": "does not fit"}.get(result.fit),
     }
 
 
 def _compare_with(own: Plan, scenario: Scenario) -> Comparison:
     named = compare(scenario, [name for name in SCHEDULES if name != own.setup.schedule])
-    return Comparison(sorted([*named.results, simulate(own)], key=preference), named.skipped)
+    return Comparison(ranked([*named.results, simulate(own)]), named.skipped)
 
 
 def _layers(split: Sequence[int]) -> str:

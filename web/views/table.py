@@ -2,6 +2,7 @@
 
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.results.result import Result
+from pipeloom.simulator.results.summary import budget_figures
 from pipeloom.web.figures.style import STYLES, Json
 
 
@@ -15,11 +16,13 @@ def result_row(result: Result, best: Result) -> Json:
     if peak_gib := max(result.peak_memory_gib):
         figures["peak"] = memory(peak_gib)
         figures["headroom"] = memory(result.headroom_gib).replace("-", "−")
+        figures["headroom"] += ", tight" * (result.fit == "tight")
     return {
         "schedule": result.schedule,
         "step_ms": result.step_ms,
         "fits": result.fits,
-        "figures": figures,
+        "fit": result.fit,
+        "figures": figures | budget_figures(result),
     }
 
 
