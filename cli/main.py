@@ -19,6 +19,8 @@ COMMANDS = (
     "simulate",
     "compare",
     "search",
+    "size",
+    "diff",
     "plan",
     "check",
     "export",

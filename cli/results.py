@@ -1,6 +1,7 @@
 """Simulation results as terminal tables."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from rich.table import Table
 
@@ -28,12 +29,21 @@ def heading(setup: Setup, tokens: str | None = None) -> str:
     )
 
 
-def results_table(results: Sequence[Result]) -> Table:
+def results_table(results: Sequence[Result], labels: Sequence[str] = ()) -> Table:
+    """Columns are those that every result has. `labels` go before the schedules' names."""
+    budget = [key for key in BUDGET_TITLES if all(key in budget_figures(one) for one in results)]
     with_model = all(result.mfu is not None for result in results)
     throughput = ("MFU", "Tokens/s") if with_model else ()
-    titles = ("Schedule", "Stages", "Step", "Bubble", *throughput, *budget_titles(results[0]))
+    titles = (
+        "Schedule",
+        "Stages",
+        "Step",
+        "Bubble",
+        *throughput,
+        *map(BUDGET_TITLES.__getitem__, budget),
+    )
     shown = table(*titles, "Peak memory", "Fit")
-    for result in results:
+    for result, label in zip_longest(results, labels):
         figures = [
             str(len(result.outline.stages)),
             duration(result.step_ms),
@@ -41,9 +51,10 @@ def results_table(results: Sequence[Result]) -> Table:
         ]
         if with_model:
             figures += [percent(result.mfu or 0.0), f"{result.tokens_per_s:,.0f}"]
-        figures += budget_figures(result).values()
+        figures += map(budget_figures(result).__getitem__, budget)
         figures += [memory(max(result.peak_memory_gib)), result.fit]
-        shown.add_row(result.schedule, *figures, style=None if result.fits else "dim")
+        name = f"{label}: {result.schedule}" if label else result.schedule
+        shown.add_row(name, *figures, style=None if result.fits else "dim")
     return shown
 
 

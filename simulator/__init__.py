@@ -21,12 +21,15 @@ if TYPE_CHECKING:
     from pipeloom.simulator.calibration import Calibration, calibrate
     from pipeloom.simulator.formats.targets import Export, export
     from pipeloom.simulator.inference.result import InferenceResult, simulate_inference
+    from pipeloom.simulator.results.difference import Diff, diff
     from pipeloom.simulator.searching import Search, search
+    from pipeloom.simulator.sizing import Sizing, size
 
 __all__ = [
     "Analysis",
     "Calibration",
     "Comparison",
+    "Diff",
     "Export",
     "InferenceResult",
     "InputError",
@@ -35,10 +38,12 @@ __all__ = [
     "RunError",
     "Scenario",
     "Search",
+    "Sizing",
     "Timeline",
     "analyze",
     "calibrate",
     "compare",
+    "diff",
     "export",
     "load_plan",
     "load_scenario",
@@ -47,6 +52,7 @@ __all__ = [
     "search",
     "simulate",
     "simulate_inference",
+    "size",
 ]
 
 # Loaded on first use, since they would add a quarter to the start of every command.
@@ -55,7 +61,9 @@ _LATER = {
     "calibration": ("Calibration", "calibrate"),
     "formats.targets": ("Export", "export"),
     "inference.result": ("InferenceResult", "simulate_inference"),
+    "results.difference": ("Diff", "diff"),
     "searching": ("Search", "search"),
+    "sizing": ("Sizing", "size"),
 }
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for one of these.

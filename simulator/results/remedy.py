@@ -38,10 +38,11 @@ class Remedy(_RemedyFields):
     fit: Fit = "safe"  # It is no field, since remedies are public as 3-tuples.
 
     def __str__(self) -> str:
-        return " and ".join(
+        *most, last = (
             f"{key} unset" if value is None else setting(key, value)
             for key, value in self.changes.items()
         )
+        return f"{', '.join(most)} and {last}" if most else last
 
 
 def find_remedy(draft: Draft) -> Remedy | None:

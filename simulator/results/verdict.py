@@ -11,6 +11,7 @@ from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.drafts import draft_schedule, with_schedule
 from pipeloom.simulator.results.choice import Standing, faster_tight, in_order, tight_offer
+from pipeloom.simulator.results.remedy import Remedy
 from pipeloom.simulator.results.result import Result
 from pipeloom.simulator.schedules import SCHEDULES
 
@@ -31,7 +32,10 @@ def verdict_among(results: Sequence[Result]) -> str:
     verdict = f"Pick {best.schedule}: at {duration(best.step_ms)} a step it {_why(best, others)}."
     if tight := faster_tight(list(results), standing_of):
         gain = 1 - tight.step_ms / best.step_ms
-        return f"{verdict} {tight_offer(tight.schedule, tight.step_ms, gain, tight.headroom_gib)}"
+        verdict += f" {tight_offer(tight.schedule, tight.step_ms, gain, tight.headroom_gib)}"
+        if tight.safer and tight.safer.step_ms < best.step_ms:
+            verdict += f" {_made_safe(tight.safer)}"
+        return verdict
     return f"{verdict} {tight_warning(best)}" if best.fit == "tight" else verdict
 
 
@@ -101,9 +105,11 @@ def tight_warning(result: Result) -> str:
         f"It is tight: with {memory(result.headroom_gib)} to spare, within the memory model's "
         f"error of {percent(result.memory_error)}, it may run out of memory."
     )
-    if safer := result.safer:
-        return f"{warning} With {safer} it is safe, at {duration(safer.step_ms)} a step."
-    return warning
+    return f"{warning} {_made_safe(result.safer)}" if result.safer else warning
+
+
+def _made_safe(remedy: Remedy) -> str:
+    return f"With {remedy} it is safe, at {duration(remedy.step_ms)} a step."
 
 
 def excess(result: Result) -> str:
