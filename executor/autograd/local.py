@@ -32,10 +32,17 @@ def zero_grad_of(parameter: Tensor) -> Tensor:
     return part.new_zeros(part.shape, dtype=grad_dtype(parameter))
 
 
-def as_grad(parameter: Tensor, grad: Tensor) -> Tensor:
+def as_grad(parameter: Any, grad: Tensor) -> Tensor:
     """Return a plain gradient in the kind of tensor and the strides that optimizers expect."""
     if grad.is_sparse or (parameter.is_contiguous() and not hasattr(parameter, "placements")):
         return grad
+    if hasattr(parameter, "placements") and parameter.is_contiguous() and grad.is_contiguous():
+        mesh, layout = (
+            parameter.device_mesh,
+            {"shape": parameter.shape, "stride": parameter.stride()},
+        )
+        wrapped: Tensor = type(parameter).from_local(grad, mesh, parameter.placements, **layout)
+        return wrapped
     shaped = torch.empty_like(parameter, dtype=grad.dtype)
     local(shaped).copy_(grad)
     return shaped

@@ -6,12 +6,14 @@ Checkpoints, the optimizer, verification and export work on shards, so none depe
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from pipeloom.executor.autograd.local import local
 from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.parallel.fsdp.marks import is_sharded
 from pipeloom.executor.parallel.tensor.sharding import Block, sharding_of
 from pipeloom.executor.runtime.pipeline import Pipeline
 
@@ -38,15 +40,21 @@ class ShardedTensor(NamedTuple):
 class ParameterShard:
     name: str  # Tied copies share one.
     tensor: Tensor  # A parameter or a buffer. A scalar counts as one row.
-    rows: range  # Of `tensor`: all of them, or this replica's under ZeRO.
+    rows: range  # Of `tensor`: all of them, or this replica's under ZeRO and FSDP.
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
         sharding = sharding_of(self.tensor)
         return sharding.whole_shape if sharding else tuple(self.tensor.shape) or (1,)
 
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter) and not self.tensor.requires_grad
+
     def rows_of(self, like_tensor: Tensor) -> Tensor:
         """Return a view of this shard's rows in the tensor, or in another of its shape."""
+        if hasattr(like_tensor, "placements"):  # FSDP has left it only those.
+            return local(like_tensor)
         rows: Tensor = torch.atleast_1d(like_tensor.detach())
         return rows[self.rows.start : self.rows.stop]
 
@@ -74,7 +82,9 @@ def shards_of_rank(pipeline: Pipeline, tied: Tied) -> list[ParameterShard]:
     shards: dict[Tensor, ParameterShard] = {}
     for key, tensor in tensors.items():
         rows = _all_rows(tensor)
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        if is_sharded(tensor):
+            rows = _local_rows(tensor)
+        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             rows = rows[pipeline.owned_rows(tensor)]
         shards.setdefault(tensor, ParameterShard(names[key], tensor, rows))
     return list(shards.values())
@@ -99,6 +109,13 @@ def whole_shapes(shards: Sequence[ParameterShard]) -> dict[str, tuple[int, ...]]
 
 def _all_rows(tensor: Tensor) -> range:
     return range(tensor.size(0) if tensor.ndim else 1)
+
+
+def _local_rows(sharded: Any) -> range:
+    """`fully_shard` cuts rows as `torch.chunk` does."""
+    mesh, rows = sharded.device_mesh, _all_rows(sharded)
+    each = -(-len(rows) // mesh.size())
+    return rows[mesh.get_local_rank() * each :][:each]
 
 
 def _tensors(stages: Mapping[int, nn.Module]) -> dict[tuple[int, str], Tensor]:

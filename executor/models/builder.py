@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeloom.executor.base.compilation import check_compiler
 from pipeloom.executor.models.blocks import Build
@@ -42,7 +42,7 @@ def build_stage(
     """Return this rank's shard of a stage. `group` holds its tensor-parallel peers.
 
     The weights are the model's own if it has any, and else seeded. Without `initialize` they are
-    left for the caller to load.
+    left for the caller to load, and on the meta device for `parameter_loader`.
     """
     return build_part(plan.setup, plan.stages[index], group, seed, device, dtype, initialize)
 
@@ -72,18 +72,50 @@ def build_part(
 ) -> TransformerStage:
     """Like `build_stage`, for any run of layers."""
     model = runnable_model(setup)
-    if setup.compile:
+    has_values = torch.device(device).type != "meta"
+    if setup.compile and has_values:
         check_compiler(device)
     with torch.device("meta"):  # The layers' own random start would cost time and a random state.
         stage = TransformerStage(Build(setup, model, _peers(setup, group)), part, seed)
     allocate(stage, device, dtype or DTYPES[setup.dtype])
     _mark_partial_grads(stage)
-    if initialize:
+    if initialize and has_values:
         if weights := find_weights(setup):
             weights.load_into(stage)
         else:
             seed_weights(stage, model, seed)
     return stage
+
+
+def parameter_loader(
+    stage: TransformerStage, device: torch.device, seed: int, initialize: bool
+) -> Callable[[str], Tensor]:
+    """Return a function that makes one parameter of a stage, with the values of `build_part`.
+
+    They are in fp32, for the master weights. Without `initialize` they are zeros.
+    """
+    if stage.setup.compile:
+        check_compiler(device)
+    model, empty = stage.model, dict(stage.named_parameters())
+    weights = find_weights(stage.setup) if initialize else None
+
+    def load(name: str) -> Tensor:
+        dtype = torch.float32 if initialize else empty[name].dtype
+        parameter = nn.Parameter(torch.zeros(empty[name].shape, device=device, dtype=dtype))
+        vars(parameter).update(vars(empty[name]))
+        if weights:
+            weights.load_into(_with_only(name, parameter))
+        elif initialize:
+            seed_weights(_with_only(name, parameter), model, seed)
+        return parameter
+
+    return load
+
+
+def _with_only(name: str, parameter: nn.Parameter) -> nn.Module:
+    module = nn.Module()
+    module._parameters[name] = parameter  # `register_parameter` refuses a name with dots.
+    return module
 
 
 def make_loss(

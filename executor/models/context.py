@@ -30,6 +30,7 @@ class Context:
     compiles: bool
     await_weights: Callable[[nn.Module], None] | None  # See `TransformerStage`.
     in_flight: InFlight | None = None
+    starts_block: Callable[[int, State], None] | None = None  # See `TransformerStage`.
 
     def needs(self, *modules: nn.Module) -> None:
         """Call this before the first read of the modules' weights."""

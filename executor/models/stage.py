@@ -5,6 +5,7 @@ Its parameters have the names that they have in the whole model, whatever the la
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from pipeloom.executor.models.layer import Layer
 from pipeloom.executor.models.pairs import PairedForward
 from pipeloom.executor.models.positions import places, rotation, visible_keys
 from pipeloom.executor.models.seeds import Dropout
-from pipeloom.executor.models.steps import Segment, Step, run_all
+from pipeloom.executor.models.steps import Segment, Step, announcing_start, run_all
 from pipeloom.executor.parallel.tensor.vocab import VocabParallelEmbedding
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.schedules.jobs import Pair
@@ -39,6 +40,8 @@ class TransformerStage(nn.Module):
         self.first_sequence = 0
         # If set, a forward calls it with each module before it reads that module's weights.
         self.await_weights: Callable[[nn.Module], None] | None = None
+        # If set, a forward calls it with the index and the input of each of `weight_blocks`.
+        self.starts_block: Callable[[int, State], None] | None = None
         model, peers = self.model, self.peers
         if stage.has_embedding or (stage.has_head and model.tied_embeddings):
             self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, peers)
@@ -56,8 +59,22 @@ class TransformerStage(nn.Module):
 
     @cached_property
     def segments(self) -> list[Segment]:
-        of_layers = (segment for layer in self._layers for segment in layer.segments())
-        return [*self._embedding_segments(), *of_layers, *self._head_segments()]
+        of_layers = (layer.segments() for layer in self._layers)
+        blocks = [*filter(None, [self._embedding_segments(), *of_layers, self._head_segments()])]
+        if self.starts_block is not None:
+            blocks = [*map(announcing_start, count(), blocks)]
+        return [segment for block in blocks for segment in block]
+
+    def weight_blocks(self) -> list[list[nn.Module]]:
+        """The modules whose weights FSDP makes whole together, in the order of the forward."""
+        blocks: list[list[nn.Module]] = [[layer] for layer in self._layers]
+        if self.stage.has_embedding:
+            learned = [self.positions] if self.model.learned_positions else []
+            blocks.insert(0, [self.embedding, *learned])
+        if self.stage.has_head:
+            head = self.embedding if self.model.tied_embeddings else self.lm_head
+            blocks.append([self.final_norm, head])
+        return blocks
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own steps, since these are bound to this stage's weights."""
@@ -142,12 +159,13 @@ class TransformerStage(nn.Module):
             Dropout(model.dropout, self.seed, first, self.peers) if drops else None,
             self.setup.compile,
             self.await_weights,
+            starts_block=self.starts_block,
         )
 
     def output(self, context: Context, state: State) -> Tensor:
         """Return what the stage hands on, given its last step's result."""
         context.wait()
-        context.await_weights = None  # Recomputation finds the weights in place.
+        context.await_weights = context.starts_block = None  # Recomputation finds weights in place.
         widens = self.setup.fp32_residual and not self.stage.has_head
         return state[0].float() if widens else state[0]
 

@@ -56,6 +56,23 @@ def run_all(segments: Sequence[Segment], context: Context, state: State) -> Stat
     return deque(walk(segments, context, state), maxlen=1)[0]
 
 
+def announcing_start(block: int, segments: Sequence[Segment]) -> list[Segment]:
+    """Return a block's segments, whose first step calls `Context.starts_block`.
+
+    That step is fused with no other, since the block before gives up its weights there.
+    """
+    first, *others = segments[0].steps
+
+    def run(context: Context, *state: Tensor) -> State:
+        if context.starts_block is not None:
+            context.starts_block(block, state)
+        if context.compiles and isinstance(first.run, Fusable) and first.run.fuses(context):
+            return run_fused([first.run], context, *state)
+        return first.run(context, *state)
+
+    return [segments[0]._replace(steps=[first._replace(run=run), *others]), *segments[1:]]
+
+
 def _fuse(
     segments: Sequence[Segment], context: Context, cuts: Collection[int]
 ) -> Iterator[Segment]:

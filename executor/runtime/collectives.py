@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pipeloom.executor.runtime.gradients.norm import global_grad_norm
+from pipeloom.executor.runtime.program import FsdpAction
 from pipeloom.executor.runtime.rank_state import RankState
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.plan.collectives import Collective, GroupAction
@@ -24,9 +25,20 @@ class CollectiveRunner:
     optimizer_step: Callable[[Tensor], object] | None = None
     norm: Tensor | None = None
 
-    def __call__(self, action: GroupAction) -> None:
+    def __call__(self, action: GroupAction | FsdpAction) -> None:
+        if isinstance(action, FsdpAction):
+            self._run_beside_job(action)
+            return
         with self.recording.during("closing", action.purpose, peers_in(action, self.state)):
             IMPLEMENTATIONS[action.purpose].run(self)
+
+    def _run_beside_job(self, action: FsdpAction) -> None:
+        sharded, (purpose, job, has_job) = self.state.sharded, action
+        with self.recording.during("waiting", f"in {job}'s {purpose}", self.state.replicas.peers):
+            if has_job:
+                (sharded.begin_job if purpose == "unshard" else sharded.end_job)(job)
+            elif purpose == "reduce_grad" or not sharded.reduces_in(job):
+                sharded.stand_in_for(job)
 
 
 class Implementation(NamedTuple):
@@ -38,6 +50,7 @@ class Implementation(NamedTuple):
 
 
 def _reduce_gradients(step: CollectiveRunner) -> None:
+    step.state.gradients.sums.update(step.state.sharded.finish())
     step.state.reducer.finish(step.state.gradients.sums)
 
 
@@ -69,7 +82,7 @@ def _gather_parameters(step: CollectiveRunner) -> None:
 IMPLEMENTATIONS = {
     "gradients": Implementation(
         _reduce_gradients,
-        is_needed=lambda state: state.reducer.has_work,
+        is_needed=lambda state: state.reducer.has_work or bool(state.sharded.units),
         peers=lambda state: state.replicas.peers or state.groups.tp.peers,
     ),
     "tied_embedding": Implementation(

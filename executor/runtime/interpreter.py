@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from pipeloom.executor.base.trees import Layout, Tree
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transfer, Transport
-from pipeloom.executor.runtime.program import Instruction, Transfers
+from pipeloom.executor.runtime.program import FsdpAction, Instruction, Transfers
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.plan.actions import Message, Receive, Send, input_of, output_of
 from pipeloom.simulator.plan.collectives import Collective, GroupAction
@@ -21,7 +21,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.jobs import Job
 
 Fetch = Callable[[Job], Tree]
-RunCollective = Callable[[GroupAction], None]
+RunCollective = Callable[[GroupAction | FsdpAction], None]
 
 # Every step asks the same of every job.
 _input_of, _output_of = lru_cache(2**16)(input_of), lru_cache(2**16)(output_of)
@@ -73,7 +73,7 @@ class Interpreter:
         for instruction in program:
             if type(instruction) is Job:
                 self._run_job(instruction, run)
-            elif type(instruction) is Collective:
+            elif type(instruction) is Collective or type(instruction) is FsdpAction:
                 self._run_collective(instruction)
             else:
                 transfer(instruction)  # type: ignore[arg-type]

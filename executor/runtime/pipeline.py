@@ -33,6 +33,9 @@ from pipeloom.simulator.spec.runnable import check_runnable
 class Pipeline:
     """Every rank of the world makes one together, after `init_process_group`.
 
+    If the plan has `zero` 2 or 3, the stages' parameters are replaced by DTensors that are sharded
+    over their replicas. Make the optimizer afterwards, from `parameters`.
+
     Args:
         build_stage: Returns a stage's module by its index. Called for this rank's stages only.
         loss_fn: Takes the last stage's output and the target. Returns the micro-batch's mean,
@@ -76,11 +79,13 @@ class Pipeline:
         own_loss = loss_fn if plan.stages[-1].rank == self.rank else None
         tp_ranks = grid.flatten()[setup.mesh.group("tp", place)].tolist()
         self.stages = build_stages(plan, self.rank, build_stage, own_loss, tp_ranks)
-        self.device = move_to_device(self.stages, device)
+        self.device = move_to_device(self.stages, device, shards=setup.zero > 1)
         self.mesh = build_mesh(setup, self.device.type, timeout_s) if mesh is None else mesh
         self._groups = Groups(setup.mesh, self.device, timeout_s, grid)
         self.backend = str(self._groups.backend)
         self._state = RankState(plan, self._groups, self.stages, loss_fn, members, shard_gradients)
+        # With `zero` 2 and 3: this rank's rows of what `load_parameter` gave in a wider type.
+        self.unrounded = self._state.sharded.unrounded
         self._steps = StepRunner(self._state, count, strict, record)
         dtypes = (parameter.dtype for parameter in self.parameters())
         self._loss_dtype = reduce(torch.promote_types, dtypes, torch.float32).to_real()

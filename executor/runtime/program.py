@@ -1,14 +1,25 @@
 """A rank's program, in the parts that a step runs: its jobs and transfers, and then its end."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from pipeloom.simulator.plan.actions import Receive, Send, transfers_in
+from pipeloom.simulator.plan.actions import Action, Receive, Send, transfers_in
 from pipeloom.simulator.plan.collectives import Collective, GroupAction, closing_order
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.jobs import Job
 
 Transfers = tuple[Send | Receive, ...]  # Posted together.
-Instruction = Job | Transfers | Collective
+
+
+class FsdpAction(NamedTuple):
+    """An `unshard` or `reduce_grad` of the plan, with its job. It covers the experts' too."""
+
+    purpose: str
+    job: Job
+    has_job: bool  # False on a replica that lacks the micro-batch. It must still take part.
+
+
+Instruction = Job | Transfers | Collective | FsdpAction
 
 
 class StepEnd:
@@ -57,9 +68,12 @@ def instructions(
     """
     kinds = "F" if forward_only else "FBIW"
     closing = closing_order(plan.setup, plan.stages)
-    for action in plan.programs[rank]:
+    for action in _with_jobs_of_fsdp(plan.programs[rank], micro_batches):
         if isinstance(action, Job):
             if action.kind in kinds and action.micro_batch in micro_batches:
+                yield action
+        elif isinstance(action, FsdpAction):
+            if action.job.kind in kinds:
                 yield action
         elif isinstance(action, Collective) and action.purpose not in closing:
             yield action
@@ -69,6 +83,21 @@ def instructions(
             if transfer.message.direction in kinds and transfer.message.micro_batch in micro_batches
         ):
             yield kept
+
+
+def _with_jobs_of_fsdp(
+    program: Sequence[Action], micro_batches: Container[int]
+) -> Iterator[Action | FsdpAction]:
+    jobs, done = [action for action in program if isinstance(action, Job)], 0
+    last = None
+    for action in program:
+        done += isinstance(action, Job)
+        if isinstance(action, Collective) and action.purpose in ("unshard", "reduce_grad"):
+            job = jobs[done if action.purpose == "unshard" else done - 1]
+            if (own := FsdpAction(action.purpose, job, job.micro_batch in micro_batches)) != last:
+                yield (last := own)
+        else:
+            yield action
 
 
 def with_earlier_receives(program: Iterable[Instruction]) -> list[Instruction]:
@@ -87,7 +116,7 @@ def with_earlier_receives(program: Iterable[Instruction]) -> list[Instruction]:
             if sent or len(between) > 1:
                 place, between, sent = len(moved), set(), False
             between.add(instruction)
-        elif isinstance(instruction, Collective):
+        elif isinstance(instruction, Collective | FsdpAction):
             pass
         elif receives := [part for part in instruction if isinstance(part, Receive)]:
             message, peer = receives[0].message, receives[0].peer

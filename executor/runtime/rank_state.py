@@ -16,6 +16,7 @@ from pipeloom.executor.runtime.gradients.step_gradients import StepGradients
 from pipeloom.executor.runtime.passes.absent_grads import AbsentGrads
 from pipeloom.executor.runtime.passes.loss import LossFunction
 from pipeloom.executor.runtime.passes.stages import StageRunner
+from pipeloom.executor.runtime.sharded_stages import ShardedStages
 from pipeloom.executor.runtime.stage_modules import stages_problem
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
@@ -36,6 +37,7 @@ class RankState:
     ) -> None:
         self.plan, self.groups, self.stages, self.loss_fn = plan, groups, stages, loss_fn
         self.replicas = groups.along(REPLICA_AXES)
+        self.sharded = ShardedStages(plan, groups, stages)
         self.weight_grads = WeightGrads()
         self.runners = {
             index: StageRunner(plan, index, module, groups.device, self.weight_grads)
@@ -45,7 +47,7 @@ class RankState:
         self.parameters = StageParameters(plan, groups, stages, ties, zero)
         own_loss = loss_fn if len(plan.stages) - 1 in stages else None
         self.outside = OutsideLeaves(self.replicas, groups.device, own_loss, self.parameters)
-        self.gradients = StepGradients(self.parameters, self.outside)
+        self.gradients = StepGradients(self.parameters, self.outside, plan.setup.grad_dtype)
         self.reducer = GradientReducer(
             groups, stages, self.parameters, self.weight_grads, plan.setup.dp_overlap
         )
@@ -57,6 +59,7 @@ class RankState:
             tie.equalise()
 
     def adopt_new_parameters(self) -> None:
+        self.sharded.reshard_wrapped()
         if (found := self.parameters.changes()) is None:
             return
         if problem := stages_problem(self.stages, self.groups.tp.ranks):

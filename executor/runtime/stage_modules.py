@@ -9,6 +9,7 @@ from torch import nn
 from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.mesh import world_has_nccl
 from pipeloom.executor.parallel.data.wrappers import wrapper_problem
+from pipeloom.executor.parallel.fsdp.blocks import move_unsharded
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 
@@ -22,7 +23,7 @@ def build_stages(
 ) -> dict[int, nn.Module]:
     """Every rank calls this together. What one of them refuses, all do."""
     stages = {index: build_stage(index) for index, at in enumerate(plan.placement) if at == rank}
-    problem = stages_problem(stages, tp_ranks)
+    problem = stages_problem(stages, tp_ranks, are_new=True)
     if isinstance(loss_fn, nn.Module):
         problem = problem or wrapper_problem("loss_fn", loss_fn, tp_ranks)
     if first := next(filter(None, gather_objects(problem)), None):
@@ -30,24 +31,30 @@ def build_stages(
     return stages
 
 
-def stages_problem(stages: Mapping[int, object], tp_ranks: Container[int]) -> str | None:
+def stages_problem(
+    stages: Mapping[int, object], tp_ranks: Container[int], are_new: bool = False
+) -> str | None:
     for index, module in stages.items():
         if not isinstance(module, nn.Module):
             return f"build_stage({index}) returned a {type(module).__name__}, not an nn.Module."
-        if problem := wrapper_problem(f"stage {index}", module, tp_ranks):
+        if problem := wrapper_problem(f"stage {index}", module, tp_ranks, are_new):
             return problem
     return None
 
 
 def move_to_device(
-    stages: Mapping[int, nn.Module], wanted: torch.device | str | None
+    stages: Mapping[int, nn.Module], wanted: torch.device | str | None, shards: bool = False
 ) -> torch.device:
+    """With `shards`, the parameters that FSDP takes are left for it, to move a block at a time."""
     tensors = [*chain(*(chain(stage.parameters(), stage.buffers()) for stage in stages.values()))]
     if wanted is None:
         default = "cuda" if world_has_nccl() else "cpu"
         wanted = next((tensor.device for tensor in tensors if tensor.is_cuda), default)
     device = torch.empty(0, device=wanted).device  # Fills in the current GPU's index.
-    if any(tensor.device != device for tensor in tensors):
+    if shards:
+        for stage in stages.values():
+            move_unsharded(stage, device)
+    elif any(tensor.device != device for tensor in tensors):
         for stage in stages.values():
             stage.to(device)
     return device

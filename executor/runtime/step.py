@@ -55,14 +55,16 @@ class StepRunner:
         state, gradients = self._state, self._state.gradients
         is_scaled = isinstance(loss_scale, Tensor) or loss_scale != 1
         state.adopt_new_parameters()
-        with gradients.step(), state.reducer.step():
+        with gradients.step(), state.reducer.step(), state.sharded.step():
             with torch.enable_grad(), deferring(state.runners.values()):
                 loss = self._run_jobs("step", inputs, targets, loss_scale, is_scaled)
+            state.sharded.check_gradients()
             gradients.take_unreplicated()
             reductions, _ = self.step_end.split(needed_purposes(state))
             run_step_end(reductions, CollectiveRunner(state, self.recording))
             totals = self._share(loss)
             self._sum_outside_gradients()
+            state.sharded.check_outside(gradients.sums)
             if is_scaled or self._count_fn is None:
                 gradients.scale(totals.grad_factor)
         return totals
@@ -77,7 +79,8 @@ class StepRunner:
         return runner.norm
 
     def evaluate(self, inputs: Tree, targets: Tree) -> Totals:
-        with torch.no_grad(), in_eval_mode(self._state.stages.values()):
+        state = self._state
+        with torch.no_grad(), in_eval_mode(state.stages.values()), state.sharded.step():
             return self._share(self._run_jobs("evaluate", inputs, targets))
 
     def _run_jobs(
@@ -104,6 +107,7 @@ class StepRunner:
         with recording.during("waiting", f"waiting to start {plan.jobs[pp.position][0]}", pp.peers):
             shapes.begin_step(inputs, micro_batches, conditions)
         with recording.during("waiting", "waiting for the other replicas", state.replicas.peers):
+            state.sharded.compare_batches(micro_batches)
             count = self._count_fn if trains else None
             loss = StepLoss(state.groups, last_rank, micro_batches, loss_scale, count)
             if not state.gather.pending:  # Else its sum is queued behind the whole gather.
@@ -122,6 +126,7 @@ class StepRunner:
         collectives = CollectiveRunner(state, recording)
         Interpreter(plan, self.transport, jobs, collectives, recording, shapes.strict).run(program)
         jobs.finish()
+        state.sharded.end_jobs()
         if trains:
             self._guesses_count |= loss.guessed
             if shapes.strict:

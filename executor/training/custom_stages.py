@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from pipeloom.executor.checkpoints.shards import Tied
 from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.data.batches import Dataset
+from pipeloom.executor.parallel.fsdp.marks import is_sharded
 from pipeloom.executor.parallel.tensor import sharding_of
 from pipeloom.executor.parallel.tensor.linear import ShardedLayer
 from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
@@ -56,18 +57,19 @@ def check_custom_stages_follow_plan(pipeline: Pipeline) -> None:
     setup, parameters = pipeline.plan.setup, pipeline.parameters()
     modules = [module for stage in pipeline.stages.values() for module in stage.modules()]
     own = (
-        any(hasattr(parameter, "placements") for parameter in parameters),
+        any(map(_is_foreign_dtensor, parameters)),
         any(map(sharding_of, parameters)),
         any(isinstance(m, ShardedLayer) and m.peers.sequence_parallel for m in modules),
     )
-    has_dtensors, is_sharded, shards_sequences = map(any, zip(*gather_objects(own)))
+    has_dtensors, is_split, shards_sequences = map(any, zip(*gather_objects(own)))
     if has_dtensors:
         raise InputError(
-            "--stages cannot train DTensor parameters. Shard the stages with "
-            "pipeloom.executor.parallelize, or run them with Pipeline and your own optimizer.",
+            "--stages cannot train DTensor parameters, but for those of fully_shard along rows. "
+            "Shard the stages with pipeloom.executor.parallelize, or run them with Pipeline and "
+            "your own optimizer.",
             "stages",
         )
-    if setup.tp > 1 and not is_sharded:
+    if setup.tp > 1 and not is_split:
         raise InputError(
             f"the plan has tp {setup.tp}, but no stage is sharded. In build_stage, return "
             "parallelize(stage, mesh).",
@@ -79,6 +81,12 @@ def check_custom_stages_follow_plan(pipeline: Pipeline) -> None:
             "stages do not. Give their layers plan.setup.sequence_parallel.",
             "sequence_parallel",
         )
+
+
+def _is_foreign_dtensor(parameter: Any) -> bool:
+    placements = getattr(parameter, "placements", ())
+    is_by_rows = is_sharded(parameter) and len(placements) == 1 and placements[0].is_shard(0)
+    return bool(placements) and not is_by_rows
 
 
 def warn_of_untrained_weights(pipeline: Pipeline) -> None:

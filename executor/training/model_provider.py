@@ -12,7 +12,7 @@ from pipeloom.executor.checkpoints.shards import Tied
 from pipeloom.executor.data.batches import Dataset
 from pipeloom.executor.data.holdout import Share, Subset
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
-from pipeloom.executor.models.builder import DTYPES
+from pipeloom.executor.models.builder import DTYPES, parameter_loader
 from pipeloom.executor.models.seeds import seed_at
 from pipeloom.executor.parallel.tensor.vocab import IGNORED
 from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
@@ -63,6 +63,11 @@ class _BuiltIn:
         plan, seed, fresh = run.plan, run.settings.seed, run.checkpoint is None
         if self._is_whole:
             return build_whole(plan, seed=seed, device=device, initialize=fresh)
+        if plan.setup.zero > 1:
+            stage = build_stage(plan, index, group=self._group, seed=seed, device="meta")
+            vars(stage)["load_parameter"] = parameter_loader(stage, device, seed, fresh)
+            self._share_tied(index, stage)
+            return stage
         keeps_fp32_masters = fresh and run.options.kind == "training"
         stage = build_stage(
             plan,
@@ -87,7 +92,7 @@ class _BuiltIn:
                 if (first := self._first_tied.setdefault(number, own)) is not own:
                     owner, _, attribute = name.rpartition(".")
                     setattr(stage.get_submodule(owner), attribute, first)
-                    del self.unrounded[own]
+                    self.unrounded.pop(own, None)
 
     def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
         for stage in stages:
@@ -103,6 +108,7 @@ class _Custom:
         self, name: str, run: RunConfig, mesh: DeviceMesh | None, device: torch.device
     ) -> None:
         self._seed, self._device = run.settings.seed, device
+        self._shards = run.plan.setup.zero > 1
         self._pp_rank = mesh.get_local_rank("pp") if mesh else 0
         self._seed_torch("description")
         self._custom = custom = load_custom_stages(name, run.plan, mesh)
@@ -123,7 +129,7 @@ class _Custom:
         if not isinstance(stage, nn.Module):
             found = type(stage).__name__
             raise InputError(f"build_stage({index}) should return an nn.Module, not a {found}.")
-        return stage.to(self._device)
+        return stage if self._shards else stage.to(self._device)  # A whole stage may not fit.
 
     def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
         # Tensor-parallel peers share a seed, since they must drop the same replicated values.

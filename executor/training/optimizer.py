@@ -1,4 +1,4 @@
-"""AdamW over a rank's shards, with fp32 master weights, global clipping and ZeRO-1.
+"""AdamW over a rank's shards, with fp32 master weights, global clipping and ZeRO.
 
 Nothing here waits for the device: the fused kernel itself clips, and skips a non-finite gradient.
 """
@@ -16,6 +16,7 @@ from pipeloom.executor.checkpoints.train_state import TrainingSettings
 from pipeloom.executor.runtime.pipeline import Pipeline
 
 _EPS = 1e-8
+_WIDENED_AT_ONCE = 4  # The fused kernel takes no 16-bit gradient, so those are copied.
 _CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
 
@@ -40,10 +41,14 @@ class Optimizer:
         shards: Sequence[ParameterShard],
         settings: TrainingSettings,
         unrounded: Mapping[Tensor, Tensor],
+        saves_frozen: bool = True,
     ) -> None:
-        """`unrounded` has the fp32 values that 16-bit parameters were made from."""
+        """`unrounded` has the fp32 values that 16-bit parameters were made from, or their own rows.
+
+        Without `saves_frozen`, a checkpoint leaves out the parameters that do not train.
+        """
         self._pipeline, self._settings = pipeline, settings
-        self._shards = shards
+        self._shards, self.saves_frozen = shards, saves_frozen
         self.states = [
             _new_state(shard, unrounded.get(shard.tensor, shard.tensor))
             for shard in shards
@@ -74,22 +79,25 @@ class Optimizer:
         # Biases and gains do not decay.
         matrices = [state for state in self.states if state.master.ndim > 1]
         vectors = [state for state in self.states if state.master.ndim == 1]
-        self._update(matrices, lr, self._settings.weight_decay, norm)
-        self._update(vectors, lr, 0.0, norm)
+        narrow = self._pipeline.plan.setup.grad_dtype != "fp32"
+        at_once = _WIDENED_AT_ONCE if narrow else max(1, len(self.states))
+        for states, decay in ((matrices, self._settings.weight_decay), (vectors, 0.0)):
+            for first in range(0, len(states), at_once):
+                self._update(states[first : first + at_once], lr, decay, norm)
         self.drop_gradients()
         self.round_masters()
 
     def _update(self, states: Sequence[AdamState], lr: float, decay: float, norm: Tensor) -> None:
         clip_norm = self._settings.clip_norm
         grads = [
-            (state, state.shard.rows_of(grad.to_dense()))
+            (state, state.shard.rows_of(grad.to_dense() if grad.is_sparse else grad))
             for state in states
             if (grad := state.shard.tensor.grad) is not None  # The step may not have used it.
         ]
         states = [state for state, _ in grads]
         adamw(
             [state.master for state in states],
-            [grad.contiguous() for _, grad in grads],
+            [grad.to(state.master.dtype).contiguous() for state, grad in grads],
             [state.exp_avg for state in states],
             [state.exp_avg_sq for state in states],
             [],
@@ -109,9 +117,12 @@ class Optimizer:
 
 def _new_state(shard: ParameterShard, values: Tensor) -> AdamState:
     # The fused kernel pairs elements by their place in memory.
-    shard.tensor.data = shard.tensor.data.contiguous()
+    if not shard.tensor.is_contiguous():
+        shard.tensor.data = shard.tensor.data.contiguous()
     master = shard.rows_of(shard.tensor)
     if master.element_size() < 4:
-        master = shard.rows_of(values).to(torch.float32, copy=True).contiguous()
+        is_cut = values is not shard.tensor and values.shape == master.shape
+        rows = values.detach() if is_cut else shard.rows_of(values)
+        master = rows.to(torch.float32, copy=True).contiguous()
     updates = torch.zeros((), dtype=torch.float32, device=master.device)
     return AdamState(shard, master, torch.zeros_like(master), torch.zeros_like(master), updates)

@@ -8,8 +8,9 @@ from pipeloom.executor.training.optimizer import Optimizer
 def training_state(optimizer: Optimizer) -> dict[str, ShardedTensor]:
     states = optimizer.states
     updates = ((whole_shard(state.shard.name, state.updates), state.updates) for state in states)
+    weights = (own for own in optimizer.weights() if optimizer.saves_frozen or not own[0].is_frozen)
     return (
-        keyed_tensors("weights", optimizer.weights())
+        keyed_tensors("weights", weights)
         | keyed_tensors("exp_avg", ((state.shard, state.exp_avg) for state in states))
         | keyed_tensors("exp_avg_sq", ((state.shard, state.exp_avg_sq) for state in states))
         | keyed_tensors("updates", ((shard, shard.rows_of(count)) for shard, count in updates))

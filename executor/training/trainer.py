@@ -33,7 +33,7 @@ class RankModel:
         mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
         self.dp_rank = mesh.get_local_rank("dp")
         self.provider = provider = model_provider(run, mesh, world.device)
-        shards_optimizer = bool(setup.zero) and run.options.kind == "training"
+        shards_optimizer = setup.zero == 1 and run.options.kind == "training"
         self.pipeline = pipeline = Pipeline(
             run.plan,
             provider.build_stage,
@@ -54,6 +54,7 @@ class RankModel:
 class Evaluator(RankModel):
     def __init__(self, world: World, run: RunConfig) -> None:
         super().__init__(world, run)
+        self.pipeline.unrounded.clear()
         if run.checkpoint:
             load_weights(run.checkpoint, self.shards)
 
@@ -70,9 +71,9 @@ class Trainer(RankModel):
     def __init__(self, world: World, run: RunConfig) -> None:
         super().__init__(world, run)
         self.progress = run.start
-        self.optimizer = Optimizer(
-            self.pipeline, self.shards, run.settings, self.provider.unrounded
-        )
+        unrounded = self.provider.unrounded | self.pipeline.unrounded
+        self.optimizer = Optimizer(self.pipeline, self.shards, run.settings, unrounded)
+        self.pipeline.unrounded.clear()
         self.provider.unrounded.clear()
         self._scales_loss = run.plan.setup.dtype == "fp16"
         if run.checkpoint:

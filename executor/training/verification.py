@@ -15,6 +15,7 @@ from pipeloom.executor.checkpoints.shards import ParameterShard, shards_of_stage
 from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.data.batches import read_batch
 from pipeloom.executor.launch import World
+from pipeloom.executor.parallel.fsdp.blocks import load_parameters
 from pipeloom.executor.runtime.passes.batches import split_batch
 from pipeloom.executor.runtime.passes.stages import StageRunner
 from pipeloom.executor.training.model_provider import ModelProvider, model_provider
@@ -46,7 +47,9 @@ def verify_gradients(
                 worst = max(worst, (_max_abs(piece.values - piece.part_of(whole)), name))
     difference, name = max(gather_objects(worst))
     error = difference / largest if 0 < largest < math.inf else math.inf if difference else 0.0
-    return Verification(error, name, TOLERANCES[run.plan.setup.dtype])
+    setup = run.plan.setup
+    coarsest: DType = "bf16" if setup.grad_dtype == "bf16" else setup.dtype
+    return Verification(error, name, TOLERANCES[coarsest])
 
 
 def _max_abs(values: Tensor) -> float:
@@ -58,10 +61,13 @@ def _one_process_gradients(world: World, run: RunConfig, loss_scale: float) -> d
     world.begin_phase("building the model in one process", open_ended=True)
     provider = model_provider(run, None, world.device)
     stages = {index: provider.build_stage(index) for index in range(provider.stage_count)}
+    for stage in stages.values():
+        load_parameters(stage, world.device)
+        stage.to(world.device)
     shards = shards_of_stages(stages, provider.tied)
-    for (stage, name), *copies in provider.tied:
+    for (index, name), *copies in provider.tied:
         for copy_stage, copy_name in copies:
-            original = stages[stage].get_parameter(name)
+            original = stages[index].get_parameter(name)
             stages[copy_stage].get_parameter(copy_name).data = original.data
     if run.checkpoint:
         load_weights(run.checkpoint, shards)
@@ -84,7 +90,7 @@ def _accumulate(
 ) -> float:
     """Run the global batch, a micro-batch at a time. Return the scale of the gradients."""
     setup, first = run.plan.setup, run.start.sequences
-    eager = replace(setup, recompute="none", compile=False)
+    eager = replace(setup, recompute="none", compile=False, grad_dtype="fp32")
     plain = replace(run.plan, setup=eager, programs=((),) * setup.pp)
     runners = [StageRunner(plain, *stage, device, WeightGrads()) for stage in stages.items()]
     for stage in stages.values():

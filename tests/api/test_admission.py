@@ -94,7 +94,7 @@ def test_the_command_line_of_a_request_gives_the_same_options(keys):
 
 
 def test_what_the_executor_does_not_run_can_only_be_rehearsed():
-    keys = {"model": "tiny", "pp": 2, "cp": 2, "zero": 3}
-    with pytest.raises(InputError, match="does not run cp: 2, zero: 3"):
+    keys = {"model": "tiny", "pp": 2, "fp8": True, "device": "h100"}
+    with pytest.raises(InputError, match="does not run fp8"):
         need(LAPTOP, **keys)
     assert need(LAPTOP, {"rehearse": True}, **keys) == Need(2, on_gpus=False)

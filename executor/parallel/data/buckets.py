@@ -36,7 +36,7 @@ class Bucket:
         self.parameters, self.replicas, self.zero = parameters, replicas, zero
         self._shards = shards = replicas.size if zero else 1
         self._shapes = [local(parameter).shape for parameter in parameters]
-        self._widths = [
+        self.widths = [
             rows_of_shard(parameter, 0, shards).stop * prod(shape[1:])
             for parameter, shape in zip(parameters, self._shapes)
         ]
@@ -45,17 +45,17 @@ class Bucket:
         """Return a buffer from one whole tensor for each parameter. A lone one is not copied."""
         columns = [
             _padded(tensor, self._shards * width).view(self._shards, width)
-            for tensor, width in zip(tensors, self._widths)
+            for tensor, width in zip(tensors, self.widths)
         ]
         return columns[0].contiguous() if len(columns) == 1 else torch.cat(columns, dim=1)
 
     def pack_shard(self, tensors: Iterable[Tensor]) -> Tensor:
         """Return one row of a buffer, from that shard's rows of each parameter."""
-        return torch.cat([_padded(tensor, width) for tensor, width in zip(tensors, self._widths)])
+        return torch.cat([_padded(tensor, width) for tensor, width in zip(tensors, self.widths)])
 
     def unpack(self, buffer: Tensor) -> Iterator[Tensor]:
         """Yield the whole tensors. With one shard, they are views of the buffer."""
-        for column, shape in zip(buffer.split(self._widths, dim=1), self._shapes):
+        for column, shape in zip(buffer.split(self.widths, dim=1), self._shapes):
             yield column.reshape(-1)[: shape.numel()].view(shape)
 
 

@@ -8,6 +8,9 @@ from collections.abc import Container
 
 from torch import Tensor, nn
 
+from pipeloom.executor.parallel.fsdp.marks import is_sharded
+from pipeloom.executor.parallel.fsdp.wrapped import fsdp_modules, is_accepted
+
 # By name, since importing them is slow, and other libraries' wrappers go by these names too.
 _WRAPPERS = {
     "DistributedDataParallel": "DistributedDataParallel",
@@ -19,18 +22,27 @@ _WRAPPERS = {
 }
 _ADVICE = (
     "Pipeline sums gradients over the plan's dp replicas itself, so give it the plain module. "
-    "To shard the optimizer's state, pass shard_gradients=True."
+    "To shard it, set zero in the plan."
 )
 
 
-def wrapper_problem(owner: str, module: nn.Module, tp_ranks: Container[int]) -> str | None:
-    """Return why a module cannot be used, if it cannot. `tp_ranks` are this rank and its peers."""
+def wrapper_problem(
+    owner: str, module: nn.Module, tp_ranks: Container[int], is_new_stage: bool = False
+) -> str | None:
+    """Return why a module cannot be used, if it cannot. `tp_ranks` are this rank and its peers.
+
+    A stage may come under `fully_shard`, but may not be put under it later.
+    """
+    allowed = [own for own in fsdp_modules(module) if is_new_stage or is_accepted(own)]
+    managed = {parameter for own in allowed for parameter in own.parameters()}
     for path, part in module.named_modules():
-        for kind in type(part).__mro__:
+        for kind in type(part).__mro__ if part not in allowed else ():
             if wrapper := _WRAPPERS.get(kind.__name__):
                 where = f"{owner}'s {path}" if path else owner
                 return f"{where} is under {wrapper}, which reduces gradients by itself. {_ADVICE}"
     for name, parameter in module.named_parameters():
+        if parameter in managed or is_sharded(parameter):
+            continue
         if any(rank not in tp_ranks for rank in _ranks_with_shards(parameter)):
             return f"{owner}'s {name} is sharded over ranks that are not its tp peers. {_ADVICE}"
     return None

@@ -28,5 +28,7 @@ def global_grad_norm(
             grad = torch.atleast_1d(local(parameter.grad).to_dense())
             rows = grad[of_stages.owned_rows(parameter)] if zero else grad
             # Row by row, since one fp32 sum over a whole embedding loses digits on a CPU.
-            norms.append(torch.linalg.vector_norm(rows, dim=-1).flatten().to(groups.device))
+            wide = torch.float32 if rows.element_size() < 4 else None
+            by_row = torch.linalg.vector_norm(rows, dim=-1, dtype=wide)
+            norms.append(by_row.flatten().to(groups.device))
     return p_norm(torch.cat(norms).double(), 2, None).float()

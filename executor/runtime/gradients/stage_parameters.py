@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
+import torch
 from torch import Tensor, nn
 
 from pipeloom.executor.autograd.local import local
+from pipeloom.executor.autograd.weight_grads import grad_dtype
 from pipeloom.executor.comm.collectives import broadcast, gather_objects
 from pipeloom.executor.comm.groups import AxisGroup, Groups
 from pipeloom.executor.parallel.axes import axes_of
 from pipeloom.executor.parallel.data.buckets import Bucket, fill_buckets, owned_rows
+from pipeloom.executor.parallel.fsdp.wrapped import fsdp_modules
 from pipeloom.executor.parallel.tied import Tie
 from pipeloom.simulator.plan.plan import Plan
 
@@ -47,6 +50,12 @@ class StageParameters:
     @property
     def trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.replicas]
+
+    def with_fp32_grads(self) -> list[Tensor]:
+        """Leave out those under a user's own `fully_shard`, whose policy sets their types."""
+        wrappers = chain(*map(fsdp_modules, self._stages.values()))
+        wrapped = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+        return [p for p in self.replicas if grad_dtype(p) == torch.float32 and p not in wrapped]
 
     def changes(self) -> dict[int, list[nn.Parameter]] | None:
         """Return each stage's parameters, if they are not those of the last `adopt`."""

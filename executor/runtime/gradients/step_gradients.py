@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from pipeloom.executor.autograd.local import as_grad, take_grad, unshare_grad
 from pipeloom.executor.runtime.gradients.outside import OutsideLeaves
 from pipeloom.executor.runtime.gradients.stage_parameters import StageParameters
+from pipeloom.simulator.spec.scenario import GradDType
 
 
 class StepGradients:
-    def __init__(self, parameters: StageParameters, outside: OutsideLeaves) -> None:
+    def __init__(
+        self, parameters: StageParameters, outside: OutsideLeaves, dtype: GradDType
+    ) -> None:
+        self._narrows = dtype == "bf16"
         self.sums: dict[Tensor, Tensor] = {}
         self._parameters, self._outside = parameters, outside
         self._without_grad: dict[int, list[nn.Parameter]] = {}
@@ -27,6 +31,10 @@ class StepGradients:
         earlier = [(parameter, parameter.grad) for parameter in self._parameters.replicas]
         for parameter, _ in earlier:
             parameter.grad = None
+        # Optimizers take no 16-bit gradient for an fp32 weight, so it is widened after the step.
+        narrowed = self._parameters.with_fp32_grads() if self._narrows else []
+        for parameter in narrowed:
+            parameter.grad_dtype = torch.bfloat16
         self._outside.begin_step()
         self._without_grad = dict(self._parameters.by_stage)
         sums: dict[Tensor, Tensor] = {}
@@ -35,6 +43,11 @@ class StepGradients:
             sums = self.sums
         finally:
             self.sums = {}
+            for parameter in narrowed:
+                parameter.grad = None
+                parameter.grad_dtype = torch.float32
+                if parameter in sums:
+                    sums[parameter] = sums[parameter].float()
             for leaf, grad in chain(earlier, self._outside.end_step()):
                 if (added := sums.pop(leaf, None)) is not None:
                     added = as_grad(leaf, added)

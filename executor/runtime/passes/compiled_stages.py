@@ -7,6 +7,7 @@ from torch import nn
 
 from pipeloom.executor.base import compilation
 from pipeloom.executor.base.trees import Tree
+from pipeloom.executor.parallel.fsdp.marks import gathered_form
 
 # All stages share torch's limit on graphs, which a few stages, modes and shapes would reach.
 _MOST_GRAPHS = 64
@@ -37,7 +38,7 @@ def hiding_wider_grads(
     """Dynamo gives up on a 16-bit parameter whose `.grad` is fp32, so it must not see that."""
     hidden = [
         (parameter, grad)
-        for parameter in stage.parameters()
+        for parameter in map(gathered_form, stage.parameters())
         if (grad := parameter.grad) is not None and grad.dtype != parameter.dtype
     ]
     for parameter, _ in hidden:

@@ -18,6 +18,7 @@ from torch.utils._device import DeviceContext
 
 from pipeloom.executor.autograd.function import Function
 from pipeloom.executor.autograd.weight_grads import WeightGrads
+from pipeloom.executor.parallel.fsdp.marks import is_sharded
 
 # By name, since importing them takes seconds. The first three read `.grad` when a backward ends.
 _CLOSED_WRAPPERS = {
@@ -50,7 +51,8 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
     if type(module).forward is nn.Linear.forward and "forward" not in vars(module):
         # Not `module.weight`, which would run a parametrization.
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-        if type(weight) is nn.Parameter and _is_dense_matrix(weight, bias):
+        is_plain = type(weight) is nn.Parameter or is_sharded(weight)  # Then it is, in a job.
+        if weight is not None and is_plain and _is_dense_matrix(weight, bias):
             yield module
     for child in module.children():
         yield from _linear_layers(child)

@@ -12,6 +12,7 @@ from pipeloom.executor.autograd.leaves import leaves_behind
 from pipeloom.executor.autograd.weight_grads import Deferred
 from pipeloom.executor.base.trees import Layout, Tree, layout_of, leaves
 from pipeloom.executor.comm.transport import Wire
+from pipeloom.executor.parallel.fsdp.marks import is_gathered
 from pipeloom.executor.runtime.interpreter import Fetch
 from pipeloom.executor.runtime.passes.batch_graph import StepBatch
 from pipeloom.executor.runtime.passes.boundaries import StageGraph
@@ -74,6 +75,16 @@ class JobRunner:
         return self._graphs[message.target_stage, message.micro_batch].grad_layout
 
     def run(self, job: Job, received: Tree, fetch: Fetch) -> Tree:
+        sharded = self._state.sharded
+        if not sharded.units:
+            return self._run(job, received, fetch)
+        sharded.wait_for_first_block(job)
+        output = self._run(job, received, fetch)
+        if not sharded.reduces_in(job):
+            sharded.end_job(job)
+        return output
+
+    def _run(self, job: Job, received: Tree, fetch: Fetch) -> Tree:
         if job.kind == "F":
             return self._forward(job, received)
         stage, kind, micro_batch = job
@@ -85,7 +96,7 @@ class JobRunner:
         work = (
             partial(self._backward, job, received, fetch)
             if deferred is None
-            else partial(self._run_deferred, deferred)
+            else partial(self._run_deferred, job, deferred)
         )
         try:
             if job != self._final_jobs[stage]:
@@ -143,7 +154,9 @@ class JobRunner:
             input_leaves, cuts = set(graph.input_leaves), self._batch.cuts
             found = leaves_behind(leaves(Tensor, output), stops=logits)
             self._state.outside.add(
-                leaf for leaf in found if leaf not in input_leaves and leaf not in cuts
+                leaf
+                for leaf in found
+                if leaf not in input_leaves and leaf not in cuts and not is_gathered(leaf)
             )
 
     def _is_built_in(self, stage: int) -> bool:
@@ -171,7 +184,8 @@ class JobRunner:
         graph, grads = self._graphs.pop((stage, micro_batch)), received
         if stage != self._last_stage and stage + 1 not in state.runners:
             grads = state.absent.restore(stage + 1, micro_batch, received)
-        pair = state.plan.pairs.get(job)
+        # Replicas that differ in their pairs would gather weights in different orders.
+        pair = state.plan.pairs.get(job) if state.sharded.is_even else None
         if pair and pair.forward.micro_batch in self._micro_batches and graph.has_backward:
             with self._overlap(pair, fetch):
                 input_grads = graph.backward(grads)
@@ -185,11 +199,14 @@ class JobRunner:
             self._wire.check_replicated(message)
         return message
 
-    def _run_deferred(self, deferred: list[Deferred]) -> None:
+    def _run_deferred(self, job: Job, deferred: list[Deferred]) -> None:
+        sharded = self._state.sharded
         deferred.reverse()
         torch._C._set_grad_enabled(False)  # `no_grad` would add a dozen calls to each W.
         try:
             while deferred:  # Each layer's tensors go as soon as it is done.
+                if sharded.units:
+                    sharded.before_weight_grad(job, deferred[-1].parameters)
                 self._state.weight_grads.run(deferred.pop())
         finally:
             torch._C._set_grad_enabled(True)
@@ -210,6 +227,7 @@ class JobRunner:
         module: Any = self._state.runners[stage].module
         if self._state.gather.pending:
             self._state.gather.wait_for(module)
+        self._state.sharded.wait_for_first_block(pair.forward)
         paired: PairedForward = module.pair_with(pair, fetch_input, then=then)
         self._paired[stage, micro_batch] = paired
         return paired.under_backward(self._state.runners[pair.backward.stage].module)

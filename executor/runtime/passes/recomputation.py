@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from pipeloom.executor.autograd.weight_grads import WeightGrads
 from pipeloom.executor.base.copies import lazy_copy
 from pipeloom.executor.base.trees import Node, Tree
+from pipeloom.executor.parallel.fsdp.marks import is_gathered
 
 _MODULE_INTERNALS = {*vars(nn.Module()), "forward", "_compiled_call_impl"} - {"training"}
 _CONSTANTS = {type(None), bool, int, float, str}
@@ -48,7 +49,8 @@ class Recomputer:
         modules = list(self._stage.modules())
         watched = self._changing
         if watched is None:
-            watched = {own for own in self._stage.parameters() if type(own) is nn.Parameter}
+            plain = (own for own in self._stage.parameters() if type(own) is nn.Parameter)
+            watched = {own for own in plain if not is_gathered(own)}
         copier = _Copier(watched)
         first_inputs, first_states = copier.copy(inputs, True), copier.states(map(_state, modules))
         first_random, unused = _random_state(), [inputs]

@@ -12,6 +12,7 @@ from torch import nn
 
 from pipeloom.executor.autograd.weight_grads import WeightGrads
 from pipeloom.executor.base.trees import Tree
+from pipeloom.executor.parallel.fsdp.wrapped import fsdp_modules
 from pipeloom.executor.runtime.passes.arguments import CallingConvention
 from pipeloom.executor.runtime.passes.compiled_stages import (
     compile_stage,
@@ -45,6 +46,7 @@ class StageRunner:
         # Learnt in strict steps, which always copy: see `StageGraph.needed_copies`.
         self.needs_copies = False
         self._autocast: Callable[[], torch.autocast] | None = None
+        self._grad_dtype = _HALVES.get(plan.setup.grad_dtype, torch.float32)
         self._built_in = hasattr(module, "recomputes")
         self._recomputer = Recomputer(module, device) if plan.setup.recompute == "full" else None
         self._convention = CallingConvention(module)
@@ -68,12 +70,16 @@ class StageRunner:
         """Prepare the module's layers and parameters, at the start and whenever it has new ones."""
         if self._recomputer:
             self._recomputer.forget_parameters()
+        # A user's own `fully_shard` reduces as soon as the backward ends, in the weight's type.
+        wrapped = {part for wrapper in fsdp_modules(self.module) for part in wrapper.modules()}
         for layer in self.module.modules():
+            if layer in wrapped:
+                continue
             if isinstance(getattr(layer, "weight_grads", None), WeightGrads):
                 vars(layer)["weight_grads"] = self.weight_grads
-        for parameter in self.module.parameters():
-            if parameter.dtype in _HALVES.values():
-                _keep_fp32_grad(parameter)
+            for parameter in layer.parameters(recurse=False):
+                if parameter.dtype in _HALVES.values():
+                    _keep_grad_in(parameter, self._grad_dtype)
 
     def forward(
         self, inputs: Tree, micro_batch: int, loss_fn: LossFunction | None, targets: Tree
@@ -157,7 +163,7 @@ def _autocast_type(setup: Setup, index: int, module: nn.Module) -> torch.dtype |
     return wanted
 
 
-def _keep_fp32_grad(parameter: nn.Parameter) -> None:
+def _keep_grad_in(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     earlier, parameter.grad = parameter.grad, None
-    parameter.grad_dtype = torch.float32
-    parameter.grad = None if earlier is None else earlier.float()
+    parameter.grad_dtype = dtype
+    parameter.grad = None if earlier is None else earlier.to(dtype)

@@ -37,7 +37,7 @@ def _sample(seed):
         "dp": dp,
         "schedule": _SCHEDULES[seed % len(_SCHEDULES)],
         "micro_batch_size": 2 if dp == 1 else rng.choice([1, 2]),
-        "zero": rng.randint(0, 1),
+        "zero": rng.randint(0, 3),
         "recompute": rng.choice(["none", "selective", "full"]),
         "tp_overlap": rng.choice(["none", "weight_grad", "paddle", "best"]),
         "dtype": rng.choice(["fp32", "fp32", "fp32", "bf16", "fp16"]),

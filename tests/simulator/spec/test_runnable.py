@@ -13,10 +13,7 @@ BASE = Scenario(model="tiny", pp=2, tp=2, dp=2, sequence_parallel=True)
     ("keys", "named"),
     [
         ({"cp": 2}, "cp: 2"),
-        ({"zero": 2}, "zero: 2"),
-        ({"zero": 3}, "zero: 3"),
         ({"fp8": True}, "fp8: true"),
-        ({"grad_dtype": "bf16"}, "grad_dtype: bf16"),
         ({"tp_overlap": "pipelined"}, "tp_overlap: pipelined"),
         ({"recompute": ["attention", "mlp"]}, "recompute: [attention, mlp]"),
         ({"recompute": "full", "recompute_layers": 1}, "recompute_layers: 1"),

@@ -18,10 +18,6 @@ def _refusals(plan):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     replicas = mesh["dp"]
 
-    def shard_a_layer(stage):
-        fully_shard(stage[1], mesh=replicas)
-        return stage
-
     def shard_by_hand(stage):
         stage[1].weight = nn.Parameter(distribute_tensor(stage[1].weight, replicas, [Shard(0)]))
         return stage
@@ -30,7 +26,6 @@ def _refusals(plan):
         return nn.parallel.DistributedDataParallel(stage, process_group=replicas.get_group())
 
     for message, wrap in {
-        "stage 1's 1 is under fully_shard": shard_a_layer,
         "stage 1's 1.weight is sharded over ranks that are not its tp peers": shard_by_hand,
         "stage 1 is under DistributedDataParallel": replicate,
     }.items():
