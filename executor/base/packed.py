@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from pipeloom.executor.base.trees import Tree, to_device
 
 
 class PackedTokens(NamedTuple):
@@ -13,3 +16,12 @@ class PackedTokens(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
+
+
+def inputs_to_device(inputs: Tree, device: torch.device) -> Tree:
+    """Positions stay where they are, since the host reads from them where the samples start."""
+    if isinstance(inputs, PackedTokens):
+        return inputs._replace(tokens=to_device(inputs.tokens, device))
+    if type(inputs) is list:
+        return [inputs_to_device(each, device) for each in inputs]
+    return to_device(inputs, device)

@@ -5,20 +5,28 @@ from typing import Any
 
 from torch import Tensor
 
-from pipeloom.executor.models.attention_core import core_steps
-from pipeloom.executor.models.blocks import Branch, Build, column_steps, normalize, row_steps
+from pipeloom.executor.models.attention_core import core_steps, output_steps
+from pipeloom.executor.models.blocks import Branch, Build, column_steps, normalize
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.latent_attention import latent_branch
 from pipeloom.executor.models.positions import rotate
 from pipeloom.executor.models.steps import Step
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.spec.models.layers import AttentionSpec, GroupedQueryAttention
+from pipeloom.simulator.spec.models.layers import (
+    AttentionSpec,
+    GroupedQueryAttention,
+    LatentAttention,
+)
 
 
 @singledispatch
 def attention_branch(spec: AttentionSpec, layer: Any, build: Build, index: int) -> Branch:
     """`layer`, number `index` of the model, has the spec's modules as attributes."""
     raise InputError(f"model: the executor does not implement {type(spec).__name__}.", "model")
+
+
+attention_branch.register(LatentAttention, latent_branch)
 
 
 @attention_branch.register
@@ -40,7 +48,7 @@ def _grouped_query(spec: GroupedQueryAttention, layer: Any, build: Build, index:
             Step("rotary", Fusable(_rotary, lambda context: (context.rotations[rotary],)))
         )
     core = core_steps(build, index, layer)
-    return Branch(before, core, row_steps("out_proj", layer.out_proj), layer.out_proj)
+    return Branch(before, core, output_steps(build, layer.out_proj), layer.out_proj)
 
 
 def _qk_norm(q_gain: Tensor, k_gain: Tensor, eps: float, *state: Tensor) -> State:

@@ -3,8 +3,8 @@
 These steps work on the last tensor of the state, and pass along any before it.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional
 from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.fused_ops import rms_norm
 from pipeloom.executor.models.steps import Step
+from pipeloom.executor.parallel.context.peers import ContextPeers
 from pipeloom.executor.parallel.tensor.boundaries import start_sum
 from pipeloom.executor.parallel.tensor.linear import (
     ColumnParallelLinear,
@@ -33,6 +34,7 @@ class Build(NamedTuple):
     setup: Setup
     model: Model
     peers: Peers
+    context_peers: ContextPeers
 
 
 class Branch(NamedTuple):
@@ -42,6 +44,8 @@ class Branch(NamedTuple):
     core: list[Step]  # What selective recomputation runs again.
     after: list[Step]
     last: RowParallelLinear  # The residual add applies its bias.
+    from_latents: Sequence[Step] = ()  # Before the core, and recomputed with the part `attention`.
+    cached: Sequence[Step] = ()  # If any, they replace those and the core when there is a cache.
 
 
 class Norm(nn.Module):
@@ -74,20 +78,24 @@ def normalize(weight: Tensor, bias: Tensor | None, eps: float, hidden: Tensor) -
 def make_module(module: Module, peers: Peers) -> nn.Module:
     """Return this peer's shard of a layer's module."""
     if module.kind == "column_parallel":
-        return ColumnParallelLinear(module.columns, module.sections, peers, bias=module.bias)
+        sharing = peers if module.sharding else None
+        return ColumnParallelLinear(module.columns, module.sections, sharing, bias=module.bias)
     if module.kind == "row_parallel":
         return RowParallelLinear(module.columns, module.rows, peers, bias=module.bias)
     return Norm(module.rows, module.eps, centres=module.bias)
 
 
 def column_steps(
-    name: str, layer: ShardedLayer, shape_output: Callable[[Tensor], State] = lambda out: (out,)
+    name: str,
+    layer: ShardedLayer,
+    shape_output: Callable[[Any], State] = lambda out: (out,),
+    product: Callable[[ShardedLayer, Tensor, Tensor | None], Any] = column_product,
 ) -> list[Step]:
     def project(context: Context, *state: Tensor) -> State:
-        return *state[:-1], *shape_output(column_product(layer, state[-1], None))
+        return *state[:-1], *shape_output(product(layer, state[-1], None))
 
     def project_gathered(context: Context, *state: Tensor) -> State:
-        return *state[:-2], *shape_output(column_product(layer, state[-2], state[-1]))
+        return *state[:-2], *shape_output(product(layer, state[-2], state[-1]))
 
     if layer.peers.sequence_parallel:
         return [Step("all_gather", _gather), Step(name, project_gathered)]

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.base.compilation import check_compiler
 from pipeloom.executor.models.blocks import Build
@@ -13,6 +14,7 @@ from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.models.seeds import seed_weights
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.models.weights import find_weights
+from pipeloom.executor.parallel.context.peers import ContextPeers
 from pipeloom.executor.parallel.tensor.cross_entropy import cross_entropy
 from pipeloom.executor.parallel.tensor.peers import Group, Peers
 from pipeloom.executor.parallel.tensor.sharding import allocate, mark_partial_grad, sharding_of
@@ -41,6 +43,8 @@ def build_stage(
 ) -> TransformerStage:
     """Return this rank's shard of a stage. `group` holds its tensor-parallel peers.
 
+    Under `cp` it is the `DeviceMesh`, which has the context-parallel ones too.
+
     The weights are the model's own if it has any, and else seeded. Without `initialize` they are
     left for the caller to load, and on the meta device for `parameter_loader`.
     """
@@ -56,7 +60,9 @@ def build_whole(
     initialize: bool = True,
 ) -> TransformerStage:
     """Return the plan's model in one piece, unsharded, eager and without recomputation."""
-    setup = replace(plan.setup, tp=1, sequence_parallel=False, recompute="none", compile=False)
+    setup = replace(
+        plan.setup, tp=1, cp=1, sequence_parallel=False, recompute="none", compile=False
+    )
     whole = Stage(0, range(runnable_model(setup).layers), has_embedding=True, has_head=True)
     return build_part(setup, whole, None, seed, device, dtype, initialize)
 
@@ -76,7 +82,9 @@ def build_part(
     if setup.compile and has_values:
         check_compiler(device)
     with torch.device("meta"):  # The layers' own random start would cost time and a random state.
-        stage = TransformerStage(Build(setup, model, _peers(setup, group)), part, seed)
+        stage = TransformerStage(
+            Build(setup, model, _peers(setup, group), _context_peers(setup, group)), part, seed
+        )
     allocate(stage, device, dtype or DTYPES[setup.dtype])
     _mark_partial_grads(stage)
     if initialize and has_values:
@@ -135,10 +143,25 @@ def tied_groups(plan: Plan) -> list[list[tuple[int, str]]]:
 
 
 def _peers(setup: Setup, group: Group | None) -> Peers:
+    if isinstance(group, DeviceMesh) and setup.tp == 1 and setup.cp > 1:
+        group = None  # A mesh may leave out an axis of size 1.
     peers = Peers(group, setup.sequence_parallel, setup.tp_overlap in ("weight_grad", "best"))
     if peers.size != setup.tp:
         raise InputError(f"the plan has tp {setup.tp}, but the group has {peers.size} ranks.", "tp")
     return peers
+
+
+def _context_peers(setup: Setup, mesh: Group | None) -> ContextPeers:
+    if setup.cp == 1:
+        return ContextPeers()
+    if isinstance(mesh, DeviceMesh) and "cp" in (mesh.mesh_dim_names or ()):
+        group = mesh.get_group("cp")
+        if group.size() == setup.cp:
+            return ContextPeers(setup.cp, group.rank(), group)
+    raise InputError(
+        f"the plan has cp {setup.cp}, so its stages need a mesh with an axis 'cp' of that size.",
+        "cp",
+    )
 
 
 def _mark_partial_grads(stage: TransformerStage) -> None:

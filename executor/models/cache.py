@@ -1,6 +1,6 @@
-"""The keys and values that one micro-batch's earlier tokens left in a stage's layers."""
+"""The keys and values, or the latents, that a micro-batch's earlier tokens left in a stage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,21 +12,25 @@ class Cache:
     """Allocated once, for `max_length` tokens of each sequence, padding included."""
 
     def __init__(
-        self, batch: int, max_length: int, heads: Mapping[int, tuple[int, int]], like: Tensor
+        self,
+        batch: int,
+        max_length: int,
+        heads: Mapping[int, Sequence[tuple[int, int]]],
+        like: Tensor,
     ) -> None:
-        """`heads` gives each layer's key/value heads on this peer, and their width."""
+        """`heads` gives for each of a layer's tensors its heads on this peer, and their width."""
         self.batch, self.max_length = batch, max_length
         self.length = 0
-        self._keys_and_values = {
-            layer: like.new_empty(2, batch, count, max_length, width)
-            for layer, (count, width) in heads.items()
+        self._tensors = {
+            layer: [like.new_empty(batch, count, max_length, width) for count, width in shapes]
+            for layer, shapes in heads.items()
         }
         self._mask = like.new_ones(self.batch, self.max_length, dtype=torch.bool)
         self._masked = False
 
     @property
     def nbytes(self) -> int:
-        return sum(both.nbytes for both in self._keys_and_values.values())
+        return sum(each.nbytes for tensors in self._tensors.values() for each in tensors)
 
     def clear(self) -> None:
         """Make room for other sequences."""
@@ -52,10 +56,9 @@ class Cache:
             self._masked = True
         return self._mask[:, : self.length] if self._masked else None
 
-    def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Fill the places last claimed, and return the layer's keys and values so far."""
-        keys, values = self._keys_and_values[layer][:, :, :, : self.length]
-        start = self.length - key.size(2)
-        keys[:, :, start:] = key
-        values[:, :, start:] = value
-        return keys, values
+    def store(self, layer: int, *new: Tensor) -> list[Tensor]:
+        """Fill the places last claimed, and return the layer's tensors so far."""
+        so_far = [each[:, :, : self.length] for each in self._tensors[layer]]
+        for stored, added in zip(so_far, new):
+            stored[:, :, -added.size(2) :] = added
+        return so_far

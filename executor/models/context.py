@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.seeds import Dropout
+from pipeloom.executor.models.tiled.attention import TiledAttention
+from pipeloom.executor.models.tiled.tiles import Samples
 from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
 from pipeloom.simulator.spec.models.layers import Rotary
 
@@ -19,18 +21,20 @@ class Context:
 
     peers: Peers
     batch: int
-    tokens: int  # Of the whole sequence, not of a shard.
-    keys: int  # These tokens and the cached ones.
+    tokens: int  # That this context-parallel peer holds, not only those of its sequence shard.
+    keys: int  # The tokens of all context-parallel peers, and the cached ones.
     positions: Tensor  # [batch or 1, tokens]
     rotations: Mapping[Rotary, tuple[Tensor, Tensor]]
-    # By window: [batch or 1, 1, tokens, keys], or None if every earlier key is.
-    visible: Mapping[int | None, Tensor | None]
+    # Given a window: [batch or 1, 1, queries, keys], or None if every earlier key is.
+    visible: Callable[[int | None], Tensor | None]
+    samples: Samples | None  # If set, fused attention goes by tiles in place of that mask.
     cache: Cache | None
     dropout: Dropout | None
     compiles: bool
     await_weights: Callable[[nn.Module], None] | None  # See `TransformerStage`.
     in_flight: InFlight | None = None
     starts_block: Callable[[int, State], None] | None = None  # See `TransformerStage`.
+    attention: TiledAttention | None = None  # Between the steps of a ring.
 
     def needs(self, *modules: nn.Module) -> None:
         """Call this before the first read of the modules' weights."""

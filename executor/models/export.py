@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeloom.executor.models.latent_config import latent_config
 from pipeloom.executor.models.model_folder import write_model
 from pipeloom.executor.models.names import is_gpt2, stored_parameters
 from pipeloom.executor.models.pretrained import runnable_model, source_of
@@ -113,7 +114,14 @@ def _llama_configs(model: Model) -> Iterator[Config]:
         "Qwen2": {},
         "Qwen3": {"attention_bias": model.qkv_bias},
     }
+    if model.kv_latent:
+        families = {"Deepseek_V3": latent_config(model) | {"first_k_dense_replace": model.layers}}
     for family, own in families.items():
         yield (
-            {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"]} | shared | own
+            {
+                "model_type": family.lower(),
+                "architectures": [f"{family.replace('_', '')}ForCausalLM"],
+            }
+            | shared
+            | own
         )

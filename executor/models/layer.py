@@ -11,6 +11,7 @@ from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.mlp import mlp_branch
 from pipeloom.executor.models.seeds import Mask, drop
 from pipeloom.executor.models.steps import Segment, Step
+from pipeloom.simulator.spec.models.experts import ExpertMlp
 
 
 class Layer(nn.Module):
@@ -23,23 +24,40 @@ class Layer(nn.Module):
         for module in self._spec.modules(build.model.hidden):
             self.add_module(module.name, make_module(module, build.peers))
 
-    def segments(self) -> list[Segment]:
-        spec, recompute = self._spec, self._build.setup.recompute
+    def segments(self, recomputes: bool, cached: bool = False) -> list[Segment]:
+        """Without `recomputes`, the setup's `recompute` does not apply to this layer."""
+        spec, recompute = self._spec, self._build.setup.recompute if recomputes else "none"
+        parts = () if isinstance(recompute, str) else recompute
         attention = attention_branch(spec.attention, self, self._build, self._index)
         mlp = mlp_branch(spec.mlp, self)
-        before = [self._norm_step("attention_norm"), *attention.before]
-        after = [
-            *attention.after,
-            self._residual_step("attention_residual", attention),
-            self._norm_step("mlp_norm"),
-            *mlp.before,
-            *mlp.core,
-            *mlp.after,
-            self._residual_step("mlp_residual", mlp),
+        if cached and attention.cached:
+            attention = attention._replace(from_latents=(), core=[*attention.cached])
+
+        def redone(wanted: bool) -> nn.Module | None:
+            return self if wanted else None
+
+        def remade(norm: str) -> nn.Module | None:
+            return self.get_submodule(norm) if "norms" in parts else None
+
+        latents, core = [*attention.from_latents], attention.core
+        if "attention" in parts:
+            latents, core = [], latents + core
+        between = self._residual_step("attention_residual", attention), self._norm_step("mlp_norm")
+        mlp_part = "experts" if isinstance(spec.mlp, ExpertMlp) else "mlp"
+        segments = [
+            Segment([self._norm_step("attention_norm")]),
+            Segment(attention.before + latents, norm=remade("attention_norm")),
+            Segment(core, redone(recompute == "selective" or "attention" in parts)),
+            Segment([*attention.after, *between]),
+            Segment(
+                mlp.before + mlp.core + mlp.after, redone(mlp_part in parts), remade("mlp_norm")
+            ),
+            Segment([self._residual_step("mlp_residual", mlp)]),
         ]
-        if recompute == "selective":
-            return [Segment(before), Segment(attention.core, recomputed=self), Segment(after)]
-        return [Segment(before + attention.core + after, self if recompute == "full" else None)]
+        if recompute in ("none", "full"):
+            steps = [step for segment in segments for step in segment.steps]
+            return [Segment(steps, redone(recompute == "full"))]
+        return segments
 
     def _norm_step(self, name: str) -> Step:
         norm = cast(Norm, self.get_submodule(name))

@@ -31,10 +31,11 @@ class PairedForward:
         pair: Pair,
         fetch: Callable[[], Tensor],
         then: Callable[[Tensor], Any] | None,
+        positions: Tensor | None,
     ) -> None:
         self._pair = pair
         self._results: list[Any] = []
-        self._ops = _ops(stage, pair, fetch, then, self._results)
+        self._ops = _ops(stage, pair, fetch, then, positions, self._results)
         self._issued = 0
 
     @contextmanager
@@ -76,11 +77,13 @@ def _ops(
     pair: Pair,
     fetch: Callable[[], Tensor],
     then: Callable[[Tensor], Any] | None,
+    positions: Tensor | None,
     results: list[Any],
 ) -> Iterator[None]:
     """Yield after each op. The input is not asked for until the first of them."""
     state: tuple[Tensor, ...] = (fetch(),)
-    context = stage.make_context(state[0], pair.forward.micro_batch)
+    micro_batch, packed = pair.forward.micro_batch, positions is not None
+    context = stage.make_context(state[0], micro_batch, positions, packed=packed)
     for state in walk(stage.segments, context, state, pair.cuts.forward):  # noqa: B007, B020
         yield
     output = stage.output(context, state)

@@ -2,11 +2,13 @@
 
 import hashlib
 import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from pipeloom.executor.parallel.context.peers import ContextPeers
 from pipeloom.executor.parallel.tensor.peers import Peers
 from pipeloom.executor.parallel.tensor.sharding import load_whole, sharding_of
 from pipeloom.simulator.spec.models.model import Model
@@ -29,7 +31,8 @@ def seed_weights(stage: nn.Module, model: Model, seed: int) -> None:
             nn.init.constant_(parameter, name.endswith("weight"))
             continue
         std = _INITIAL_STD
-        if name.endswith(("out_proj.weight", "down_proj.weight")):
+        to_latent = name.endswith(("q_down_proj.weight", "kv_down_proj.weight"))
+        if name.endswith(("out_proj.weight", "down_proj.weight")) and not to_latent:
             std /= math.sqrt(2 * model.layers)
         sharding = sharding_of(parameter)
         shape = sharding.whole_shape if sharding else parameter.shape
@@ -53,6 +56,7 @@ class Dropout(NamedTuple):
     seed: int
     first_sequence: int
     peers: Peers
+    context_peers: ContextPeers
 
     def on_hidden(self, hidden: Tensor, site: str) -> Tensor:
         """Drop from [batch, sequence, hidden], which may be a sequence shard."""
@@ -61,19 +65,30 @@ class Dropout(NamedTuple):
         return drop(hidden, self.hidden_mask(shape, site, hidden.device))
 
     def hidden_mask(self, shape: tuple[int, ...], site: str, device: torch.device) -> Mask:
-        """Return this peer's tokens of the mask for a whole [batch, sequence, hidden]."""
-        kept = torch.empty(shape, dtype=torch.bool, device=device)
-        for row in range(shape[0]):
-            self._draw(kept[row], row, site)
-        return Mask(self.peers.own_tokens(kept).clone(), 1 / (1 - self.rate))
-
-    def heads_mask(self, shape: tuple[int, ...], site: str, device: torch.device) -> Mask:
-        """Return the mask for this peer's [batch, heads, queries, keys]."""
-        batch, heads = shape[:2]
-        kept = torch.empty(shape, dtype=torch.bool, device=device)
+        """Return this peer's part of the mask. `shape` is [batch, `Context.tokens`, hidden]."""
+        batch, tokens, width = shape
+        whole = (batch, tokens * self.context_peers.size, width)
+        kept = torch.empty(whole, dtype=torch.bool, device=device)
         for row in range(batch):
-            for head in range(heads):
-                self._draw(kept[row, head], row, f"{site}.{self.peers.rank * heads + head}")
+            self._draw(kept[row], row, site)
+        own = self.peers.own_tokens(self.context_peers.own_tokens(kept))
+        return Mask(own.clone(), 1 / (1 - self.rate))
+
+    def heads_mask(
+        self, shape: tuple[int, ...], first: int, in_ring: bool, site: str, device: torch.device
+    ) -> Mask:
+        """Return the mask for [batch, heads from `first` on, queries, keys].
+
+        In a ring, it has only this peer's queries.
+        """
+        batch, heads, queries, keys = shape
+        own = self.context_peers.share(queries) if in_ring else queries
+        kept = torch.empty(batch, heads, own, keys, dtype=torch.bool, device=device)
+        for row, head in product(range(batch), range(heads)):
+            drawn = kept.new_empty(queries, keys) if in_ring else kept[row, head]
+            self._draw(drawn, row, f"{site}.{first + head}")
+            if in_ring:
+                kept[row, head] = self.context_peers.own_tokens(drawn, dim=0)
         return Mask(kept, 1 / (1 - self.rate))
 
     def _draw(self, kept: Tensor, row: int, site: str) -> None:

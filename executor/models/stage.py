@@ -4,26 +4,31 @@ Its parameters have the names that they have in the whole model, whatever the la
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache as memoized
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipeloom.executor.base.trees import to_device
 from pipeloom.executor.models.blocks import Build, Norm, column_steps, normalize, sum_steps
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.layer import Layer
 from pipeloom.executor.models.pairs import PairedForward
-from pipeloom.executor.models.positions import places, rotation, visible_keys
+from pipeloom.executor.models.positions import places, rotation, visible_in_samples, visible_keys
 from pipeloom.executor.models.seeds import Dropout
 from pipeloom.executor.models.steps import Segment, Step, announcing_start, run_all
+from pipeloom.executor.models.tiled.tiles import Samples
 from pipeloom.executor.parallel.tensor.vocab import VocabParallelEmbedding
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.schedules.jobs import Pair
 from pipeloom.simulator.schedules.stages import Stage
+from pipeloom.simulator.spec.models.layers import LatentAttention
+from pipeloom.simulator.spec.recompute import recomputed_layers
 
 
 class TransformerStage(nn.Module):
@@ -33,7 +38,8 @@ class TransformerStage(nn.Module):
 
     def __init__(self, build: Build, stage: Stage, seed: int) -> None:
         super().__init__()
-        self.setup, self.model, self.peers = build
+        self.setup, self.model, self.peers = build.setup, build.model, build.peers
+        self.context_peers = build.context_peers
         self.stage = stage
         self.seed = seed
         # The run's count of sequences before this replica's next batch. It picks dropout's masks.
@@ -49,7 +55,7 @@ class TransformerStage(nn.Module):
             self.positions = VocabParallelEmbedding(model.context, model.hidden, None)
         specs = {model.layer_specs[index] for index in stage.layers}
         self._rotaries = {spec.attention.rotary for spec in specs}
-        self._windows = {spec.window for spec in specs}
+        self._has_window = any(spec.window for spec in specs)
         self._layers = [Layer(build, index) for index in stage.layers]
         self.layers = nn.ModuleDict(dict(zip(map(str, stage.layers), self._layers)))
         if stage.has_head:
@@ -59,11 +65,11 @@ class TransformerStage(nn.Module):
 
     @cached_property
     def segments(self) -> list[Segment]:
-        of_layers = (layer.segments() for layer in self._layers)
-        blocks = [*filter(None, [self._embedding_segments(), *of_layers, self._head_segments()])]
-        if self.starts_block is not None:
-            blocks = [*map(announcing_start, count(), blocks)]
-        return [segment for block in blocks for segment in block]
+        return self._segments(cached=False)
+
+    @cached_property
+    def segments_with_cache(self) -> list[Segment]:
+        return self._segments(cached=True)
 
     def weight_blocks(self) -> list[list[nn.Module]]:
         """The modules whose weights FSDP makes whole together, in the order of the forward."""
@@ -78,7 +84,7 @@ class TransformerStage(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own steps, since these are bound to this stage's weights."""
-        return {key: value for key, value in vars(self).items() if key != "segments"}
+        return {key: value for key, value in vars(self).items() if not key.startswith("segments")}
 
     @property
     def steps(self) -> list[Step]:
@@ -93,29 +99,42 @@ class TransformerStage(nn.Module):
         mask: Tensor | None = None,
         cache: Cache | None = None,
         last_only: bool = False,
+        packed: bool = False,
     ) -> Tensor:
         """Map [batch, tokens] ids or hidden states to hidden states, or to this peer's logits.
 
         `mask` is 0 at padding, and covers the new tokens or all so far. `positions` default to
         counting the tokens that are not padding. With `last_only`, the head sees one token a row.
+        With `packed`, a token attends only to its own sample: see `PackedTokens`.
+
+        Under `cp`, ids and positions are whole, and the rest has this peer's tokens.
         """
-        context = self.make_context(inputs, micro_batch, positions, mask, cache)
-        segments = self.segments
+        context = self.make_context(inputs, micro_batch, positions, mask, cache, packed)
+        segments = self.segments if cache is None else self.segments_with_cache
         if last_only and self.stage.has_head:
             segments = [*segments[:-1], Segment([Step("last_token", _last_token)]), segments[-1]]
         return self.output(context, run_all(segments, context, (inputs,)))
 
     def pair_with(
-        self, pair: Pair, fetch: Callable[[], Tensor], then: Callable[[Tensor], Any] | None = None
+        self,
+        pair: Pair,
+        fetch: Callable[[], Tensor],
+        then: Callable[[Tensor], Any] | None = None,
+        positions: Tensor | None = None,
     ) -> PairedForward:
-        """Return the forward of a pair. `fetch` gives its input; `then` is the loss, if any."""
-        return PairedForward(self, pair, fetch, then)
+        """Return the forward of a pair. `fetch` gives its input; `then` is the loss, if any.
+
+        `positions` are those of packed sequences.
+        """
+        return PairedForward(self, pair, fetch, then, positions)
 
     def make_cache(self, batch: int, max_length: int) -> Cache:
         heads = {}
         for index in self.stage.layers:
             attention = self.model.layer_specs[index].attention
-            heads[index] = attention.kv_heads // self.peers.size, attention.head_dim
+            heads[index] = [(attention.kv_heads // self.peers.size, attention.head_dim)] * 2
+            if isinstance(attention, LatentAttention):
+                heads[index] = [(1, attention.cached_values(self.peers.size))]
         return Cache(batch, max_length, heads, like=next(self.parameters()).detach())
 
     def whole_logits(self, logits: Tensor) -> Tensor:
@@ -129,34 +148,44 @@ class TransformerStage(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         cache: Cache | None = None,
+        packed: bool = False,
     ) -> Context:
         """Return what the steps need to know about one pass over `inputs`."""
-        model = self.model
+        model, context_peers = self.model, self.context_peers
         batch, tokens = self._batch_and_tokens(inputs)
         keys = tokens + (cache.length if cache else 0)
         _check_shape("positions", positions, [(batch, tokens), (1, tokens)])
         _check_shape("mask", mask, [(batch, tokens), (batch, keys)])
+        if (packed or context_peers.size > 1) and (mask is not None or cache is not None):
+            raise InputError("neither packed sequences nor cp go with a mask or a cache.")
         mask = None if mask is None else mask.bool()
         if cache is not None:
             if torch.is_grad_enabled():
                 raise InputError("a key/value cache works only under torch.no_grad().")
             mask = cache.add_tokens(batch, tokens, mask)
         place = places(mask, keys, inputs.device)
+        samples = self._samples(batch, tokens, positions if packed else None)
+        visible = partial(visible_keys, place, tokens, mask)
         if positions is None:
             positions = place[:, -tokens:]
+        elif packed:
+            positions = to_device(positions, inputs.device)
+            visible = partial(visible_in_samples, positions)
+        positions = context_peers.own_tokens(positions)
         dtype = next(self.parameters()).dtype
         first = self.first_sequence + micro_batch * self.setup.micro_batch_size
         drops = self.training and model.dropout
         return Context(
             self.peers,
             batch,
-            tokens,
+            context_peers.share(tokens),
             keys,
             positions,
             {each: rotation(each, positions, dtype) for each in self._rotaries if each},
-            {window: visible_keys(place, tokens, mask, window) for window in self._windows},
+            memoized(visible),
+            samples,
             cache,
-            Dropout(model.dropout, self.seed, first, self.peers) if drops else None,
+            Dropout(model.dropout, self.seed, first, self.peers, context_peers) if drops else None,
             self.setup.compile,
             self.await_weights,
             starts_block=self.starts_block,
@@ -175,8 +204,25 @@ class TransformerStage(nn.Module):
             raise InputError(f"this stage takes [{expected}], not shape {list(inputs.shape)}.")
         batch, tokens = inputs.shape[:2]
         if self.stage.has_embedding:
-            tokens = self.peers.shard_length(tokens)
-        return batch, self.peers.whole_length(tokens)
+            tokens = self.peers.shard_length(self.context_peers.share(tokens))
+        return batch, self.peers.whole_length(tokens) * self.context_peers.size
+
+    def _samples(self, batch: int, tokens: int, positions: Tensor | None) -> Samples | None:
+        """Under `cp`, sequences are too long for a window's mask."""
+        by_tiles = self.setup.cp_exchange == "ring" or self._has_window
+        if self._layers and (positions is not None or (self.context_peers.size > 1 and by_tiles)):
+            return Samples(batch, tokens, positions)
+        return None
+
+    def _segments(self, cached: bool) -> list[Segment]:
+        recomputed = recomputed_layers(self.setup.recompute_layers, self.stage)
+        of_layers = (
+            layer.segments(number < recomputed, cached) for number, layer in enumerate(self._layers)
+        )
+        blocks = [*filter(None, [self._embedding_segments(), *of_layers, self._head_segments()])]
+        if self.starts_block is not None:
+            blocks = [*map(announcing_start, count(), blocks)]
+        return [segment for block in blocks for segment in block]
 
     def _embedding_segments(self) -> list[Segment]:
         if not self.stage.has_embedding:
@@ -200,7 +246,7 @@ class TransformerStage(nn.Module):
 
     def _embed(self, context: Context, tokens: Tensor) -> State:
         context.needs(self.embedding)
-        return (self.embedding.look_up(tokens),)
+        return (self.embedding.look_up(self.context_peers.own_tokens(tokens)),)
 
     def _add_positions(self, context: Context, hidden: Tensor) -> State:
         context.needs(self.positions)

@@ -6,6 +6,7 @@ is a collective only starts it; whoever runs the next step waits for it first.
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 from pipeloom.executor.autograd.function import Function
 from pipeloom.executor.models.compiled_steps import Fusable, run_fused
 from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.remade_input import remaking
+
+_AS_USUAL: AbstractContextManager[object] = nullcontext()
 
 
 class Step(NamedTuple):
@@ -27,6 +31,14 @@ class Segment(NamedTuple):
     steps: Sequence[Step]
     # If set, the steps save only their inputs and run again in the backward. It owns their weights.
     recomputed: nn.Module | None = None
+    # If set, the second input is this norm of the first, and is made again in place of being saved.
+    norm: nn.Module | None = None
+
+
+def with_inputs(change: Callable[..., State], steps: Sequence[Step]) -> list[Step]:
+    """Return the steps, with the first of them starting from `change(*state)`."""
+    name, run = steps[0]
+    return [Step(name, lambda context, *state: run(context, *change(*state))), *steps[1:]]
 
 
 def walk(
@@ -37,18 +49,24 @@ def walk(
     Steps that are compiled together all run with the last of them, but never across one of the
     `cuts`, which count the steps before them.
     """
-    for steps, recomputed in _fuse(segments, context, cuts) if context.compiles else segments:
-        inputs = state
+    for steps, recomputed, norm in _fuse(segments, context, cuts) if context.compiles else segments:
         saves = recomputed is None or not torch.is_grad_enabled()
+        inputs = () if saves else state
+        # Neither these hooks nor a grad mode last across a yield: they belong to the thread.
+        saving = remaking(norm, *state) if norm and torch.is_grad_enabled() else _AS_USUAL
         for step in steps:
             context.wait()
-            if saves:
-                state = step.run(context, *state)
-            else:
-                with torch.no_grad():  # Never across a yield: grad mode belongs to the thread.
+            if not saves:
+                with torch.no_grad():
                     state = step.run(context, *state)
                 if step is steps[-1]:
-                    state = _redone_in_backward(Segment(steps, recomputed), context, inputs, state)
+                    with saving:
+                        state = _redone(Segment(steps, recomputed), context, inputs, state)
+            elif norm:
+                with saving:
+                    state = step.run(context, *state)
+            else:
+                state = step.run(context, *state)
             yield state
 
 
@@ -78,7 +96,7 @@ def _fuse(
 ) -> Iterator[Segment]:
     """Yield the same steps, with each run of fusable ones as idle steps and one compiled step."""
     done = count()
-    for recomputed, alike in groupby(segments, lambda segment: segment.recomputed):
+    for (recomputed, norm), alike in groupby(segments, lambda own: (own.recomputed, own.norm)):
         steps: list[Step] = []
         parts: list[Fusable] = []
         for name, run in (step for segment in alike for step in segment.steps):
@@ -92,10 +110,10 @@ def _fuse(
                 steps[-1] = steps[-1]._replace(run=lambda _, *state: state)
             parts = [*parts, run]
             steps.append(Step(name, partial(run_fused, parts)))
-        yield Segment(steps, recomputed)
+        yield Segment(steps, recomputed, norm)
 
 
-def _redone_in_backward(segment: Segment, context: Context, inputs: State, outputs: State) -> State:
+def _redone(segment: Segment, context: Context, inputs: State, outputs: State) -> State:
     assert segment.recomputed is not None
     # Autograd must visit the segment for its weights' sake, even if no input needs a gradient.
     trains = any(parameter.requires_grad for parameter in segment.recomputed.parameters())

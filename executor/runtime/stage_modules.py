@@ -10,6 +10,7 @@ from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.mesh import world_has_nccl
 from pipeloom.executor.parallel.data.wrappers import wrapper_problem
 from pipeloom.executor.parallel.fsdp.blocks import move_unsharded
+from pipeloom.executor.runtime.passes.own_settings import recompute_problem
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 
@@ -24,6 +25,8 @@ def build_stages(
     """Every rank calls this together. What one of them refuses, all do."""
     stages = {index: build_stage(index) for index, at in enumerate(plan.placement) if at == rank}
     problem = stages_problem(stages, tp_ranks, are_new=True)
+    for index, module in stages.items():
+        problem = problem or recompute_problem(plan, index, module)
     if isinstance(loss_fn, nn.Module):
         problem = problem or wrapper_problem("loss_fn", loss_fn, tp_ranks)
     if first := next(filter(None, gather_objects(problem)), None):

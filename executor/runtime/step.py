@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pipeloom.executor.base.trees import Tree, to_device
+from pipeloom.executor.base.packed import inputs_to_device
+from pipeloom.executor.base.trees import Tree, map_leaves, to_device
 from pipeloom.executor.comm.collectives import largest_of_all
 from pipeloom.executor.comm.transport import Transport, Wire
+from pipeloom.executor.parallel.context.peers import ContextPeers
 from pipeloom.executor.runtime.collectives import CollectiveRunner, needed_purposes
 from pipeloom.executor.runtime.interpreter import Interpreter, run_step_end
 from pipeloom.executor.runtime.passes.batch_graph import StepBatch
@@ -95,9 +97,12 @@ class StepRunner:
         plan, pp, device = state.plan, state.groups.pp, state.groups.device
         recording = self.recording = Recording(device, self.recording.timed)
         trains, last_rank = use == "step", plan.stages[-1].rank
+        if plan.setup.cp > 1:  # The last stage has only this peer's tokens.
+            peers = ContextPeers(plan.setup.cp, state.groups.along("cp").position)
+            targets = map_leaves(Tensor, peers.own_targets, targets)
         batch = StepBatch(plan, pp.position, inputs, targets, self._changed_in_place[use])
         micro_batches = split_batch(
-            to_device(inputs, device) if 0 in state.stages else inputs,
+            inputs_to_device(inputs, device) if 0 in state.stages else inputs,
             to_device(targets, device) if last_rank == pp.position else targets,
             plan.setup.micro_batches,
         )

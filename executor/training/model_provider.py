@@ -48,10 +48,10 @@ class _BuiltIn:
         assert run.tokens is not None
         self._run, self._device, self._is_whole = run, device, mesh is None
         setup = run.plan.setup
-        self._group = mesh.get_group("tp") if mesh and setup.tp > 1 else None
+        self._group = mesh if setup.tp > 1 or setup.cp > 1 else None
         self.stage_count = 1 if self._is_whole else setup.stage_count
         self.tied: Tied = () if self._is_whole else tied_groups(run.plan)
-        whole = replace(setup, tp=1, sequence_parallel=False, compile=False)
+        whole = replace(setup, tp=1, cp=1, sequence_parallel=False, compile=False)
         self.loss_fn: LossFunction = make_loss(whole if self._is_whole else setup, self._group)
         self.count: CountFunction | None = _counted_targets
         self.dataset, self.val_dataset = run.tokens, run.data.val

@@ -14,6 +14,7 @@ from pipeloom.executor.launch import torchrun_rank
 from pipeloom.executor.launch.local_device import check_memory, plan_for_this_machine
 from pipeloom.executor.models import check_exportable, check_weights
 from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.executor.runtime.passes.own_settings import refuse_built_in_settings
 from pipeloom.executor.training import resume
 from pipeloom.executor.training.custom_stages import load_custom_stages
 from pipeloom.executor.training.folders import check_folders
@@ -79,6 +80,7 @@ def _resolve_with_model(
     if settings.stages:
         if not options.stages:
             resume.check_stages_lie_outside(settings.stages, _resumed_folder(options).path)
+        refuse_built_in_settings(setup)
         custom_dataset = load_custom_stages(settings.stages, plan, None).dataset
     else:
         _check_built_in_model(plan, options)

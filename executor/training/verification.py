@@ -105,10 +105,10 @@ def _accumulate(
     counts = (declared(own.targets) if declared else own.weight for own in micro_batches.values())
     scale = loss_scale / (sum(map(float, counts)) or 1.0)
     total_count = 0.0
-    for index, (values, target, weight) in micro_batches.items():
+    for index, (values, target, weight, positions) in micro_batches.items():
         for runner in runners:
             loss_fn = provider.loss_fn if runner is runners[-1] else None
-            values = runner.forward(values, index, loss_fn, target)
+            values = runner.forward(values, index, loss_fn, target, positions)
         loss, count = values if isinstance(values, tuple | list) else (values * weight, weight)
         if loss.requires_grad:
             (loss * scale).backward()

@@ -10,14 +10,11 @@ from pipeloom.simulator.spec.setup import Setup
 
 # {key: whether the executor runs this value of it}
 _RUNS: dict[str, Callable[[Any, Setup | Scenario], bool]] = {
-    "cp": lambda value, _: value == 1,
     "ep": lambda value, _: value == 1,
     "expert_tp": lambda value, keys: value in (None, keys.tp),
     "ep_overlap": lambda value, _: not value,
     "fp8": lambda value, _: not value,
     "tp_overlap": lambda value, _: value != "pipelined",
-    "recompute": lambda value, _: isinstance(value, str),
-    "recompute_layers": lambda value, _: value is None,
 }
 
 

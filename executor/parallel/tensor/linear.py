@@ -185,20 +185,31 @@ class _Column(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        peers: Peers = ctx.layer.peers
-        grad = grad.contiguous()
-        weight_grad = _ColumnWeightGrad(ctx, inputs, grad)
-        if not ctx.needs_input_grad[0]:
-            return None, *weight_grad.compute(), None, None, None
-        if peers.overlaps_weight_grad:
-            weight_grad.prefetch()
-            reducing = peers.start_reduce(grad @ weight.to(grad.dtype))
-            grads = weight_grad.compute()
-        else:
-            grad_input = grad @ weight.to(grad.dtype)
-            grads = weight_grad.compute()
-            reducing = peers.start_reduce(grad_input)
-        return peers.wait_in_backward(reducing), *grads, None, None, None
+        return *column_grads(ctx, inputs, weight, grad), None, None, None
+
+
+def column_grads(
+    ctx: Any, inputs: Tensor, weight: Tensor, grad: Tensor, beside: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Return those of the input, the weight and the bias. `beside` is appended to the first."""
+    peers: Peers = ctx.layer.peers
+    grad = grad.contiguous()
+    weight_grad = _ColumnWeightGrad(ctx, inputs, grad)
+    if not ctx.needs_input_grad[0]:
+        return None, *weight_grad.compute()
+    if peers.overlaps_weight_grad:
+        weight_grad.prefetch()
+    grad_input = grad @ weight.to(grad.dtype)
+    if beside is not None:
+        grad_input = torch.cat((grad_input, beside), -1)
+    if peers.overlaps_weight_grad:
+        reducing = peers.start_reduce(grad_input)
+        del grad_input
+        grads = weight_grad.compute()
+    else:
+        grads = weight_grad.compute()
+        reducing = peers.start_reduce(grad_input)
+    return peers.wait_in_backward(reducing), *grads
 
 
 class _ColumnWeightGrad:

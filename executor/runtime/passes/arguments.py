@@ -19,7 +19,14 @@ class CallingConvention:
         self._signature = _inner_signature(module)
         self._spreads: dict[object, bool] = {}
 
-    def arguments(self, inputs: Tree) -> Arguments:
+    def takes(self, keyword: str) -> bool:
+        """`**kwargs` does not count, since it may well ignore what it is given."""
+        later = list(self._signature.parameters.values())[1:]
+        named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        return any(each.name == keyword and each.kind in named for each in later)
+
+    def arguments(self, inputs: Tree, keywords: tuple[str, ...] = ()) -> Arguments:
+        """The caller adds the arguments that `keywords` name."""
         if type(inputs) is torch.Tensor:  # Asking whether it is a Mapping is slow.
             return (inputs,), {}
         if isinstance(inputs, (tuple, list)):
@@ -29,18 +36,19 @@ class CallingConvention:
             form, parts = tuple(inputs), ((), inputs)
         else:
             return (inputs,), {}
-        if (key := (type(inputs), form)) not in self._spreads:
-            self._spreads[key] = self._binds(parts) and not self._asks_for_whole(inputs)
+        if (key := (type(inputs), form, keywords)) not in self._spreads:
+            binds = self._binds(parts, keywords)
+            self._spreads[key] = binds and not self._asks_for_whole(inputs, keywords)
         return parts if self._spreads[key] else ((inputs,), {})
 
-    def _binds(self, parts: Arguments) -> bool:
+    def _binds(self, parts: Arguments, keywords: tuple[str, ...]) -> bool:
         try:
-            self._signature.bind(*parts[0], **parts[1])
+            self._signature.bind(*parts[0], **parts[1], **dict.fromkeys(keywords))
         except TypeError:
             return False
         return True
 
-    def _asks_for_whole(self, inputs: Tree) -> bool:
+    def _asks_for_whole(self, inputs: Tree, keywords: tuple[str, ...]) -> bool:
         """Where both would fit, the first parameter's annotation or name may settle it."""
         first = next(iter(self._signature.parameters.values()), None)
         if first is None or type(inputs) in (tuple, list, dict):
@@ -49,7 +57,7 @@ class CallingConvention:
             return False
         annotation = re.findall(r"\w+", str(first.annotation))
         if type(inputs).__name__ in annotation:
-            return self._binds(((inputs,), {}))
+            return self._binds(((inputs,), {}), keywords)
         names = getattr(inputs, "_fields", ())
         return len(names) == 1 and first.name not in names and "Tensor" not in annotation
 

@@ -3,6 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
+from torch import Tensor
+
+from pipeloom.executor.base.packed import PackedTokens
 from pipeloom.executor.base.trees import Tree
 from pipeloom.executor.runtime.passes.rows import arrays_in, count_rows, split_rows
 from pipeloom.simulator.base.errors import InputError
@@ -12,6 +15,7 @@ class MicroBatch(NamedTuple):
     inputs: Tree
     targets: Tree
     weight: int  # Of its mean in the batch's mean: the elements of its target, or else its rows.
+    positions: Tensor | None = None  # Of packed sequences.
 
 
 def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch]:
@@ -26,7 +30,9 @@ def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch
     for index, (x, y) in enumerate(_cut(inputs, targets, count) if ready is None else ready):
         if rows := count_rows(x):
             arrays = arrays_in(y)
-            micro_batches[index] = MicroBatch(x, y, prod(arrays[0].shape) if arrays else rows)
+            x, positions = x if isinstance(x, PackedTokens) else (x, None)
+            weight = prod(arrays[0].shape) if arrays else rows
+            micro_batches[index] = MicroBatch(x, y, weight, positions)
     return micro_batches
 
 

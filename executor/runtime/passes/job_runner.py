@@ -119,15 +119,15 @@ class JobRunner:
             output, self._unfetched = paired.finish(), None
         else:
             inputs, gather = self._enter(job, received), self._state.gather
-            loss_fn, targets = None, None
+            loss_fn, targets, positions = None, None, self._micro_batches[micro_batch].positions
             if stage == self._last_stage:
                 loss_fn = self._state.loss_fn if self._is_plain_loss else self._apply_loss
                 targets = self._batch.targets(micro_batch)
             if gather.pending:
                 with gather.under_forward(runner.module):
-                    output = runner.forward(inputs, micro_batch, loss_fn, targets)
+                    output = runner.forward(inputs, micro_batch, loss_fn, targets, positions)
             else:
-                output = runner.forward(inputs, micro_batch, loss_fn, targets)
+                output = runner.forward(inputs, micro_batch, loss_fn, targets, positions)
         graph = self._graphs[stage, micro_batch]
         if self._shapes.strict or runner.needs_copies:
             runner.needs_copies |= graph.needed_copies()
@@ -228,6 +228,7 @@ class JobRunner:
         if self._state.gather.pending:
             self._state.gather.wait_for(module)
         self._state.sharded.wait_for_first_block(pair.forward)
-        paired: PairedForward = module.pair_with(pair, fetch_input, then=then)
+        positions = self._micro_batches[micro_batch].positions
+        paired: PairedForward = module.pair_with(pair, fetch_input, then, positions)
         self._paired[stage, micro_batch] = paired
         return paired.under_backward(self._state.runners[pair.backward.stage].module)

@@ -6,12 +6,13 @@ The built-in model applies its own, and says so with the attribute `recomputes`.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipeloom.executor.autograd.weight_grads import WeightGrads
-from pipeloom.executor.base.trees import Tree
+from pipeloom.executor.base.trees import Tree, to_device
 from pipeloom.executor.parallel.fsdp.wrapped import fsdp_modules
 from pipeloom.executor.runtime.passes.arguments import CallingConvention
 from pipeloom.executor.runtime.passes.compiled_stages import (
@@ -21,9 +22,9 @@ from pipeloom.executor.runtime.passes.compiled_stages import (
 )
 from pipeloom.executor.runtime.passes.deferred_linear import deferring_linear_layers
 from pipeloom.executor.runtime.passes.loss import LossFunction
+from pipeloom.executor.runtime.passes.own_settings import recomputed_part, refuse_built_in_settings
 from pipeloom.executor.runtime.passes.recomputation import Recomputer
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.base.wording import setting
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.spec.setup import Setup
 
@@ -42,19 +43,23 @@ class StageRunner:
         weight_grads: WeightGrads,
     ) -> None:
         self.module = module
+        self._index, self._device = index, device
         self.micro_batch: int | None = None  # Set while the module computes.
         # Learnt in strict steps, which always copy: see `StageGraph.needed_copies`.
         self.needs_copies = False
         self._autocast: Callable[[], torch.autocast] | None = None
         self._grad_dtype = _HALVES.get(plan.setup.grad_dtype, torch.float32)
         self._built_in = hasattr(module, "recomputes")
-        self._recomputer = Recomputer(module, device) if plan.setup.recompute == "full" else None
+        recomputed = recomputed_part(plan, index)
+        self._recomputer = Recomputer(module, device) if recomputed is None else None
         self._convention = CallingConvention(module)
         self._callable: Callable[..., Tree] = module
         self.weight_grads = weight_grads
         self.defers_linear_layers = False
         if not self._built_in:
-            _refuse_unusable(plan.setup)
+            refuse_built_in_settings(plan.setup)
+            if recomputed:
+                cast(Any, module).recompute_first(recomputed)
             if dtype := _autocast_type(plan.setup, index, module):
                 self._autocast = partial(torch.autocast, device.type, dtype)
             if plan.setup.compile:
@@ -82,27 +87,43 @@ class StageRunner:
                     _keep_grad_in(parameter, self._grad_dtype)
 
     def forward(
-        self, inputs: Tree, micro_batch: int, loss_fn: LossFunction | None, targets: Tree
+        self,
+        inputs: Tree,
+        micro_batch: int,
+        loss_fn: LossFunction | None,
+        targets: Tree,
+        positions: Tensor | None = None,
     ) -> Tree:
         """Return the module's output, or with `loss_fn` what that makes of it."""
         if self._autocast is None:
-            return self._forward(inputs, micro_batch, loss_fn, targets)
+            output = self._forward(inputs, micro_batch, positions)
+            return output if loss_fn is None else loss_fn(output, targets)
         with self._autocast():
-            return self._forward(inputs, micro_batch, loss_fn, targets)
+            output = self._forward(inputs, micro_batch, positions)
+            return output if loss_fn is None else loss_fn(output, targets)
 
-    def _forward(
-        self, inputs: Tree, micro_batch: int, loss_fn: LossFunction | None, targets: Tree
-    ) -> Tree:
+    def _forward(self, inputs: Tree, micro_batch: int, positions: Tensor | None) -> Tree:
         if self._built_in:
-            output = self.module(inputs, micro_batch=micro_batch)
-        elif self._recomputer and torch.is_grad_enabled():
-            output = self._recomputer.run(partial(self._call, micro_batch), inputs)
-        else:
-            output = self._call(micro_batch, inputs)
-        return output if loss_fn is None else loss_fn(output, targets)
+            if positions is None:
+                return self.module(inputs, micro_batch=micro_batch)
+            return self.module(inputs, micro_batch=micro_batch, positions=positions, packed=True)
+        if positions is not None:
+            if not self._convention.takes("positions"):
+                raise InputError(
+                    f"the sequences are packed, but stage {self._index}'s forward takes no "
+                    "`positions`, and so cannot keep their samples apart."
+                )
+            positions = to_device(positions, self._device)
+        if self._recomputer and torch.is_grad_enabled():
+            return self._recomputer.run(partial(self._call, micro_batch, positions), inputs)
+        return self._call(micro_batch, positions, inputs)
 
-    def _call(self, micro_batch: int, inputs: Tree) -> Tree:
-        args, kwargs = self._convention.arguments(inputs)
+    def _call(self, micro_batch: int, positions: Tensor | None, inputs: Tree) -> Tree:
+        if positions is None:
+            args, kwargs = self._convention.arguments(inputs)
+        else:
+            args, kwargs = self._convention.arguments(inputs, ("positions",))
+            kwargs = {**kwargs, "positions": positions}
         outer, self.micro_batch = self.micro_batch, micro_batch  # A forward may cause a replay.
         try:
             return self._callable(*args, **kwargs)
@@ -133,19 +154,6 @@ def in_eval_mode(stages: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-def _refuse_unusable(setup: Setup) -> None:
-    for key, refused, instead in (
-        ("recompute", ("selective",), "full or none"),
-        ("tp_overlap", ("paddle", "best"), "weight_grad or none"),
-    ):
-        if (value := getattr(setup, key)) in refused:
-            raise InputError(
-                f"{setting(key, value)} needs the built-in model. With your own stages, use "
-                f"{instead}.",
-                key,
-            )
 
 
 def _autocast_type(setup: Setup, index: int, module: nn.Module) -> torch.dtype | None:

@@ -59,10 +59,13 @@ def _latent(spec: LatentAttention, work: Workload, window: int) -> list[Node]:
         nodes = column_parallel(work, "q_proj", spec.q_width // tp) + kv_down
     # Rotating also joins each head's query and key from their two parts, and copies out its value.
     shape = (batch, work.seq_len, spec.heads // tp, 2 * spec.head_dim + spec.v_head_dim)
+    rotary = elementwise("rotary", shape, 2 * size, 2 * size)
+    if not spec.q_latent:  # No latent gives the queries again.
+        rotary = rotary._replace(checkpoint_bytes=work.tokens * spec.q_width // tp * size)
     return [
         *nodes,
         *up("kv", spec.kv_latent, spec.kv_width),
-        *in_part("latent_up", [elementwise("rotary", shape, 2 * size, 2 * size)]),
+        *in_part("latent_up", [rotary]),
         *_core_and_output(spec, work, window),
     ]
 

@@ -15,6 +15,7 @@ from pipeloom.simulator.spec.models.hf_families import (
 from pipeloom.simulator.spec.models.hf_layers import Keys, Traits, layer_keys
 from pipeloom.simulator.spec.models.hf_parameters import extra_parameters
 from pipeloom.simulator.spec.models.model import InlineModel, Model
+from pipeloom.simulator.spec.models.yarn import Yarn
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _TOWERS = {
@@ -147,7 +148,19 @@ def _rope_keys(model: Model, rope: Config, traits: Traits) -> Keys:
         if missing := [name for name in _LLAMA3_ROPE.values() if rope.get(name) is None]:
             raise InputError(f"rope_scaling: '{missing[0]}' is missing.", "model")
         keys["rope_scaling"] = {key: rope[name] for key, name in _LLAMA3_ROPE.items()}
+    if model.kv_latent:
+        keys["rope_halves"] = not traits.rope_interleave
+        keys["yarn"] = _yarn_keys(rope, model.context) if _rope_type(rope) == "yarn" else None
     return keys
+
+
+def _yarn_keys(rope: Config, context: int) -> Keys:
+    """As in `transformers`, a 0 or a null leaves a number at its default."""
+    keys = {key: rope[key] for key in Yarn.model_fields if rope.get(key)}
+    keys["original_context"] = original = rope.get("original_max_position_embeddings") or context
+    if "factor" not in keys and isinstance(original, int):
+        keys["factor"] = context / original
+    return keys | {"truncate": bool(rope.get("truncate", True))}
 
 
 def _unimplemented(
@@ -166,7 +179,8 @@ def _unimplemented(
         ]
     elif traits.activation not in _SILUS:
         found.append(f"hidden_act: {traits.activation}")
-    if not model.learned_positions and _rope_type(rope) not in ("default", "llama3"):
+    scalings = ("default", "llama3", "yarn") if model.kv_latent else ("default", "llama3")
+    if not model.learned_positions and _rope_type(rope) not in scalings:
         found.append(f"rope_scaling: {_rope_type(rope)}")
     if config.get("quantization_config"):
         found.append("quantized weights")

@@ -33,6 +33,7 @@ class Traits(Schema):
     bidirectional: bool = False
     cross_attention: bool = False
     rotary_share: Annotated[float, Field(ge=0, le=1), AS_NUMBER] = 1.0
+    rope_interleave: bool = True  # Of latent attention.
     multi_query: bool = False
     alibi: bool = False
     post_norms: bool = False

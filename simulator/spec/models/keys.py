@@ -16,6 +16,7 @@ from pipeloom.simulator.base.schema import (
     Schema,
 )
 from pipeloom.simulator.spec.models.layers import NormPlacement, RopeScaling
+from pipeloom.simulator.spec.models.yarn import Yarn
 
 _MAX_EXTRA = int(MAX_AMOUNT)
 _Value = TypeVar("_Value")
@@ -30,11 +31,12 @@ EXPERT_KEYS = (
     "dense_layers",
     "expert_layers",
 )
+LATENT_KEYS = ("q_latent", "qk_nope_dim", "qk_rope_dim", "v_head_dim", "rope_halves", "yarn")
 # Keys that mean nothing without another.
 _NEEDS = {
     "experts": EXPERT_KEYS,
     "experts_per_token": ("experts",),
-    "kv_latent": ("q_latent", "qk_nope_dim", "qk_rope_dim", "v_head_dim"),
+    "kv_latent": LATENT_KEYS,
     "sliding_window": ("full_attention_layers",),
     "qk_norm": ("qk_norm_across_heads",),
 }
@@ -42,6 +44,7 @@ _EXCLUDES = {
     "shared_experts": ("shared_ffn_hidden",),
     "dense_layers": ("expert_layers",),
     "kv_latent": ("qk_norm", "rotary_dim", "attention_sinks"),
+    "yarn": ("rope_scaling",),
 }
 
 
@@ -93,6 +96,10 @@ class ModelKeys(Schema):
     qk_nope_dim: Extended[Count] = None
     qk_rope_dim: Extended[Count] = None
     v_head_dim: Extended[Count] = None
+    rope_halves: Extended[bool] = None
+    """Latent attention turns features i and i + qk_rope_dim / 2 together, not neighbours."""
+    yarn: Extended[Yarn] = None
+    """Latent attention's stretching of its rotary positions."""
 
     full_attention_layers: Extended[LongTuple[Index]] = None
     """The layers that have no `sliding_window`, counted from 0."""

@@ -12,6 +12,7 @@ from pipeloom.simulator.spec.models.modules import (
     column_parallel,
     row_parallel,
 )
+from pipeloom.simulator.spec.models.yarn import Yarn
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class RopeScaling(Schema):
 class Rotary:
     dim: int
     theta: float
-    scaling: RopeScaling | None
+    scaling: RopeScaling | Yarn | None
+    interleaved: bool = False  # It turns neighbouring features together, not i and i + dim / 2.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pydantic import Field, InstanceOf, model_validator
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Count
 from pipeloom.simulator.spec.models.experts import ExpertMlp
-from pipeloom.simulator.spec.models.keys import EXTENDED_KEYS, ModelKeys
+from pipeloom.simulator.spec.models.keys import EXTENDED_KEYS, LATENT_KEYS, ModelKeys
 from pipeloom.simulator.spec.models.layers import (
     AttentionSpec,
     DenseMlp,
@@ -23,6 +23,7 @@ from pipeloom.simulator.spec.models.modules import NormSpec
 from pipeloom.simulator.spec.models.per_layer import PerLayer
 
 _LATENT_HEAD = {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_head_dim": 128}  # DeepSeek's.
+_LATENT_NORM = NormSpec("rms_norm", 1e-6)  # Its code does not take this from the config.
 
 
 class InlineModel(ModelKeys):
@@ -152,17 +153,17 @@ class Model(InlineModel):
 
     def _attention(self) -> AttentionSpec:
         rotated = self.qk_rope_dim or self.rotary_dim or self.head_dim
-        rotary = Rotary(rotated, self.rope_theta, self.rope_scaling)
+        rotary = Rotary(rotated, self.rope_theta, self.yarn or self.rope_scaling)
         sizes = self.heads, self.kv_heads, self.head_dim
         if self.kv_latent:
             return LatentAttention(
                 *sizes,
-                rotary=rotary,
+                rotary=replace(rotary, interleaved=not self.rope_halves),
                 dropout=False,
                 q_latent=self.q_latent,
                 kv_latent=self.kv_latent,
                 v_head_dim=self.v_head_dim or self.head_dim,
-                latent_norm=NormSpec("rms_norm", self.norm_eps),
+                latent_norm=_LATENT_NORM,
                 bias=self.qkv_bias,
             )
         return GroupedQueryAttention(
@@ -203,7 +204,8 @@ class Model(InlineModel):
 
     def check_runnable(self) -> None:
         """Refuse a model whose numbers the executor would get wrong."""
-        if lacking := [*self.priced_only, *self.extended_keys]:
+        unknown = (key for key in self.extended_keys if key not in ("kv_latent", *LATENT_KEYS))
+        if lacking := [*self.priced_only, *unknown]:
             raise InputError(
                 f"model: the executor does not implement {', '.join(lacking)}. "
                 "This model can be simulated, but not run.",

@@ -1,5 +1,8 @@
 """Tiny models of every family, and the comparisons that the model's tests share."""
 
+import random
+from itertools import pairwise
+
 import torch
 
 from pipeloom.executor.models import build_stage, build_whole, make_loss
@@ -18,6 +21,9 @@ LOADED = LLAMA | {  # Every Llama-style option at once.
     "sliding_window": 3,
     "tied_embeddings": True,
 }
+_LATENT_HEAD = {"qk_nope_dim": 6, "qk_rope_dim": 4, "v_head_dim": 5}
+DIRECT_QUERIES = LLAMA | {"kv_heads": 4, "kv_latent": 7} | _LATENT_HEAD
+LATENT = DIRECT_QUERIES | {"q_latent": 9, "qkv_bias": True, "out_bias": True}
 
 _LLAMA_CONFIG = {
     "num_hidden_layers": 2,
@@ -35,6 +41,26 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+_LATENT_CONFIG = _LLAMA_CONFIG | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 2,
+    "num_nextn_predict_layers": 0,
+    "q_lora_rank": 9,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+    "rms_norm_eps": 1e-2,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2.0,
+    "beta_slow": 0.25,
+}
+_V2_YARN = _YARN | {"mscale": 0.707, "mscale_all_dim": 0.9}
 _GPT2_CONFIG = {"n_layer": 2, "n_embd": 16, "n_head": 4, "n_positions": 16}
 CONFIGS = {
     "gpt2": ("gpt2", _GPT2_CONFIG),
@@ -44,6 +70,15 @@ CONFIGS = {
     "mistral": ("mistral", _LLAMA_CONFIG | {"sliding_window": 3}),
     "qwen2": ("qwen2", _LLAMA_CONFIG | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _LLAMA_CONFIG | {"head_dim": 6}),
+    "latent-v2": (
+        "deepseek_v2",
+        _LATENT_CONFIG | {"q_lora_rank": None, "rope_parameters": _V2_YARN},
+    ),
+    "latent-v3": ("deepseek_v3", _LATENT_CONFIG | {"attention_bias": True, "v_head_dim": 17}),
+    "latent-halves": (
+        "deepseek_v3",
+        _LATENT_CONFIG | {"rope_interleave": False, "rope_parameters": _YARN | {"truncate": False}},
+    ),
 }
 
 
@@ -73,6 +108,15 @@ def batch(sequences=2, tokens=8, seed=0, vocab=VOCAB):
     return text[:, :-1], targets
 
 
+def packed_positions(sequences=2, tokens=8, seed=0):
+    """Each row has other samples, and the first of them one of a single token."""
+    rng, rows = random.Random(seed), []
+    for row in range(sequences):
+        starts = sorted({0, int(row == 0), *rng.sample(range(tokens), row % 3 + 1)})
+        rows.append([at for a, b in pairwise([*starts, tokens]) for at in range(b - a)])
+    return torch.tensor(rows)
+
+
 def stages_of(plan, **keys):
     return [build_stage(plan, index, **keys) for index in range(len(plan.stages))]
 
@@ -88,10 +132,10 @@ def mean_loss(plan, logits, targets, group=None):
     return total / count
 
 
-def one_process(plan, inputs, targets, device="cpu"):
+def one_process(plan, inputs, targets, device="cpu", **keys):
     """Return the whole model's loss and gradients."""
     whole, inputs, targets = build_whole(plan, device=device), inputs.to(device), targets.to(device)
-    loss = torch.nn.functional.cross_entropy(whole(inputs).flatten(0, 1), targets.flatten())
+    loss = torch.nn.functional.cross_entropy(whole(inputs, **keys).flatten(0, 1), targets.flatten())
     loss.backward()
     return loss.detach(), {name: parameter.grad for name, parameter in whole.named_parameters()}
 

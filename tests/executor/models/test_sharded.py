@@ -11,7 +11,9 @@ from pipeloom.executor.parallel.tensor import has_partial_grad
 from pipeloom.simulator import InputError
 from pipeloom.simulator.costs.ops import stage_ops
 from tests.executor.models.families import (
+    DIRECT_QUERIES,
     GPT,
+    LATENT,
     LLAMA,
     LOADED,
     assert_same_grads,
@@ -30,7 +32,11 @@ ENDS_APART = {"pp": 3, "layer_split": [0, 2, 0]}
 
 def check_step_names():
     for model, tp, sequence_parallel, flash, recompute in itertools.product(
-        (GPT, LLAMA, LOADED), (1, 2), (False, True), (False, True), ("none", "selective")
+        (GPT, LLAMA, LOADED, LATENT, DIRECT_QUERIES),
+        (1, 2),
+        (False, True),
+        (False, True),
+        ("none", "selective"),
     ):
         keys = {"sequence_parallel": sequence_parallel, "flash_attention": flash}
         plan = plan_for(model, tp=tp, recompute=recompute, **keys, **ENDS_APART)
@@ -55,7 +61,11 @@ def check_gradients(model, cases):
         assert_same_grads(whole_grads(stages, group), expected, case=keys)
 
 
-@pytest.mark.parametrize(("model", "tp"), [(GPT, 4), (LOADED, 2)], ids=["gpt", "loaded"])
+@pytest.mark.parametrize(
+    ("model", "tp"),
+    [(GPT, 4), (LOADED, 2), (LATENT, 2), (DIRECT_QUERIES, 2)],
+    ids=["gpt", "loaded", "latent", "direct"],
+)
 def test_gradients_with_dropout_equal_one_process(model, tp):
     cases = [
         {"sequence_parallel": sharded, "recompute": recompute, "flash_attention": flash}
@@ -65,6 +75,8 @@ def test_gradients_with_dropout_equal_one_process(model, tp):
             ("none", True, "weight_grad"),
             ("selective", False, "none"),
             ("full", True, "best"),
+            (["attention", "norms"], True, "weight_grad"),
+            (["attention", "mlp", "norms"], False, "none"),
         )
     ]
     run_on_ranks(tp, check_gradients, model | {"dropout": 0.1}, cases)
@@ -86,16 +98,17 @@ def test_norms_are_marked_for_summing_the_final_one_too():
 
 
 @torch.no_grad()
-def check_decoding():
-    plan, (tokens, _) = plan_for(LOADED, tp=2), batch()
+def check_decoding(model):
+    plan, (tokens, _) = plan_for(model, tp=2), batch()
     (stage,) = stages_of(plan, group=dist.group.WORLD)
     cache = stage.make_cache(2, max_length=8)
-    parts = [stage.whole_logits(stage(part, cache=cache)) for part in tokens.split([6, 1, 1], 1)]
+    parts = [stage.whole_logits(stage(part, cache=cache)) for part in tokens.split([4, 2, 1, 1], 1)]
     torch.testing.assert_close(torch.cat(parts, 1), build_whole(plan)(tokens))
 
 
-def test_decoding_gathers_the_logits_without_the_padding():
-    run_on_ranks(2, check_decoding)
+@pytest.mark.parametrize("model", [LOADED, LATENT, DIRECT_QUERIES])
+def test_decoding_gathers_the_logits_without_the_padding(model):
+    run_on_ranks(2, check_decoding, model)
 
 
 def check_odd_sequence():

@@ -6,7 +6,7 @@ from unittest import mock
 from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
 
 
-class _RecordedWork:
+class RecordedWork:
     def __init__(self, work, name, events):
         self._work, self._name, self._events = work, name, events
         events.append(name)
@@ -23,7 +23,7 @@ def recorded_collectives(events):
     def recorded(start, name_of):
         def replacement(peers, tensor):
             result, work = start(peers, tensor)
-            return InFlight(result, work and _RecordedWork(work, name_of(peers), events))
+            return InFlight(result, work and RecordedWork(work, name_of(peers), events))
 
         return mock.patch.object(Peers, start.__name__, replacement)
 

@@ -61,7 +61,7 @@ def test_keys_that_contradict_each_other_are_refused(keys, message):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"kv_latent": 16}, {"mtp_layers": 1}, {"norm_placement": "both"}, {"positions": "none"}],
+    [{"mtp_layers": 1}, {"norm_placement": "both"}, {"positions": "none"}],
 )
 def test_a_key_that_the_executor_lacks_is_named(keys):
     with pytest.raises(InputError, match=next(iter(keys))):

@@ -1,0 +1,1 @@
+"""Context parallelism: each peer holds two mirrored pieces of every sequence."""
