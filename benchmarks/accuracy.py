@@ -10,6 +10,7 @@ for some, `measured_peak_gib` with its `memory_kind`, `allocated` or `reserved`.
 import argparse
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 from measured_runs import GROUPS, Limits, Run, by_group, read_lines, read_runs, weights
 
 from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.costs.fit import FITS, fit_of
 from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
@@ -25,6 +27,7 @@ from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.results.step_figures import step_figures
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.typical_error import memory_error
 
 
 class Prediction(NamedTuple):
@@ -88,6 +91,22 @@ def report_group(name: str, own: Sequence[Prediction]) -> bool:
     return within
 
 
+def report_margin(predictions: Sequence[Prediction]) -> None:
+    """Print what a device's `memory_error` rests on, and what it says of runs that did run."""
+    excesses = [
+        (gib / one.peak_gib - 1, memory_error(one.draft.setup))
+        for one in predictions
+        if (gib := one.run.allocated_gib or one.run.reserved_gib)
+    ]
+    if excesses:
+        print(
+            f"{len(excesses)} measured peaks differ by {fmean(abs(e) for e, _ in excesses):.1%} of "
+            f"the prediction. {sum(e > margin for e, margin in excesses)} exceed the safe margin."
+        )
+    fits = Counter(fit_of(one.draft.setup, one.peak_gib) for one in predictions)
+    print(f"The runs' fits: {', '.join(f'{fits[fit]} {fit}' for fit in FITS)}.")
+
+
 def report_bubbles(rows: Sequence[dict[str, Any]]) -> None:
     """Compare with the bubbles that a paper simulated from its measured job times."""
     differences = []
@@ -137,6 +156,7 @@ def main() -> int:
     within = [report_group(name, own) for name, own in groups.items()]
     lines = read_lines(arguments.folder)
     report_bubbles([row for source, row in lines if "span_bubble" in row and chosen(source)])
+    report_margin([one for own in groups.values() for one in own])
     if too_large := [one.run.case for own in groups.values() for one in own if not one.fits]:
         print(f"{len(too_large)} ran but are said not to fit: {', '.join(too_large)}")
     for cause, cases in refused.items():
