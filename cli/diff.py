@@ -77,7 +77,7 @@ def _parts_table(
     shown, noise = table(title, "A", "B", "B − A"), 1e-9 * sum(a.values())
     rows = [(part_label(name), a.get(name, 0), b.get(name, 0), change[name]) for name in change]
     rows = sorted((row for row in rows if any(row[1:])), key=lambda row: -abs(row[-1]))
-    totals = ("total", *(sum(parts.values()) for parts in (a, b, change)))
+    totals = "total", sum(a.values()), sum(b.values()), sum(change.values())
     for label, before, after, by in (*rows, totals):
         figures = unit(before), unit(after), signed(by, unit) if abs(by) > noise else ""
         shown.add_row(label, *figures, style="bold" if label == "total" else None)

@@ -201,10 +201,13 @@ class _Fitter:
             for layers, total in zip(in_turn, totals):
                 for _, stage in layers[:total]:
                     counts[stage] += 1
-            keys = {"recompute": "full", "recompute_layers": tuple(counts), "layer_split": split}
-            if not any(counts):
-                keys |= {"recompute": "none", "recompute_layers": None}
-            return self._try(replace(self._draft.setup, **keys), split)  # type: ignore[arg-type]
+            setup = replace(
+                self._draft.setup,
+                recompute="full" if any(counts) else "none",
+                recompute_layers=tuple(counts) if any(counts) else None,
+                layer_split=split,
+            )
+            return self._try(setup, split)
 
         too_few = [0] * len(in_turn)
         needs = attempt(too_few).excess_gib

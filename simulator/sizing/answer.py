@@ -33,7 +33,7 @@ class Sizing:
     @property
     def fewest_gpus(self) -> int | None:
         """The GPUs of `best`."""
-        return self.best and self.best.setup.gpus
+        return self.best.setup.gpus if self.best else None
 
     def _answers(self, result: Result) -> bool:
         return result.fits and (self.deadline_days is None or meets(result, self.deadline_days))

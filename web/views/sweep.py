@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.base.wording import duration, percent
-from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
+from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.drafts import with_schedule
 from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.choice import Standing, in_order
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
@@ -38,12 +39,13 @@ class _Axis(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    """Sorts as a comparison does: those that fit, then the fastest, then the smallest."""
-
-    too_large: bool
+    standing: Standing
     step_ms: float
-    peak_gib: float
     total_gib: float
+
+    @property
+    def fits(self) -> bool:
+        return self.standing.fit != "no"
 
 
 def sweep_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
@@ -60,9 +62,8 @@ def sweep_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
         baseline_ms = scored[baseline].step_ms
         for name, one in scored.items():
             gain = 1 - one.step_ms / baseline_ms if baseline_ms else 0.0
-            outcomes.setdefault(name, {})[index] = Outcome(one.step_ms, gain, not one.too_large)
-        ranked = sorted(scored, key=scored.__getitem__)
-        fitting = [name for name in ranked if not scored[name].too_large]
+            outcomes.setdefault(name, {})[index] = Outcome(one.step_ms, gain, one.fits)
+        fitting = [name for name in _ranked(scored) if scored[name].fits]
         figures = {"value": f"{value:g}", "winner": "none fits"}
         if fitting:
             step_ms, gain, _ = outcomes[fitting[0]][index]
@@ -119,7 +120,13 @@ def _scores(setup: Setup) -> Iterator[tuple[str, _Scored]]:
             draft = make_draft(with_schedule(setup, name))
             peaks = peak_memory_gib(draft)
             step_ms = float(f"{score(draft):.10g}")  # Times that differ by rounding are a tie.
-            yield name, _Scored(max(peaks) > usable_gib(draft), step_ms, max(peaks), sum(peaks))
+            yield name, _Scored(Standing.of(setup, step_ms, max(peaks)), step_ms, sum(peaks))
+
+
+def _ranked(scored: Mapping[str, _Scored]) -> list[str]:
+    """Return the schedules in a comparison's order."""
+    leanest_first = sorted(scored, key=lambda name: round(scored[name].total_gib, 6))
+    return in_order(leanest_first, lambda name: scored[name].standing)
 
 
 def _verdict(key: str, winners: Mapping[float, str | None]) -> str:
