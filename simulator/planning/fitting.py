@@ -18,6 +18,7 @@ Counts = tuple[int, ...]  # One for each stage.
 
 # Counts, not clocks, so that a scenario always gives the same plan.
 _STAGES_PRICED = 20_000
+_LAST_TRIES = 300  # Once no layer can move to a rank that stays safe.
 _JOBS_SCORED = 40_000
 _FEW_STAGES = 6  # Up to here, a split has few enough neighbours to try them all.
 _REBALANCINGS = 2
@@ -110,6 +111,8 @@ class _Fitter:
         full: set[int] = set()  # Stages that a further layer would make unsafe.
         while not trial.is_safe and (moved := self._relieved(trial, full, keep_safe=True)):
             trial = moved
+        if not trial.is_safe:
+            self._tries = min(self._tries, _LAST_TRIES)
         while not (trial.is_safe or give_up) and (
             moved := self._relieved(trial, set(), keep_safe=False) or self._exchanged(trial)
         ):

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 from math import gcd
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.wording import setting
 from pipeloom.simulator.costs.fit import FITS, Fit
-from pipeloom.simulator.engine.memory import draft_fit, resident_gib, usable_gib
+from pipeloom.simulator.engine.memory import draft_fit, peak_memory_gib, resident_gib, usable_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.drafts import draft_schedule, with_schedule
@@ -25,6 +26,7 @@ Changes = dict[str, Any]
 
 _JOB_BUDGET = 3_000_000  # Over all the plans that are tried: a few seconds.
 _MAX_LAYERS_TO_PAIR = 256  # Above this, overlap is planned for the chosen change alone.
+_MOST_MEAN_PEAK = 1.15  # Over the limit. Moving layers to later ranks lowers the mean a little.
 _LIGHTENED = 2  # So many of the changes with full recomputation are tried with less of it.
 
 
@@ -217,9 +219,18 @@ def _changed(setup: Setup, changes: Changes) -> Setup | None:
         return None
 
 
+def _may_be_fitted(setup: Setup) -> bool:
+    """Fitting a split is slow, and hopeless unless some ranks have room for the others' excess."""
+    draft = draft_schedule(replace(setup, layer_split="balanced"))
+    peaks, limit_gib = peak_memory_gib(draft), usable_gib(draft)
+    return min(peaks) <= limit_gib and fmean(peaks) <= _MOST_MEAN_PEAK * limit_gib
+
+
 def _remedy(setup: Setup, changes: Changes) -> Remedy | None:
     """Return None unless the changed plan fits."""
     if (changed := _changed(setup, changes)) is None:
+        return None
+    if changed.layer_split == "fit" and not _may_be_fitted(changed):
         return None
     draft = draft_schedule(changed)
     if max(resident_gib(draft, rank) for rank in range(changed.pp)) > usable_gib(draft):
