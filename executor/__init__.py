@@ -4,6 +4,7 @@ The names exported here are the public interface. The modules behind them are no
 """
 
 from pipeloom.executor.inference import Generation, InferencePipeline, KeyValueCache
+from pipeloom.executor.models.hf import transformers_model
 from pipeloom.executor.parallel.tensor import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -26,5 +27,6 @@ __all__ = [
     "p_norm",
     "parallelize",
     "sum_replicated_gradients",
+    "transformers_model",
     "vocab_parallel_cross_entropy",
 ]

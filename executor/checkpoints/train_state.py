@@ -29,6 +29,8 @@ class TrainingSettings(Schema):
     val_every: Steps | None = None
     val_batches: Steps | None = None
     stages: str | None = None
+    model_digest: str | None = None
+    """Of a model that runs through `transformers`: its config, and under LoRA its weights."""
     lr: Amount = _MAX_DEFAULT_LR
     clip_norm: Amount = 1.0
     """0 clips nothing."""

@@ -23,7 +23,7 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def check_exportable(setup: Setup) -> None:
     """Refuse an inline architecture that no `transformers` class has."""
-    _config(runnable_model(setup))
+    config_of(runnable_model(setup))
 
 
 def export_model(
@@ -36,7 +36,7 @@ def export_model(
     model = runnable_model(setup)
     source = source_of(setup)
     original = source.settings("config.json") if source else {}
-    config = _config(model) | {key: original.get(key) for key in _TOKEN_KEYS}
+    config = config_of(model) | {key: original.get(key) for key in _TOKEN_KEYS}
     shapes = {
         key: shape[::-1] if stored.transposed else shape
         for stored in stored_parameters(model).values()
@@ -52,7 +52,7 @@ def _stored_tensors(model: Model, weights: Callable[[str], Tensor]) -> Iterator[
             yield key, part.t() if stored.transposed else part
 
 
-def _config(model: Model) -> Config:
+def config_of(model: Model) -> Config:
     """Return the first family's config that reads back as the same architecture."""
     unread = ("rope_theta", "rope_scaling") if is_gpt2(model) else ()
     nearest: list[str] | None = None

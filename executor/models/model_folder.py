@@ -22,6 +22,7 @@ from pipeloom.simulator.base.text import StrPath
 Shapes = Mapping[str, Sequence[int]]
 
 FILE_BYTES = 5 * 10**9
+ADAPTER_FOLDER = "adapter"
 _COPIED = (
     TOKENIZER_FILE,
     "tokenizer_config.json",
@@ -134,6 +135,8 @@ def _replace_files(draft: Path, target: Path) -> None:
     for pattern in ("config.json", WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors", *_COPIED):
         for stale in target.glob(pattern):
             stale.unlink()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (target / ADAPTER_FOLDER / name).unlink(missing_ok=True)
     for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # It is last.
         if path.is_dir():
             shutil.rmtree(target / path.name, ignore_errors=True)

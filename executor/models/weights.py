@@ -23,18 +23,47 @@ _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgp
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-class Weights:
+class WeightFiles:
     """A pretrained model's tensors, in one file or in several with an index."""
 
-    def __init__(self, source: PretrainedFiles, model: Model, path: Path) -> None:
+    def __init__(self, source: PretrainedFiles, path: Path) -> None:
         self._source = source
-        self._tied = model.tied_embeddings
-        self._parameters = stored_parameters(model)
         self._opened: dict[str, Any] = {}
         if path.name == INDEX_FILE:
-            self._filenames = _read_index(path)
+            self.filenames = _read_index(path)
         else:
-            self._filenames = dict.fromkeys(self._open(WEIGHTS_FILE).keys(), WEIGHTS_FILE)
+            self.filenames = dict.fromkeys(self._open(WEIGHTS_FILE).keys(), WEIGHTS_FILE)
+
+    def slice(self, key: str) -> Any:
+        """Return a stored tensor, which is read only where it is indexed."""
+        filename = self.filenames[key]
+        try:
+            return self._open(filename).get_slice(key)
+        except SafetensorError:
+            raise self.error(f"lists '{key}' in {filename}, which lacks it") from None
+
+    def _open(self, filename: str) -> Any:
+        if filename not in self._opened:
+            path = self._source.find(filename)
+            if path is None:
+                raise self.error(f"lacks {filename}, which {INDEX_FILE} lists")
+            try:
+                self._opened[filename] = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise self.error(f"has a {filename} that cannot be read ({error})") from None
+        return self._opened[filename]
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"model: '{self._source.name}' {problem}.", "model")
+
+
+class Weights:
+    """The built-in model's parameters in those files."""
+
+    def __init__(self, files: WeightFiles, model: Model) -> None:
+        self._files = files
+        self._tied = model.tied_embeddings
+        self._parameters = stored_parameters(model)
 
     def check(self) -> None:
         """Refuse files that lack a tensor or disagree with the config. Reads only their headers."""
@@ -76,48 +105,35 @@ class Weights:
         """Base models are saved without the first prefix, multimodal ones with one more."""
         bare = key.partition(".")[2]
         for spelling in (key, bare, f"language_model.{key}", f"model.language_model.{bare}", spare):
-            if spelling in self._filenames:
+            if spelling in self._files.filenames:
                 return str(spelling)
-        raise self._error(f"has no tensor '{key}', which its config.json calls for")
+        raise self._files.error(f"has no tensor '{key}', which its config.json calls for")
 
     def _slice(self, spelling: str, key: str, stored: Stored) -> Any:
-        filename = self._filenames[spelling]
-        try:
-            tensor = self._open(filename).get_slice(spelling)
-        except SafetensorError:
-            raise self._error(f"lists '{spelling}' in {filename}, which lacks it") from None
+        tensor = self._files.slice(spelling)
         expected = list(stored.shapes[key])[:: -1 if stored.transposed else 1]
         if tensor.get_shape() != expected:
-            raise self._error(
+            raise self._files.error(
                 f"has '{spelling}' of shape {tensor.get_shape()}, "
                 f"but its config.json calls for {expected}"
             )
         if tensor.get_dtype() not in _FLOATS:
-            raise self._error(f"has '{spelling}' quantized to {tensor.get_dtype()}")
+            raise self._files.error(f"has '{spelling}' quantized to {tensor.get_dtype()}")
         return tensor
-
-    def _open(self, filename: str) -> Any:
-        if filename not in self._opened:
-            path = self._source.find(filename)
-            if path is None:
-                raise self._error(f"lacks {filename}, which {INDEX_FILE} lists")
-            try:
-                self._opened[filename] = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise self._error(f"has a {filename} that cannot be read ({error})") from None
-        return self._opened[filename]
-
-    def _error(self, problem: str) -> InputError:
-        return InputError(f"model: '{self._source.name}' {problem}.", "model")
 
 
 def find_weights(setup: Setup) -> Weights | None:
+    files = find_weight_files(setup)
+    return files and Weights(files, runnable_model(setup))
+
+
+def find_weight_files(setup: Setup) -> WeightFiles | None:
     """Return None for a model that has no weights of its own, such as a config.json's folder."""
     source = source_of(setup)
     if source is None:
         return None
     if path := source.find(WEIGHTS_FILE, INDEX_FILE):
-        return Weights(source, runnable_model(setup), path)
+        return WeightFiles(source, path)
     if source.folder and not any(
         file.suffix in _WEIGHT_ENDINGS for file in source.folder.iterdir()
     ):

@@ -17,7 +17,7 @@ def needs_profile(run: RunConfig) -> bool:
     setup, options = run.plan.setup, run.options
     if options.no_profile or options.rehearse or run.settings.stages or setup.costs is not None:
         return False
-    if not run.steps or torchrun_rank() is not None:
+    if run.transformers or not run.steps or torchrun_rank() is not None:
         return False
     # A device file counts as a profile. An earlier run's quick one may be of another machine.
     return is_device_preset(setup.device_name or "") or setup.device.name.endswith(_LABEL)

@@ -16,6 +16,7 @@ from pipeloom.executor.parallel.fsdp.blocks import Sharder, sharding_problem
 from pipeloom.executor.parallel.fsdp.traversal import Traversal, hold, release, wait
 from pipeloom.executor.parallel.fsdp.unit import Unit
 from pipeloom.executor.parallel.fsdp.wrapped import accept, fsdp_modules, wrapping_problem
+from pipeloom.executor.runtime.passes.own_settings import recomputed_part
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.jobs import Job
@@ -49,7 +50,8 @@ class ShardedStages:
         self._replayed = {  # Stages whose whole forward runs again inside a backward.
             index
             for index, stage in plain.items()
-            if setup.recompute == "full" and not hasattr(stage, "recomputes")
+            if recomputed_part(plan, index) is None
+            and not (hasattr(stage, "recomputes") or hasattr(stage, "follows_plan"))
         }
         self._final_jobs = {job.stage: job for job in plan.jobs[groups.pp.position]}
         self.is_even = True  # Whether all replicas have the same micro-batches in this step.

@@ -57,7 +57,10 @@ def export_run(world: World, run: RunConfig, held: Iterable[tuple[ParameterShard
         return
     dtype = DTYPES[run.options.export_dtype or "fp32"]
     try:
-        export_model(run.plan.setup, weights.fetch, run.options.export, dtype)
+        if run.transformers:
+            run.transformers.export(weights.fetch, run.options.export, dtype)
+        else:
+            export_model(run.plan.setup, weights.fetch, run.options.export, dtype)
     finally:
         _announce(None)
 

@@ -50,9 +50,10 @@ def run_on_rank(world: World, run: RunConfig) -> Outcome:
 
 def _train(world: World, run: RunConfig) -> Outcome:
     trainer = Trainer(world, run)
+    trainable = trainer.count_trainable()
     verification = trainer.verify() if run.options.verify else None
     if verification and not verification.passed:
-        return Outcome(str(world.backend), [], {}, verification)
+        return Outcome(str(world.backend), [], {}, verification, trainable)
     metrics: list[Metrics] = []
     recordings: deque[tuple[int, Recording]] = deque(maxlen=_timelines_kept(run))
 
@@ -76,7 +77,7 @@ def _train(world: World, run: RunConfig) -> Outcome:
     by_replica = _gather_replicas(world, run, timelines)
     if run.options.export:
         export_run(world, run, trainer.optimizer.weights())
-    return Outcome(str(world.backend), metrics, by_replica, verification)
+    return Outcome(str(world.backend), metrics, by_replica, verification, trainable)
 
 
 def _evaluate(world: World, run: RunConfig) -> Outcome:

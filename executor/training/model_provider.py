@@ -38,6 +38,11 @@ class ModelProvider(Protocol):
 
 def model_provider(run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> ModelProvider:
     """Without a mesh, return the whole model as one process holds it."""
+    if run.transformers:
+        # It imports `transformers`, which is optional.
+        from pipeloom.executor.training.transformers_provider import TransformersProvider
+
+        return TransformersProvider(run, mesh is None, device)
     if run.settings.stages is None:
         return _BuiltIn(run, mesh, device)
     return _Custom(run.settings.stages, run, mesh, device)

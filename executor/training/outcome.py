@@ -37,3 +37,4 @@ class Outcome(NamedTuple):
     metrics: list[Metrics]
     timelines: dict[int, list[Timeline]]  # By step, then by data-parallel replica.
     verification: Verification | None = None
+    trainable_parameters: int | None = None

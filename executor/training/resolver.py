@@ -11,8 +11,9 @@ from pipeloom.executor.data.corpus import ProgressBar, no_progress_bar
 from pipeloom.executor.data.sources import listed
 from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import torchrun_rank
-from pipeloom.executor.launch.local_device import check_memory, plan_for_this_machine
+from pipeloom.executor.launch.local_device import check_memory, local_device, plan_for_this_machine
 from pipeloom.executor.models import check_exportable, check_weights
+from pipeloom.executor.models.hf import plan_any_model, transformers_model
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.runtime.passes.own_settings import refuse_built_in_settings
 from pipeloom.executor.training import resume
@@ -20,7 +21,7 @@ from pipeloom.executor.training.custom_stages import load_custom_stages
 from pipeloom.executor.training.folders import check_folders
 from pipeloom.executor.training.run_config import RunConfig
 from pipeloom.executor.training.run_data import DATA_KEYS, resolve_data, with_data_options
-from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.errors import InputError, UnpricedModelError
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of, make_plan
@@ -29,6 +30,10 @@ from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.runnable import check_runnable
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
+from pipeloom.simulator.spec.transformers_limits import (
+    check_transformers_keys,
+    runs_through_transformers,
+)
 
 _DEFAULT_STEPS = 10
 _DEFAULT_REHEARSAL_STEPS = 5
@@ -70,30 +75,52 @@ def _resolve_with_model(
     if earlier and isinstance(source, Scenario):
         source = resume.completed_scenario(earlier, source)
     check_runnable(source.setup if isinstance(source, Plan) else source)
-    plan = plan_for_this_machine(source)
+    plan = _plan(source)
     setup = plan.setup
     settings = _settings(options, checkpoint)
     if earlier and checkpoint:
         was_custom, is_custom = bool(checkpoint.settings.stages), bool(settings.stages)
         resume.check_same_model(earlier.setup, setup, was_custom, is_custom)
-    custom_dataset = None
+    custom_dataset, model = None, None
     if settings.stages:
+        if setup.lora_rank:
+            raise InputError(
+                "lora_rank does not go with --stages. Add adapters in your build_stage, and "
+                "freeze the rest there.",
+                "lora_rank",
+            )
         if not options.stages:
             resume.check_stages_lie_outside(settings.stages, _resumed_folder(options).path)
         refuse_built_in_settings(setup)
         custom_dataset = load_custom_stages(settings.stages, plan, None).dataset
+    elif runs_through_transformers(setup):
+        check_transformers_keys(setup)
+        _check_memory(plan, options)  # Before anything is downloaded.
+        model = transformers_model(plan, seed=settings.seed)
+        settings = resume.with_model_digest(settings, model.digest(), setup)
     else:
         _check_built_in_model(plan, options)
     if checkpoint is None:
-        pretrained = not settings.stages and check_weights(setup)
+        pretrained = model.is_pretrained if model else not settings.stages and check_weights(setup)
         lr = default_lr(setup.model, pretrained) if options.lr is None else options.lr
         settings = settings.model_copy(update={"lr": lr})
     data, settings = resolve_data(setup, settings, options, custom_dataset, bar)
+    if model and settings.pack:
+        model.check_packs()
     start = checkpoint.progress if checkpoint and not options.eval else Progress()
     last_step = _last_step(setup, options, start, custom_dataset or data.train)
     settings = _with_decay(settings, options, last_step)
-    run = RunConfig(plan, options, settings, start, last_step, data, checkpoint)
-    return replace(run, notes=tuple(_check_resumed(run, earlier)))
+    run = RunConfig(plan, options, settings, start, last_step, data, checkpoint, transformers=model)
+    return replace(run, notes=(*_check_resumed(run, earlier), *(model.notes if model else ())))
+
+
+def _plan(source: Scenario | Plan) -> Plan:
+    try:
+        return plan_for_this_machine(source)
+    except UnpricedModelError:
+        assert isinstance(source, Scenario)
+    on_this_machine = Scenario.parse({"device": local_device()} | source.to_dict())
+    return plan_for_this_machine(plan_any_model(on_this_machine))
 
 
 def _settings(options: RunOptions, checkpoint: Checkpoint | None) -> TrainingSettings:
@@ -131,6 +158,11 @@ def _check_built_in_model(plan: Plan, options: RunOptions) -> None:
     runnable_model(setup)
     if options.export:
         check_exportable(setup)
+    _check_memory(plan, options)
+
+
+def _check_memory(plan: Plan, options: RunOptions) -> None:
+    setup = plan.setup
     if torchrun_rank() is None:
         draft = draft_of(replace(plan, setup=replace(setup, costs=None)))
         weights_gib = (rank.resident_gib["weights"] for rank in draft.costs.ranks)

@@ -10,6 +10,7 @@ from pipeloom.executor.data.sources import listed
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.lora import LORA_KEYS
 from pipeloom.simulator.spec.run_options import RunOptions
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import DEVICE_KEYS, Setup
@@ -40,9 +41,11 @@ def changed_scenario(earlier: Plan, flags: Mapping[str, Any]) -> Scenario:
 
 
 def completed_scenario(earlier: Plan, scenario: Scenario) -> Scenario:
-    """Take the batch size, sequence length and dtype from `earlier`, where they are not given."""
+    """Take the batch size, sequence length, dtype and LoRA from `earlier`, unless given."""
     given = scenario.model_fields_set
-    kept = earlier.scenario.model_dump(include={"seq_len", "dtype"} - given, exclude_unset=True)
+    kept = earlier.scenario.model_dump(
+        include={"seq_len", "dtype", *LORA_KEYS} - given, exclude_unset=True
+    )
     if not given & {"micro_batches", "global_batch_size"}:
         kept["global_batch_size"] = earlier.setup.global_batch_size
     return scenario.replace(**kept)
@@ -63,12 +66,31 @@ def check_same_model(earlier: Setup, setup: Setup, was_custom: bool, is_custom: 
         f"{key} {now.get(key)}, not {before.get(key)}"
         for key in earlier.model.differences(setup.model)
     ]
+    changes += [
+        f"{key} {getattr(setup, key)}, not {getattr(earlier, key)}"
+        for key in LORA_KEYS
+        if key != "lora_dropout" and getattr(setup, key) != getattr(earlier, key)
+    ]
     if changes:
         raise InputError(
             f"--resume needs the model that the checkpoint holds, but this one has "
             f"{'; '.join(changes[:3])}.",
             "model",
         )
+
+
+def with_model_digest(settings: TrainingSettings, digest: str, setup: Setup) -> TrainingSettings:
+    """Refuse another model than the checkpoint's, where the architecture's keys do not show it."""
+    if settings.model_digest not in (None, digest):
+        changed = (
+            "config or weights (or, for seeded weights, --seed)" if setup.lora_rank else "config"
+        )
+        raise InputError(
+            "--resume needs the model that the earlier run began with, but this one has another "
+            f"{changed}.",
+            "model",
+        )
+    return settings.model_copy(update={"model_digest": digest})
 
 
 def check_stages_lie_outside(stages: str, run_folder: Path) -> None:
@@ -94,7 +116,7 @@ def notes_on_changes(
     earlier: Setup, setup: Setup, earlier_settings: TrainingSettings, settings: TrainingSettings
 ) -> list[str]:
     """List the changes that make this run's losses differ from an uninterrupted run's."""
-    keys = ("global_batch_size", "seq_len", "dtype")
+    keys = ("global_batch_size", "seq_len", "dtype", "lora_dropout")
     before = {key: getattr(earlier, key) for key in keys} | dict(earlier_settings)
     now = {key: getattr(setup, key) for key in keys} | dict(settings)
     for key in ("raw_data", "val_data", "val_every", "val_batches"):  # The digest covers the first.

@@ -1,8 +1,11 @@
 """A run's checked options with every default filled in: all that a rank needs to know."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pipeloom.executor.checkpoints.checkpoint import Checkpoint
+from pipeloom.executor.checkpoints.shards import ParameterShard
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.batches import Dataset
 from pipeloom.executor.training.run_data import RunData
@@ -10,6 +13,9 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.run_options import RunOptions
+
+if TYPE_CHECKING:
+    from pipeloom.executor.models.hf.model import TransformersModel
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class RunConfig:
     data: RunData = field(default_factory=RunData)
     checkpoint: Checkpoint | None = None
     notes: tuple[str, ...] = ()
+    transformers: "TransformersModel | None" = None  # In place of the built-in model.
 
     @property
     def tokens(self) -> Dataset | None:
@@ -57,6 +64,15 @@ class RunConfig:
         """Whether the run writes checkpoints."""
         options = self.options
         return bool(options.kind == "training" and options.folder and not options.no_save)
+
+    @property
+    def saves_frozen(self) -> bool:
+        """LoRA's frozen weights are read from the model again."""
+        return not self.plan.setup.lora_rank
+
+    def saved(self, shards: Iterable[ParameterShard]) -> list[ParameterShard]:
+        """Return the shards that a checkpoint holds."""
+        return [shard for shard in shards if self.saves_frozen or not shard.is_frozen]
 
     @property
     def continues_in_place(self) -> bool:

@@ -108,6 +108,7 @@ class Summary:
             "val_losses": [
                 [row["step"], row["val_loss"]] for row in self.outcome.metrics if "val_loss" in row
             ],
+            "trainable_parameters": self.outcome.trainable_parameters,
             "skipped_steps": self.skipped_steps,
             "step_ms": column("step_ms"),
             "measured_step_ms": self.measured_step_ms,

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from pipeloom.executor.checkpoints.checkpoint import load_weights
-from pipeloom.executor.checkpoints.shards import shards_of_rank
+from pipeloom.executor.checkpoints.shards import shards_of_rank, whole_shapes
 from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.data.batches import read_batch, replica_numbers
 from pipeloom.executor.launch import World
@@ -56,7 +56,7 @@ class Evaluator(RankModel):
         super().__init__(world, run)
         self.pipeline.unrounded.clear()
         if run.checkpoint:
-            load_weights(run.checkpoint, self.shards)
+            load_weights(run.checkpoint, run.saved(self.shards))
 
     def step(self, step: int) -> Metrics:
         """The data is read once at most, so the last batch may be short."""
@@ -72,7 +72,9 @@ class Trainer(RankModel):
         super().__init__(world, run)
         self.progress = run.start
         unrounded = self.provider.unrounded | self.pipeline.unrounded
-        self.optimizer = Optimizer(self.pipeline, self.shards, run.settings, unrounded)
+        self.optimizer = Optimizer(
+            self.pipeline, self.shards, run.settings, unrounded, run.saves_frozen
+        )
         self.pipeline.unrounded.clear()
         self.provider.unrounded.clear()
         self._scales_loss = run.plan.setup.dtype == "fp16"
@@ -93,6 +95,11 @@ class Trainer(RankModel):
         self.progress = self.progress.after_step(batch_size, norm is not None, self._scales_loss)
         metrics: Metrics = {"loss": _finite(loss), "grad_norm": norm, "lr": lr}
         return metrics | ({"loss_scale": loss_scale} if self._scales_loss else {})
+
+    def count_trainable(self) -> int:
+        """Count the whole model's parameters that train. A tied weight counts once."""
+        shards = [state.shard for state in self.optimizer.states]
+        return sum(map(math.prod, whole_shapes(shards).values()))
 
     def verify(self) -> Verification:
         """Check the next step's gradients, and leave no trace in the run."""

@@ -70,7 +70,7 @@ def _one_process_gradients(world: World, run: RunConfig, loss_scale: float) -> d
             original = stages[index].get_parameter(name)
             stages[copy_stage].get_parameter(copy_name).data = original.data
     if run.checkpoint:
-        load_weights(run.checkpoint, shards)
+        load_weights(run.checkpoint, run.saved(shards))
     world.begin_phase("computing the gradients in one process", open_ended=True)
     scale = _accumulate(run, provider, stages, world.device, loss_scale)
     gradients: dict[str, Tensor] = {}

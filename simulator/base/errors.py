@@ -20,6 +20,10 @@ class LimitError(InputError):
     """The input is past one of the limits in `limits.py`."""
 
 
+class UnpricedModelError(InputError):
+    """The simulator does not know a config's family of models."""
+
+
 class PlanError(InputError):
     """A job order or plan cannot run: a job is missing, or ranks would wait for each other."""
 

@@ -21,7 +21,9 @@ from pipeloom.simulator.costs.step import JobCost, StageCost
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload, workload_of
 from pipeloom.simulator.schedules.jobs import KINDS, Kind
 from pipeloom.simulator.schedules.stages import Stage
-from pipeloom.simulator.spec.models.modules import Sharding
+from pipeloom.simulator.spec.lora import adapter_parameters
+from pipeloom.simulator.spec.models.layers import LayerSpec
+from pipeloom.simulator.spec.models.modules import ADAPTERS, Sharding
 from pipeloom.simulator.spec.models.parameters import (
     BlockSpec,
     block_parameters,
@@ -161,17 +163,20 @@ def _block_costs(
                 logits = work.tokens * vocab_shard(work.model, work.tp)
                 forward += round(device.logit_copies * logits * FP32_BYTES)
             input_grad = forward + block.recomputed_bytes  # Of a multi-token prediction layer.
-            if work.framework.gradient_scratch:
+            if work.framework.gradient_scratch and not work.lora:
                 weight_grad = vocab_parameters(work.model, work.tp) * work.value_bytes
         forward += max(op.scratch_bytes for op in block.ops["F"])
         input_grad += max((op.scratch_bytes for op in block.ops["I"]), default=0)
         workspace = {"F": forward, "B": input_grad + weight_grad, "I": input_grad, "W": weight_grad}
         saved = sum(op.saved_bytes for op in block.ops["F"])
+        parameters = block_parameters(work.model, spec, work.tp, work.ep, work.expert_tp)
+        if work.lora and isinstance(spec, LayerSpec):
+            parameters[ADAPTERS] = adapter_parameters(work.model, spec, work.lora)
         return BlockCost(
             {kind: _job(timed[kind], hardware, workspace[kind] / GIB) for kind in KINDS},
             activation_gib=device.activation_factor * saved / GIB,
             weight_grad_gib=device.activation_factor * block.kept_bytes / GIB,
-            parameters=block_parameters(work.model, spec, work.tp, work.ep, work.expert_tp),
+            parameters=parameters,
         )
 
     overhead_ms = device.job_overhead_us / 1e3

@@ -10,6 +10,7 @@ from pipeloom.simulator.costs.rank_share import Runs
 from pipeloom.simulator.costs.replicas import Replicas
 from pipeloom.simulator.costs.resident_memory import gradient_bytes, weight_bytes
 from pipeloom.simulator.costs.step import JobCost, StageCost
+from pipeloom.simulator.costs.trained import trained
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes
 from pipeloom.simulator.spec.setup import Setup
@@ -42,11 +43,12 @@ def _unit(setup: Setup, block: BlockCost, kind: Kind, replicas: Replicas) -> _Un
     gather_us = reduce_us = copied_bytes = 0.0
     if zero.gathers_in(kind):
         gather_us = replicas.collective_us("all_gather", parameters, weight)
-        copied_bytes += 2 * weight
+        copied_bytes += 2 * weight * replicas.replicated(parameters)
     if zero.reduces_in(kind):
-        reduce_us = replicas.collective_us("reduce_scatter", parameters, gradient)
-        copied_bytes += weight + gradient
-    copied_bytes *= setup.framework.fp32_shards * replicas.replicated(parameters)
+        reduced = trained(setup, parameters)
+        reduce_us = replicas.collective_us("reduce_scatter", reduced, gradient)
+        copied_bytes += (weight + gradient) * replicas.replicated(reduced)
+    copied_bytes *= setup.framework.fp32_shards
     copy_us = memory_us(copied_bytes, setup.device, "FSDP's copies") if copied_bytes else 0.0
     return _Unit(1e3 * (job.ms - _contending_ms(setup, job)), gather_us, reduce_us, copy_us)
 

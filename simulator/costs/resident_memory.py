@@ -1,11 +1,13 @@
 """What a rank holds all through a step: weights, gradients, optimizer state and buffers."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import pairwise
 
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.costs.blocks import block_costs
 from pipeloom.simulator.costs.rank_share import RankShare
+from pipeloom.simulator.costs.trained import trained
 from pipeloom.simulator.costs.transfers import message_bytes
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
 from pipeloom.simulator.spec.mesh import REPLICA_AXES
@@ -18,7 +20,7 @@ from pipeloom.simulator.spec.zero import zero_of
 def resident_gib(setup: Setup, work: Workload, share: RankShare) -> dict[str, float]:
     resident = parameter_bytes(setup, share.parameters)
     matrices = (_distinct_matrices(work, layer) for layer in share.layer_specs)
-    has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch
+    has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch and not setup.lora_rank
     resident["gradient_scratch"] = has_scratch * max(matrices, default=0) * work.value_bytes
     resident["transfer_buffers"] = 2 * share.sides * message_bytes(work)  # One in, one out.
     if setup.fp8:
@@ -35,7 +37,11 @@ def parameter_bytes(setup: Setup, parameters: Counter[Sharding]) -> dict[str, fl
     experts = sum(count for sharding, count in parameters.items() if "ep" in sharding)
     dense, routed = bytes_per_parameter(setup), bytes_per_parameter(setup, of_experts=True)
     others = parameters.total() - experts
-    return {name: others * dense[name] + experts * routed[name] for name in dense}
+    held = {name: others * dense[name] + experts * routed[name] for name in dense}
+    if setup.lora_rank:
+        adapters = trained(setup, parameters).total()
+        held |= {name: adapters * dense[name] for name in ("gradients", "optimizer_state")}
+    return held
 
 
 def bytes_per_parameter(setup: Setup, of_experts: bool = False) -> dict[str, float]:
@@ -89,15 +95,15 @@ def _in_flight(setup: Setup, share: RankShare) -> dict[str, float]:
     zero, held = zero_of(setup), dict[str, float]()
     if not zero.gradients:
         return held
-    sizes = [
-        share.replicas.replicated(block.parameters)
-        for block, count in share.blocks
-        for _ in range(min(count, 2))
-    ]
-    neighbours = list(pairwise([0, *sizes, 0]))
+    blocks = [block.parameters for block, count in share.blocks for _ in range(min(count, 2))]
+
+    def neighbours(blocks: Iterable[Counter[Sharding]]) -> Iterable[tuple[int, int]]:
+        return pairwise([0, *map(share.replicas.replicated, blocks), 0])
+
     weight, gradient = weight_bytes(setup), gradient_bytes(setup)
     if zero.weights:
-        held["gathered_weights"] = weight * max(map(sum, neighbours))
+        held["gathered_weights"] = weight * max(map(sum, neighbours(blocks)))
     # A gradient is made in the weights' dtype, while the next block's is reduced in its own.
-    held["unsharded_gradients"] = max(weight * own + gradient * later for own, later in neighbours)
+    sizes = neighbours(trained(setup, parameters) for parameters in blocks)
+    held["unsharded_gradients"] = max(weight * own + gradient * later for own, later in sizes)
     return held

@@ -6,6 +6,7 @@ from pipeloom.simulator.costs.op_times import memory_us, overlapped_us
 from pipeloom.simulator.costs.rank_share import RankShare, Runs
 from pipeloom.simulator.costs.resident_memory import gradient_bytes
 from pipeloom.simulator.costs.topology import Group, norm_group
+from pipeloom.simulator.costs.trained import trained
 from pipeloom.simulator.costs.workload import FP32_BYTES, Workload
 from pipeloom.simulator.schedules.jobs import Kind
 from pipeloom.simulator.spec.mesh import CollectiveKind
@@ -27,7 +28,7 @@ def collective_ms(setup: Setup, work: Workload, share: RankShare, ends: Group) -
     times_us: dict[str, float] = {
         "grad_norm": norm_group(setup).collective_us("all_reduce", FP32_BYTES)
     }
-    if tied := share.tied_parameters:
+    if (tied := share.tied_parameters) and not setup.lora_rank:
         shards = share.replicas.dense.size if zero.gradients else 1
         times_us["tied_embedding"] = ends.collective_us("all_reduce", tied * gradient / shards)
     if share.replicas.replicated(share.parameters):
@@ -42,7 +43,7 @@ def collective_ms(setup: Setup, work: Workload, share: RankShare, ends: Group) -
 
 
 def optimizer_ms(setup: Setup, work: Workload, share: RankShare) -> float:
-    device, held = setup.device, share.parameters
+    device, held = setup.device, trained(setup, share.parameters)
     parameters = share.replicas.shard(held) if setup.zero else held.total()
     if device.optimizer_ns_per_parameter is not None:
         return parameters * device.optimizer_ns_per_parameter / 1e3 / 1e3
@@ -61,7 +62,9 @@ def _exposed_us(
     """
 
     def time_us(parameters: Counter[Sharding]) -> float:
-        return share.replicas.collective_us(kind, parameters, bytes_each)
+        # Frozen weights are gathered only where they are sharded.
+        moved = parameters if zero_of(setup).gradients else trained(setup, parameters)
+        return share.replicas.collective_us(kind, moved, bytes_each)
 
     whole_us = time_us(share.parameters)
     if under is None or not setup.dp_overlap:
@@ -83,7 +86,7 @@ def _exposed_us(
     sizes = [sum(n * time_us(block.parameters) for block, n in own) for own in share.looped_stages]
     exposed_us = earlier_us = due_us = 0.0
     for blocks, size in zip(share.looped_stages, sizes):
-        due_us += whole_us * size / sum(sizes)
+        due_us += whole_us * size / (sum(sizes) or 1)
         exposed_us = max(exposed_us, beyond_us(earlier_us + jobs_us(blocks), due_us))
         earlier_us += group * jobs_us(blocks)
     return exposed_us + first_us

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.framework import Framework, FusedOp
+from pipeloom.simulator.spec.lora import Lora
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import CpExchange, DType, GradDType, Recompute, RecomputedPart
 from pipeloom.simulator.spec.setup import Setup
@@ -31,6 +32,7 @@ class Workload(NamedTuple):
     compile: bool
     pipelines_tp: bool  # Whether tensor-parallel collectives run under their own matmuls.
     framework: Framework
+    lora: Lora | None = None
 
     def fuses(self, op: FusedOp) -> bool:
         return self.compile or op in self.framework.fused
@@ -90,4 +92,5 @@ def workload_of(setup: Setup) -> Workload:
         setup.compile,
         setup.tp > 1 and setup.tp_overlap == "pipelined",
         setup.framework,
+        setup.lora,
     )

@@ -13,6 +13,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import plan_to_dict
 from pipeloom.simulator.spec.mesh import ranks_per_node
 from pipeloom.simulator.spec.runnable import check_runnable
+from pipeloom.simulator.spec.transformers_limits import check_model_runs
 
 _MAX_SCRIPT_BYTES = 4 * MIB  # Slurm's default `max_script_size`.
 
@@ -76,7 +77,7 @@ def slurm_refusal(plan: Plan) -> str | None:
     try:
         check_runnable(setup)
         if setup.model and setup.model.extended_keys:
-            setup.model.check_runnable()
+            check_model_runs(setup.model, setup)
     except InputError as error:
         return str(error)
     per_node = ranks_per_node(setup.gpus, setup.gpus_per_node)

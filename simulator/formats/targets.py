@@ -71,6 +71,7 @@ def _unwritten(plan: Plan) -> dict[str, object]:
         "tp_overlap": setup.tp_overlap != "pipelined",
         "recompute": isinstance(setup.recompute, str),
         "recompute_layers": setup.recompute_layers is None,
+        "lora_rank": setup.lora_rank is None,
     }
     return {key: getattr(setup, key) for key, is_written in written.items() if not is_written}
 

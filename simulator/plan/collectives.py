@@ -65,6 +65,7 @@ def _step_end(setup: Setup, stages: Sequence[Stage]) -> list[ClosingStep]:
     gathers = replicated and zero.optimizer_state and not zero.weights
     reduction: CollectiveKind = "reduce_scatter" if replicated and setup.zero else "all_reduce"
     tied = setup.model and ends[0] != ends[1] and shared_parameters(setup.model)
+    tied = tied and not setup.lora_rank  # A frozen weight has no gradient to sum.
     return [
         (Collective("gradients", reduction, replicas), everyone if reduces else ()),
         (

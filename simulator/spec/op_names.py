@@ -19,6 +19,7 @@ _WITH_WEIGHTS = (
     "kv_down_proj",
     "kv_up_proj",
     "mtp_proj",
+    "lora",
 )
 _WITHOUT_WEIGHT_OP = (
     "attention_norm",

@@ -28,6 +28,7 @@ from pipeloom.simulator.base.schema import (
     input_errors,
     normal_key,
 )
+from pipeloom.simulator.spec.lora import read_lora_targets
 from pipeloom.simulator.spec.models.model import InlineModel
 from pipeloom.simulator.spec.recompute import Recompute as Recompute
 from pipeloom.simulator.spec.recompute import RecomputedPart as RecomputedPart
@@ -124,6 +125,7 @@ RecomputeOrParts = Annotated[
     _one_or("<list>", "none, selective, full, or a list of parts"),
     BeforeValidator(read_recompute),
 ]
+LoraTargets = Annotated[tuple[str, ...] | None, BeforeValidator(read_lora_targets)]
 
 
 class GivenCosts(Schema):
@@ -249,6 +251,28 @@ class Scenario(Schema):
         "weight_grad"
     )
     """What hides tensor-parallel collectives: none, weight_grad, pipelined, paddle or best."""
+    lora_rank: Annotated[Count | None, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT] = (
+        None
+    )
+    """Freeze the model, and train LoRA adapters of this rank."""
+    lora_alpha: Annotated[
+        PositiveAmount | None, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT
+    ] = None
+    """An adapter's output is scaled by lora_alpha / lora_rank. Default: lora_rank."""
+    lora_dropout: Annotated[
+        float,
+        Field(ge=0, lt=1),
+        AS_NUMBER,
+        Use.MODEL,
+        Use.ALL_RANKS,
+        Use.TRAINING,
+        Use.OMIT_DEFAULT,
+    ] = 0.0
+    """Dropout on an adapter's input."""
+    lora_targets: Annotated[
+        LoraTargets, Use.MODEL, Use.ALL_RANKS, Use.TRAINING, Use.OMIT_DEFAULT
+    ] = None
+    """The linear layers that get adapters, such as q_proj,v_proj. Default: all in the layers."""
     slow_ranks: dict[Index, PositiveAmount] = Field(default_factory=dict)
     """{rank: factor} on a rank's job times."""
     slow_links: dict[Index, PositiveAmount] = Field(default_factory=dict)

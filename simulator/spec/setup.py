@@ -12,6 +12,7 @@ from pipeloom.simulator.spec.framework import (
     framework_to_dict,
     load_framework,
 )
+from pipeloom.simulator.spec.lora import Lora, unknown_targets
 from pipeloom.simulator.spec.mesh import Mesh
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import (
@@ -95,6 +96,10 @@ class Setup:
     fp8: bool = False
     grad_dtype: GradDType = "fp32"
     recompute_layers: int | tuple[int, ...] | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] | None = None
     tokens: int | None = None
     gpu_hour_price: float | None = None
 
@@ -119,8 +124,13 @@ class Setup:
         return Mesh.of(vars(self))
 
     @property
+    def lora(self) -> Lora | None:
+        rank = self.lora_rank
+        return Lora(rank, self.lora_targets, self.lora_dropout > 0) if rank else None
+
+    @property
     def pricing_notes(self) -> list[str]:
-        """Say how the model, `compile` and `fp8` are priced, where the figures do not show it."""
+        """Say how the model and some settings are priced, where the figures do not show it."""
         notes = list(self.model.notes or ()) if self.model else []
         if self.compile and self.costs is None and self.framework.fuses_layers:
             notes.append(
@@ -131,6 +141,11 @@ class Setup:
             notes.append(
                 f"MFU is a share of the bf16 peak, {self.device.bf16_tflops:,g} TFLOP/s, as it is "
                 "without fp8."
+            )
+        if self.model and self.lora and (unknown := unknown_targets(self.model, self.lora)):
+            notes.append(
+                f"No adapter is priced for {', '.join(unknown)}: the cost model knows no such "
+                "linear layer in this model."
             )
         return notes
 

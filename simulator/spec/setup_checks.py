@@ -6,17 +6,21 @@ from pipeloom.simulator.schedules import stages_per_rank
 from pipeloom.simulator.spec.context_checks import check_context_parallel
 from pipeloom.simulator.spec.expert_checks import check_experts
 from pipeloom.simulator.spec.fp8_checks import check_fp8
+from pipeloom.simulator.spec.lora import LORA_KEYS
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.recompute import check_recompute
 from pipeloom.simulator.spec.scenario import Use, keys_for
 from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS, Setup
+from pipeloom.simulator.spec.transformers_limits import check_transformers_keys
 
 _INFERENCE_KEYS = keys_for(Use.INFERENCE)
 
 
 def check_setup(setup: Setup) -> None:
     """Raise `InputError` unless a plan can be made from `setup`."""
+    if setup.lora_rank and setup.model is not None:
+        check_transformers_keys(setup)
     if setup.model is not None:
         check_experts(setup, setup.model)
     _check_size(setup)
@@ -43,6 +47,8 @@ def check_keys_are_read(setup: Setup, costs_written: bool) -> None:
         raise InputError(
             "cp_exchange applies only with cp above 1. Set cp, or remove it.", "cp_exchange"
         )
+    for key in setup.changed(LORA_KEYS) if not setup.lora_rank else ():
+        raise InputError(f"{key} applies only with lora_rank. Set that, or remove it.", key)
     if setup.costs is None:
         return
     unread = [*PRICING_KEYS]

@@ -1,6 +1,7 @@
 """Applies a plan's settings to a stage's module, or refuses them by name.
 
-The built-in model applies its own, and says so with the attribute `recomputes`.
+The built-in model applies its own, and says so with the attribute `recomputes`. A stage of
+`transformers` has `follows_plan`: it casts, compiles and recomputes each of its layers itself.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -50,7 +51,10 @@ class StageRunner:
         self._autocast: Callable[[], torch.autocast] | None = None
         self._grad_dtype = _HALVES.get(plan.setup.grad_dtype, torch.float32)
         self._built_in = hasattr(module, "recomputes")
+        self._follows_plan = getattr(module, "follows_plan", False) is True
         recomputed = recomputed_part(plan, index)
+        if recomputed is None and self._follows_plan:
+            recomputed = len(plan.stages[index].layers)
         self._recomputer = Recomputer(module, device) if recomputed is None else None
         self._convention = CallingConvention(module)
         self._callable: Callable[..., Tree] = module
@@ -60,13 +64,14 @@ class StageRunner:
             refuse_built_in_settings(plan.setup)
             if recomputed:
                 cast(Any, module).recompute_first(recomputed)
+            jobs = plan.jobs[plan.stages[index].rank]
+            splits = any(job[:2] == (index, "I") for job in jobs)
+            self.defers_linear_layers = splits and not plan.setup.compile
+        if not (self._built_in or self._follows_plan):
             if dtype := _autocast_type(plan.setup, index, module):
                 self._autocast = partial(torch.autocast, device.type, dtype)
             if plan.setup.compile:
                 self._callable = compile_stage(module, device)
-            else:
-                jobs = plan.jobs[plan.stages[index].rank]
-                self.defers_linear_layers = any(job[:2] == (index, "I") for job in jobs)
             if plan.setup.compile or has_compiled_parts(module):
                 self._callable = partial(hiding_wider_grads, module, self._callable)
         self.adopt_parts()
@@ -124,6 +129,8 @@ class StageRunner:
         else:
             args, kwargs = self._convention.arguments(inputs, ("positions",))
             kwargs = {**kwargs, "positions": positions}
+        if self._follows_plan:
+            kwargs = {**kwargs, "micro_batch": micro_batch}
         outer, self.micro_batch = self.micro_batch, micro_batch  # A forward may cause a replay.
         try:
             return self._callable(*args, **kwargs)

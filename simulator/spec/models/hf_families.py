@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.errors import InputError, UnpricedModelError, suggest
 
 Config = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ def find_family(name: str) -> Family:
     if name in tables["recurrent"]:
         raise recurrent_error(name)
     if name not in tables["families"]:
-        raise InputError(
+        raise UnpricedModelError(
             f"model_type '{name[:80]}' is not supported. {suggest(name, family_names())} "
             "To price a transformer of another type, give its sizes inline: "
             "{layers, hidden, heads, vocab}.",
@@ -75,7 +75,9 @@ def find_family(name: str) -> Family:
 
 
 def recurrent_error(name: str) -> InputError:
-    return InputError(f"model_type '{name}' has {_RECURRENT}, which cannot be priced.", "model")
+    return UnpricedModelError(
+        f"model_type '{name}' has {_RECURRENT}, which cannot be priced.", "model"
+    )
 
 
 def _get(config: Config, path: str) -> object:

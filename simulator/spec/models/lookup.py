@@ -48,11 +48,18 @@ def find_model(name: str) -> Model:
     """Return the architecture of a preset, a config.json, its folder, or a Hugging Face id."""
     if preset := preset_name(name):
         return preset_model(preset)
+    if model_origin(name) == "hub":
+        return hub_model(name)
+    path = config_path(name)
+    return model_from_config(read_settings(path), str(path))
+
+
+def config_path(name: str) -> Path | str:
+    """Return the config of a model that is no preset. A Hugging Face id's is fetched."""
     origin = model_origin(name)
     if origin == "hub":
-        return hub_model(name)
-    path = Path(name) / _CONFIG if origin == "folder" else name
-    return model_from_config(read_settings(path), str(path))
+        return hub_file(name, _CONFIG)
+    return Path(name) / _CONFIG if origin == "folder" else name
 
 
 def hub_model(hub_id: str) -> Model:

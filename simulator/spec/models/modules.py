@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 
 from pipeloom.simulator.spec.mesh import Axis
 
-Sharding = tuple[Axis, ...]  # The axes that split a parameter. It is replicated over the others.
+# The axes that split a parameter. It is replicated over the others.
+Sharding = tuple[Axis | Literal["adapters"], ...]
 TENSOR_PARALLEL: Sharding = ("tp",)
 EXPERT_PARALLEL: Sharding = ("ep", "expert_tp")
+ADAPTERS: Sharding = ("adapters",)  # LoRA's are replicated, and counted apart since they train.
 
 
 class Module(NamedTuple):
