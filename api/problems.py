@@ -31,6 +31,7 @@ Kind = Literal[
     "internal",
     "busy",
     "damaged-database",
+    "launcher-unavailable",
     "disk-full",
 ]
 KINDS: dict[Kind, tuple[int, str]] = {
@@ -50,6 +51,7 @@ KINDS: dict[Kind, tuple[int, str]] = {
     "internal": (500, "The service failed on this request"),
     "busy": (429, "The queue is full"),
     "damaged-database": (503, "The database is damaged"),
+    "launcher-unavailable": (503, "The cluster's controller does not answer"),
     "disk-full": (507, "The service's disk is full"),
 }
 _HEADERS: dict[int, dict[str, str]] = {

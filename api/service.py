@@ -5,7 +5,10 @@ import asyncio
 from pipeloom.api.data_folder import DataFolder
 from pipeloom.api.machine import Machine
 from pipeloom.api.metrics import Metrics
+from pipeloom.api.runs.launcher import Launcher
+from pipeloom.api.runs.local import LocalLauncher
 from pipeloom.api.runs.queue import RunQueue
+from pipeloom.api.runs.slurm import SlurmLauncher
 from pipeloom.api.settings import Settings
 from pipeloom.api.store.database import Database
 from pipeloom.api.store.plans import Plans
@@ -20,7 +23,11 @@ class Service:
         self.settings, self.folder, self.machine = settings, folder, machine
         self.database = database
         self.plans, self.runs = Plans(database), Runs(database)
-        self.run_queue = RunQueue(folder, machine, self.plans, self.runs, settings.queue_limit)
+        launchers: list[Launcher] = [
+            LocalLauncher(folder, self.plans, machine),
+            SlurmLauncher(folder, self.plans, settings.sbatch_options),
+        ]
+        self.run_queue = RunQueue(settings, folder, launchers, self.plans, self.runs)
         # Two pools, so that an edit in the dashboard never waits for someone's search.
         self.quick_pool = WorkerPool(settings, folder.root)
         self.slow_pool = WorkerPool(settings, folder.root)

@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.run_options import LauncherName
 
 TOKEN_VARIABLE = "PIPELOOM_TOKEN"
 _MIN_TOKEN_CHARS = 8
@@ -20,6 +21,8 @@ class Settings:
     workers: int = 2  # In each worker pool.
     queue_limit: int = 32  # Requests that may wait for each pool, and runs that may wait.
     time_limit_s: float = 120.0
+    launcher: LauncherName = "local"
+    sbatch_options: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.token is None and not is_loopback(self.host):

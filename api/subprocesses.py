@@ -28,16 +28,20 @@ async def start_subprocess(
     stderr: IO[bytes] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Process:
-    inherited = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     return await asyncio.create_subprocess_exec(
         *command,
         stdin=PIPE,
         stdout=stdout,
         stderr=stderr,
         cwd=cwd,
-        env={**inherited, **_safe_imports(), **(environment or {})},
+        env={**child_environment(), **(environment or {})},
         start_new_session=True,
     )
+
+
+def child_environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    return inherited | _safe_imports()
 
 
 def signal_group(child: Process, number: signal.Signals) -> None:

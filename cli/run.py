@@ -5,16 +5,31 @@ from dataclasses import replace
 import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_run_options, takes_scenario
+from pipeloom.cli.launcher_flags import DetachFlag, LauncherFlag, SbatchOptionFlag
 from pipeloom.cli.output import log, print_json
 from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.scenario_input import ScenarioInput
+from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.slurm.options import parse_launcher
 from pipeloom.simulator.spec.run_options import RunOptions
 
 
 @takes_scenario("A scenario file or a saved plan. Flags override a scenario.")
 @takes_run_options
-def command(source: ScenarioInput, options: RunOptions, as_json: JsonFlag = False) -> None:
-    """Train with a plan on this machine or under torchrun, and compare it with its prediction."""
+def command(
+    source: ScenarioInput,
+    options: RunOptions,
+    launcher: LauncherFlag = "local",
+    sbatch_option: SbatchOptionFlag = None,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train with a plan here, under torchrun or under Slurm, and compare it with its prediction."""
+    launcher, sbatch_options = parse_launcher(launcher, sbatch_option)
+    if launcher == "slurm" and options.folder is None:
+        raise InputError("--launcher slurm needs --out DIR, on a disk that the nodes share.", "out")
+    if detach and launcher != "slurm":
+        raise InputError("--detach needs --launcher slurm.", "detach")
     reuses_plan = options.resume and source.file is None and "model" not in source.flags
     # Read first, so that a bad file is refused before torch takes seconds to import.
     given = None if reuses_plan else source.plan_or_scenario()
@@ -24,6 +39,12 @@ def command(source: ScenarioInput, options: RunOptions, as_json: JsonFlag = Fals
     from pipeloom.executor.training.launcher import launch_run
     from pipeloom.executor.training.resolver import resolve_run, source_to_resume
 
+    if launcher == "slurm":
+        from pipeloom.cli.slurm_run import run_under_slurm
+
+        given = given or source_to_resume(options, source.flags)
+        run_under_slurm(given, options, sbatch_options, detach, as_json)
+        return
     with lock_folders(options) as notes:
         run = resolve_run(given or source_to_resume(options, source.flags), options, progress_bar)
         run = replace(run, notes=(*run.notes, *notes))

@@ -8,7 +8,9 @@ import typer
 
 from pipeloom.api.settings import TOKEN_VARIABLE, Settings
 from pipeloom.cli.flags import JsonFlag
+from pipeloom.cli.launcher_flags import LauncherFlag, SbatchOptionFlag
 from pipeloom.cli.output import print_json, say
+from pipeloom.simulator.slurm.options import parse_launcher
 
 if TYPE_CHECKING:
     from pipeloom.api.server import Serving
@@ -39,11 +41,15 @@ def command(
     time_limit: Annotated[
         float, typer.Option(min=0.1, help="Seconds of work after which a request is stopped.")
     ] = Settings.time_limit_s,
+    launcher: LauncherFlag = "local",
+    sbatch_option: SbatchOptionFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Serve the dashboard and the REST API."""
     names = tuple(name.lower() for name in allow_host or ())
-    settings = Settings(data_dir, host, port, token, names, workers, queue_limit, time_limit)
+    limits = (workers, queue_limit, time_limit)
+    launching = parse_launcher(launcher, sbatch_option)
+    settings = Settings(data_dir, host, port, token, names, *limits, *launching)
     from pipeloom.api.server import serve
 
     def announce(serving: "Serving") -> None:

@@ -43,6 +43,34 @@ def _why_no_fake_cuda():
     return why_unavailable()
 
 
+def _has_slurm():
+    from tests.slurm_cluster import is_installed
+
+    return is_installed()
+
+
+def _can_make_namespaces():
+    from tests.executor.launch.namespaces import are_available
+
+    return are_available()
+
+
+@pytest.fixture(scope="module")
+def _slurm_daemons():
+    from tests.slurm_cluster import running_cluster
+
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_slurm_daemons, monkeypatch):
+    """An idle cluster, to which Slurm's commands go."""
+    monkeypatch.setenv("SLURM_CONF", str(_slurm_daemons.configuration))
+    yield _slurm_daemons
+    _slurm_daemons.reset()
+
+
 def pytest_runtest_setup(item):
     unavailable = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("gpu") and not _has_gpu():
@@ -51,5 +79,9 @@ def pytest_runtest_setup(item):
         unavailable("huggingface.co cannot be reached")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         unavailable("needs chromium on PATH")
+    if item.get_closest_marker("slurm") and not _has_slurm():
+        unavailable("needs Slurm's daemons and munge")
+    if item.get_closest_marker("namespaces") and not _can_make_namespaces():
+        unavailable("needs `ip`, and the right to make network namespaces")
     if item.get_closest_marker("fake_cuda") and (reason := _why_no_fake_cuda()):
         unavailable(reason)

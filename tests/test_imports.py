@@ -19,7 +19,7 @@ LAYERS = {
     "simulator": (
         *("base", "schedules", "spec", "costs", "plan", "engine", "planning", "results"),
         "formats searching analysis inference",
-        "calibration sizing",
+        "calibration sizing slurm",
     ),
     "executor": (
         *("base", "autograd comm", "parallel", "runtime", "models launch data checkpoints"),

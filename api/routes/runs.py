@@ -15,13 +15,13 @@ from pipeloom.api.routes.dependencies import JsonBody, PagingQuery, ServiceDep, 
 from pipeloom.api.routes.dispatch import PoolsDep
 from pipeloom.api.routes.responses import json_response
 from pipeloom.api.runs.events import LAST_ID, run_events
-from pipeloom.api.runs.process import LOG
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.schemas.stored import RunPage, RunReply
 from pipeloom.api.store.runs import Run, Status
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.engine.timeline_file import TimelineDocument
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.slurm.job_folder import LOG
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 

@@ -1,1 +1,1 @@
-"""The run queue, and the `pipeloom run` processes that it starts."""
+"""The run queue, and the launchers that start its runs."""

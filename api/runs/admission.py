@@ -26,20 +26,23 @@ class Need(NamedTuple):
     on_gpus: bool
 
 
-def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
-    """Return what the run needs, or raise if this machine can never give it."""
+def need_of(plan: PlanSummary, request: RunRequest, has_gpus: bool) -> Need:
+    """Return what the run needs under any launcher, or raise if none could run it."""
     scenario = plan["scenario"]
     mesh = Mesh.of(scenario)
     if request.rehearse:
-        need = Need(mesh.size("pp"), on_gpus=False)
-    elif "model" in scenario:
-        check_runnable(Scenario.parse(scenario))
-        on_gpus = bool(machine.gpus) and scenario["device"] != CPU
-        need = Need(mesh.size(), on_gpus)
-    else:
+        return Need(mesh.size("pp"), on_gpus=False)
+    if "model" not in scenario:
         raise InputError(
             "this plan has no model to train. Store one with a model, or set rehearse.", "rehearse"
         )
+    check_runnable(Scenario.parse(scenario))
+    return Need(mesh.size(), has_gpus and scenario["device"] != CPU)
+
+
+def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
+    """Return what the run needs, or raise if this machine can never give it."""
+    need, mesh = need_of(plan, request, bool(machine.gpus)), Mesh.of(plan["scenario"])
     if need.on_gpus:
         most_ranks, offer = len(machine.gpus), f"has {len(machine.gpus)} GPUs"
         needed_gib, memory_gib = max(plan["peak_memory_gib"]), machine.gpu_memory_gib

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 
 from pipeloom.api.store.runs import Runs
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.results.run_folder import RunFolder
 
 LAST_ID = "end"
@@ -21,27 +22,41 @@ async def run_events(
     runs: Runs, run_id: str, folder: RunFolder, after_step: int, closed: asyncio.Event
 ) -> AsyncIterator[str]:
     """Yield the steps past `after_step` and each new status, up to the final one."""
-    offset, last_status, last_sent_s = 0, None, time.monotonic()
+    new_steps, last_state, last_sent_s = _NewSteps(folder, after_step), None, time.monotonic()
     while True:
         is_last_round = closed.is_set()
         run = await runs.get(run_id)  # Before the steps, so that a final status follows them all.
-        steps, offset = await asyncio.to_thread(_step_events, folder, offset, after_step)
+        steps = await asyncio.to_thread(new_steps.events)
         if run.has_ended:
             yield steps + _event("status", run._asdict(), LAST_ID)
             return
-        news = (_event("status", run._asdict()) if run.status != last_status else "") + steps
+        state = (run.status, run.job_id, run.reason)
+        news = (_event("status", run._asdict()) if state != last_state else "") + steps
         if news or time.monotonic() - last_sent_s > _KEEP_ALIVE_S:
             yield news or ": waiting\n\n"
-            last_status, last_sent_s = run.status, time.monotonic()
+            last_state, last_sent_s = state, time.monotonic()
         if is_last_round:
             return
         await asyncio.sleep(_POLL_S)
 
 
-def _step_events(folder: RunFolder, offset: int, after_step: int) -> tuple[str, int]:
-    rows, offset = folder.metrics(offset)
-    events = (_event("step", row, row["step"]) for row in rows if row["step"] > after_step)
-    return "".join(events), offset
+class _NewSteps:
+    """Gives each step once, although a requeued job rewrites its metrics and may repeat steps."""
+
+    def __init__(self, folder: RunFolder, after_step: int) -> None:
+        self._folder, self._last_step, self._offset = folder, after_step, 0
+        self._begun_ns: int | None = None
+
+    def events(self) -> str:
+        if (begun_ns := self._folder.begun_ns()) != self._begun_ns:
+            self._begun_ns, self._offset = begun_ns, 0
+        try:
+            rows, self._offset = self._folder.metrics(self._offset)
+        except InputError:  # The file was replaced just now, and the offset is inside a line.
+            rows, self._offset = self._folder.metrics()
+        rows = [row for row in rows if row["step"] > self._last_step]
+        self._last_step = rows[-1]["step"] if rows else self._last_step
+        return "".join(_event("step", row, row["step"]) for row in rows)
 
 
 def _event(name: str, data: object, event_id: int | str | None = None) -> str:

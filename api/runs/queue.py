@@ -1,4 +1,4 @@
-"""Starts runs in the order of their arrival, as devices come free.
+"""Hands runs to the launcher in the order of their arrival, as it has room, and follows them.
 
 The database is the queue. Each change is written there before it is acted on or acknowledged, so
 a new server carries on from the database alone.
@@ -6,38 +6,46 @@ a new server carries on from the database alone.
 
 import asyncio
 import logging
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from pipeloom.api.data_folder import DataFolder
-from pipeloom.api.machine import Machine
 from pipeloom.api.problems import ProblemError, internal_problem
-from pipeloom.api.runs.admission import Need, admit, free_devices
-from pipeloom.api.runs.process import RunProcess, input_paths, wait_until_gone
-from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.runs.admission import Need
+from pipeloom.api.runs.launcher import LaunchedRun, Launcher, Submission
+from pipeloom.api.runs.request import RunRequest, input_paths
+from pipeloom.api.settings import Settings
 from pipeloom.api.store.plans import Plans
-from pipeloom.api.store.runs import Run, RunOutcome, Runs
+from pipeloom.api.store.runs import Run, RunOutcome, Runs, RunState
 from pipeloom.simulator.base.errors import DiskFullError, InputError
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import Scenario
 
 _RETRY_S = 1.0
-_CANCELLED = RunOutcome("cancelled")
-_INTERRUPTED = RunOutcome("interrupted", "the service stopped while this run was in flight.")
 
 _log = logging.getLogger(__name__)
 
 
 class _ActiveRun(NamedTuple):
-    process: RunProcess
+    launched: LaunchedRun
     task: asyncio.Task[None]
 
 
 class RunQueue:
     def __init__(
-        self, folder: DataFolder, machine: Machine, plans: Plans, runs: Runs, limit: int
+        self,
+        settings: Settings,
+        folder: DataFolder,
+        launchers: Iterable[Launcher],
+        plans: Plans,
+        runs: Runs,
     ) -> None:
-        self._folder, self._machine, self._limit = folder, machine, limit
+        self._folder, self._limit = folder, settings.queue_limit
+        # An earlier server may have chosen another, and its runs stay with that.
+        self._launchers = {launcher.name: launcher for launcher in launchers}
+        self._launcher = self._launchers[settings.launcher]
         self._plans, self._runs = plans, runs
         self._active: dict[str, _ActiveRun] = {}
         self._lock = asyncio.Lock()  # Held from reading a status to acting on it.
@@ -47,21 +55,26 @@ class RunQueue:
     async def open(self) -> None:
         """Take over from an earlier server, however it ended."""
         async with self._lock:
-            for run in await self._runs.with_status("running"):
-                await wait_until_gone(self._folder.run_dir(run.id))
-                await self._runs.end(run.id, _INTERRUPTED)
+            running, queued = self._runs.with_status("running"), self._runs.with_status("queued")
+            for run in [*await running, *await queued]:
+                if launcher := self._launchers.get(run.launcher or ""):
+                    found = await launcher.reattach(run.id, RunRequest.parse(run.request))
+                    if isinstance(found, RunOutcome):
+                        await self._runs.end(run.id, found)
+                    else:
+                        self._follow(run.id, launcher, found)
             await self._start_due_runs()
 
     async def close(self) -> None:
-        """Interrupt the runs in flight. Those that wait will start under the next server."""
+        """Interrupt the runs that cannot outlive this server. The next takes the others."""
         async with self._lock:
             self._closed = True
             if self._retry:
                 self._retry.cancel()
             await self._advance()
             active = list(self._active.values())
-        for process, _ in active:
-            process.stop(_INTERRUPTED)
+        for launched, _ in active:
+            launched.release()
         await asyncio.gather(*(task for _, task in active))
 
     async def submit(self, request: RunRequest, idempotency_key: str | None) -> Run:
@@ -85,13 +98,16 @@ class RunQueue:
         """Return the run once it has ended, and none of its processes is left."""
         async with self._lock:
             active = self._active.get(run_id)
-            if (await self._runs.get(run_id)).status == "queued":
-                await self._runs.end(run_id, _CANCELLED)
+            run = await self._runs.get(run_id)
+            if run.status == "queued" and run.launcher is None:
+                await self._runs.end(run_id, RunOutcome("cancelled"))
                 await self._advance()
         if active is not None:
-            active.process.stop(_CANCELLED)
+            await active.launched.cancel()
             await asyncio.shield(active.task)
         run = await self._runs.get(run_id)
+        if not run.has_ended:
+            raise ProblemError("busy", f"the service is stopping. Cancel run {run_id} again later.")
         if run.status != "cancelled":
             raise ProblemError("conflict", f"run {run_id} has already ended as {run.status}.")
         return run
@@ -104,7 +120,7 @@ class RunQueue:
         input_paths(self._folder, request)
         if not request.rehearse and (model := await self._plans.model(request.plan_id)):
             Model.parse(model).check_runnable()
-        return admit(self._machine, plan, request)
+        return self._launcher.admit(plan, request)
 
     def _check_resumable(self, earlier: Run) -> None:
         """One that is still under way may yet save a checkpoint."""
@@ -131,35 +147,52 @@ class RunQueue:
             await self._advance()
 
     async def _start_due_runs(self) -> None:
+        launcher = self._launcher
         for run in [] if self._closed else await self._runs.with_status("queued"):
+            # A second queue could start a run before the one that it resumes.
+            awaits_earlier = launcher.has_own_queue and await self._resumes_unended_run(run)
+            if run.launcher or awaits_earlier:
+                continue
             try:  # Again, since the machine and its files may have changed during the wait.
                 request = RunRequest.parse(run.request)
                 need = await self._admit(request)
             except (InputError, ProblemError) as refusal:
                 await self._runs.end(run.id, RunOutcome("failed", str(refusal)))
                 continue
-            taken = {device for each in self._active.values() for device in each.process.devices}
-            devices = free_devices(self._machine, need, taken)
-            if devices is None:
+            if not launcher.has_room(need):
                 return  # Later runs wait too, or a large one might never get its turn.
-            await self._runs.start(run.id)
-            process = RunProcess(self._folder, run.id, devices)
-            task = asyncio.create_task(self._execute(run.id, request, process))
-            self._active[run.id] = _ActiveRun(process, task)
+            state = RunState("queued" if launcher.has_own_queue else "running")
+            await self._runs.update(run.id, launcher.name, state)
+            self._follow(run.id, launcher, launcher.submit(Submission(run.id, request, need)))
 
-    async def _execute(self, run_id: str, request: RunRequest, process: RunProcess) -> None:
+    async def _resumes_unended_run(self, run: Run) -> bool:
+        with suppress(KeyError, ProblemError):
+            return not (await self._runs.get(run.request["resume"])).has_ended
+        return False
+
+    def _follow(self, run_id: str, launcher: Launcher, launched: LaunchedRun) -> None:
+        task = asyncio.create_task(self._store_changes(run_id, launcher, launched))
+        self._active[run_id] = _ActiveRun(launched, task)
+
+    async def _store_changes(self, run_id: str, launcher: Launcher, launched: LaunchedRun) -> None:
         try:
-            outcome = await process.run(await self._plans.file(request.plan_id), request)
+            while isinstance(change := await launched.poll(), RunState):
+                try:
+                    await self._runs.update(run_id, launcher.name, change)
+                except (DiskFullError, ProblemError) as error:  # The run itself goes on.
+                    _log.error("The state of run %s is not stored: %s", run_id, error)
         except (InputError, OSError) as error:
-            outcome = RunOutcome("failed", str(error))
+            change = RunOutcome("failed", str(error))
         except Exception as error:
             _log.exception("Run %s failed unexpectedly.", run_id)
-            outcome = RunOutcome("failed", str(internal_problem(error)))
+            change = RunOutcome("failed", str(internal_problem(error)))
         async with self._lock:
             del self._active[run_id]
+            if change is None:
+                return
             try:
-                await self._runs.end(run_id, outcome)
+                await self._runs.end(run_id, change)
             except (DiskFullError, ProblemError) as error:
                 _log.error("The end of run %s is not stored yet: %s", run_id, error)
-                self._runs.unsaved[run_id] = outcome
+                self._runs.unsaved[run_id] = change
             await self._advance()

@@ -7,6 +7,8 @@ from pipeloom.api.runs.request import RunRequest
 from pipeloom.api.schemas import Reply
 from pipeloom.api.schemas.results import Prediction
 from pipeloom.api.store.runs import Status
+from pipeloom.simulator.costs.fit import Fit
+from pipeloom.simulator.spec.run_options import LauncherName
 from pipeloom.simulator.spec.scenario import Scenario
 
 
@@ -15,6 +17,10 @@ class StoredPlan(Prediction):
 
     id: str
     created_at: datetime
+    fit: Fit | None = None  # type: ignore[assignment]
+    """A plan that an earlier release stored lacks this and the next two."""
+    rank_fit: list[Fit] | None = None  # type: ignore[assignment]
+    memory_error: float | None = None  # type: ignore[assignment]
 
 
 class PlanWithFile(StoredPlan):
@@ -58,12 +64,15 @@ class RunResult(Reply):
     """Where the measured step differs most from the predicted one."""
     notes: list[str]
     out: str | None
+    job_id: str | None = None
+    """Under Slurm."""
     max_grad_error: float | None = None
     """With `verify`."""
     grad_tolerance: float | None = None
     loss: float | None = None
     """With `eval`."""
     perplexity: float | None = None
+    count: float | None = None
     error: str | None = None
 
 
@@ -81,6 +90,12 @@ class RunReply(Reply):
     error: str | None
     """Why it failed or was interrupted."""
     result: RunResult | None
+    launcher: LauncherName | None
+    """Null until the run has been handed to one."""
+    job_id: str | None
+    """Slurm's, once it has taken the job."""
+    reason: str | None
+    """Why it waits, in Slurm's words, or that the controller does not answer."""
 
 
 class _Page(Reply):

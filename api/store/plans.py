@@ -10,9 +10,9 @@ from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 PlanSummary = dict[str, Any]  # A `schemas.stored.StoredPlan`, as JSON.
 
 _SELECT = "SELECT position, id, created_at, summary FROM plans"
-_SELECT_MODEL = (
+_SELECT_PART = (
     "SELECT CASE WHEN json_valid(CAST(file AS TEXT)) "
-    "THEN json_quote(json_extract(CAST(file AS TEXT), '$.model')) END FROM plans"
+    "THEN json_quote(json_extract(CAST(file AS TEXT), '$.{}')) END FROM plans"
 )
 
 
@@ -40,10 +40,16 @@ class Plans:
 
     async def model(self, plan_id: str) -> Any:
         """Return the architecture in a plan's file, without loading its programs."""
-        return self.database.parse_json((await self._row(_SELECT_MODEL, plan_id))[0])
+        return await self._part(plan_id, "model")
+
+    async def device(self, plan_id: str) -> Any:
+        return await self._part(plan_id, "device")
 
     async def page(self, paging: Paging) -> Page[PlanSummary]:
         return await self.database.page(_SELECT, {}, paging, self._summary)
+
+    async def _part(self, plan_id: str, key: str) -> Any:
+        return self.database.parse_json((await self._row(_SELECT_PART.format(key), plan_id))[0])
 
     async def _row(self, select: str, plan_id: str) -> sqlite3.Row:
         for row in await self.database.query(f"{select} WHERE id = ?", plan_id):

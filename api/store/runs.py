@@ -1,4 +1,7 @@
-"""Stored runs. One goes from queued to running to a final status, or straight to a final one."""
+"""Stored runs. One goes from queued to running to a final status, or straight to a final one.
+
+A job that Slurm requeues is queued again.
+"""
 
 import json
 import sqlite3
@@ -12,6 +15,7 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "inter
 
 _COLUMNS = (
     "position, id, plan_id, status, request, ranks, created_at, started_at, finished_at, error, "
+    "launcher, job_id, reason, "
     "(SELECT json_extract(CAST(summary AS TEXT), '$.schedule') FROM plans WHERE id = plan_id) "
     "AS schedule"
 )
@@ -31,10 +35,21 @@ class Run(NamedTuple):
     finished_at: str | None
     error: str | None
     result: dict[str, Any] | None
+    launcher: str | None
+    job_id: str | None
+    reason: str | None
 
     @property
     def has_ended(self) -> bool:
         return self.status not in ("queued", "running")
+
+
+class RunState(NamedTuple):
+    """Of a run that has not ended."""
+
+    status: Status
+    job_id: str | None = None
+    reason: str | None = None
 
 
 class RunOutcome(NamedTuple):
@@ -57,13 +72,17 @@ class Runs:
         )
         return self._run(row)
 
-    async def start(self, run_id: str) -> None:
-        sql = "UPDATE runs SET status = 'running', started_at = ? WHERE id = ?"
-        await self.database.query(sql, now(), run_id)
+    async def update(self, run_id: str, launcher: str, state: RunState) -> None:
+        await self.database.query(
+            "UPDATE runs SET launcher = ?, status = ?, job_id = coalesce(?, job_id), reason = ?, "
+            "started_at = coalesce(started_at, ?) WHERE id = ?",
+            *(launcher, *state, now() if state.status == "running" else None, run_id),
+        )
 
     async def end(self, run_id: str, outcome: RunOutcome) -> None:
         await self.database.query(
-            "UPDATE runs SET status = ?, error = ?, result = ?, finished_at = ? WHERE id = ?",
+            "UPDATE runs SET status = ?, error = ?, result = ?, finished_at = ?, reason = NULL "
+            "WHERE id = ?",
             *(outcome.status, outcome.error, outcome.result and json.dumps(outcome.result)),
             *(now(), run_id),
         )

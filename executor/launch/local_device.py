@@ -35,9 +35,7 @@ def plan_for_this_machine(source: Scenario | Plan) -> Plan:
     A finished plan keeps its programs and its framework.
     """
     if isinstance(source, Scenario):
-        is_modelled = source.model is not None and source.costs is None
-        if is_modelled and source.mode == "training" and "framework" not in source.model_fields_set:
-            source = source.replace(framework=OWN_FRAMEWORK)
+        source = _for_this_executor(source)
         if "device" not in source.model_fields_set:
             return make_plan(source.replace(device=local_device()))
         source = make_plan(source)
@@ -50,6 +48,18 @@ def plan_for_this_machine(source: Scenario | Plan) -> Plan:
     return replace(
         source, setup=replace(setup, device=device, device_name=name, **sizes), bound=None
     )
+
+
+def plan_for_other_machines(source: Scenario | Plan) -> Plan:
+    """Return the plan to submit. Its ranks will price it for the devices that they find."""
+    return make_plan(_for_this_executor(source)) if isinstance(source, Scenario) else source
+
+
+def _for_this_executor(source: Scenario) -> Scenario:
+    is_modelled = source.model is not None and source.costs is None
+    if is_modelled and source.mode == "training" and "framework" not in source.model_fields_set:
+        return source.replace(framework=OWN_FRAMEWORK)
+    return source
 
 
 def is_cpu(device: Device) -> bool:

@@ -1,5 +1,6 @@
 """A rank's watchdog thread sends its heartbeats, and ends its process on a fault."""
 
+import math
 import os
 import select
 import signal
@@ -24,6 +25,7 @@ from pipeloom.executor.launch.supervisor import AwakeClock
 from pipeloom.executor.launch.task import Task
 from pipeloom.executor.launch.world import World
 from pipeloom.simulator.base.errors import InputError, RunError, exit_status
+from pipeloom.simulator.spec.run_options import ONE_SIGNAL_VARIABLE
 
 # torchrun signals a node's ranks as soon as one of them dies. They stay this long, to say why.
 _SIGNAL_GRACE_S = 2.0
@@ -46,7 +48,8 @@ class Watchdog(threading.Thread):
         super().__init__(name="watchdog", daemon=True)
         self._task, self._env, self._world = task, env, world
         self._client, self._signals, self._rank_0 = client, signals, rank_0
-        self._counter = SignalCounter(_FORWARDED_WITHIN_S)
+        copy_s = math.inf if os.environ.get(ONE_SIGNAL_VARIABLE) else _FORWARDED_WITHIN_S
+        self._counter = SignalCounter(copy_s)
 
     def run(self) -> None:
         try:

@@ -11,7 +11,12 @@ from pipeloom.executor.data.corpus import ProgressBar, no_progress_bar
 from pipeloom.executor.data.sources import listed
 from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import torchrun_rank
-from pipeloom.executor.launch.local_device import check_memory, local_device, plan_for_this_machine
+from pipeloom.executor.launch.local_device import (
+    check_memory,
+    local_device,
+    plan_for_other_machines,
+    plan_for_this_machine,
+)
 from pipeloom.executor.models import check_exportable, check_weights
 from pipeloom.executor.models.hf import plan_any_model, transformers_model
 from pipeloom.executor.models.pretrained import runnable_model
@@ -40,9 +45,15 @@ _DEFAULT_REHEARSAL_STEPS = 5
 
 
 def resolve_run(
-    source: Scenario | Plan, options: RunOptions, bar: ProgressBar = no_progress_bar
+    source: Scenario | Plan,
+    options: RunOptions,
+    bar: ProgressBar = no_progress_bar,
+    elsewhere: bool = False,
 ) -> RunConfig:
-    """`bar` shows how far the data has been tokenized."""
+    """`bar` shows how far the data has been tokenized.
+
+    With `elsewhere`, the ranks will run on other machines, so this one's limits do not count.
+    """
     options = resume.with_own_checkpoint(options)
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
@@ -50,7 +61,7 @@ def resolve_run(
             plan, options, TrainingSettings(), Progress(), options.steps or _DEFAULT_REHEARSAL_STEPS
         )
     else:
-        run = _resolve_with_model(source, options, bar)
+        run = _resolve_with_model(source, options, bar, elsewhere)
     if not torchrun_rank():  # Rank 0 writes them, and may have begun by the time another looks.
         check_folders(run)
     return run
@@ -68,14 +79,14 @@ def _resumed_folder(options: RunOptions) -> RunFolder:
 
 
 def _resolve_with_model(
-    source: Scenario | Plan, options: RunOptions, bar: ProgressBar
+    source: Scenario | Plan, options: RunOptions, bar: ProgressBar, elsewhere: bool
 ) -> RunConfig:
     checkpoint = find_checkpoint(options.resume) if options.resume else None
     earlier = _resumed_folder(options).plan() if checkpoint else None
     if earlier and isinstance(source, Scenario):
         source = resume.completed_scenario(earlier, source)
     check_runnable(source.setup if isinstance(source, Plan) else source)
-    plan = _plan(source)
+    plan = _plan(source, elsewhere)
     setup = plan.setup
     settings = _settings(options, checkpoint)
     if earlier and checkpoint:
@@ -95,11 +106,12 @@ def _resolve_with_model(
         custom_dataset = load_custom_stages(settings.stages, plan, None).dataset
     elif runs_through_transformers(setup):
         check_transformers_keys(setup)
-        _check_memory(plan, options)  # Before anything is downloaded.
+        _check_memory(plan, options, elsewhere)  # Before anything is downloaded.
         model = transformers_model(plan, seed=settings.seed)
         settings = resume.with_model_digest(settings, model.digest(), setup)
     else:
         _check_built_in_model(plan, options)
+        _check_memory(plan, options, elsewhere)
     if checkpoint is None:
         pretrained = model.is_pretrained if model else not settings.stages and check_weights(setup)
         lr = default_lr(setup.model, pretrained) if options.lr is None else options.lr
@@ -114,11 +126,13 @@ def _resolve_with_model(
     return replace(run, notes=(*_check_resumed(run, earlier), *(model.notes if model else ())))
 
 
-def _plan(source: Scenario | Plan) -> Plan:
+def _plan(source: Scenario | Plan, elsewhere: bool) -> Plan:
     try:
-        return plan_for_this_machine(source)
+        return plan_for_other_machines(source) if elsewhere else plan_for_this_machine(source)
     except UnpricedModelError:
         assert isinstance(source, Scenario)
+    if elsewhere:
+        return plan_any_model(source)
     on_this_machine = Scenario.parse({"device": local_device()} | source.to_dict())
     return plan_for_this_machine(plan_any_model(on_this_machine))
 
@@ -158,12 +172,11 @@ def _check_built_in_model(plan: Plan, options: RunOptions) -> None:
     runnable_model(setup)
     if options.export:
         check_exportable(setup)
-    _check_memory(plan, options)
 
 
-def _check_memory(plan: Plan, options: RunOptions) -> None:
+def _check_memory(plan: Plan, options: RunOptions, elsewhere: bool) -> None:
     setup = plan.setup
-    if torchrun_rank() is None:
+    if torchrun_rank() is None and not elsewhere:
         draft = draft_of(replace(plan, setup=replace(setup, costs=None)))
         weights_gib = (rank.resident_gib["weights"] for rank in draft.costs.ranks)
         per_pipeline_gib = sum(weights_gib if options.eval else peak_memory_gib(draft))

@@ -1,6 +1,7 @@
 """A finished run's measurements, beside what was predicted."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
@@ -126,6 +127,8 @@ class Summary:
             document |= throughput(run, self.measured_step_ms)
         for key, report in (("data", run.data.report), ("val_data", run.data.val_report)):
             document |= {key: report.to_dict()} if report else {}
+        if job_id := os.environ.get("SLURM_JOB_ID"):
+            document["job_id"] = job_id
         if verification := self.outcome.verification:
             error = verification.max_grad_error
             document["max_grad_error"] = error if math.isfinite(error) else None

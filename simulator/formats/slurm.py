@@ -47,13 +47,15 @@ srun --kill-on-bad-exit=1 torchrun \\
 """
 
 
+def resource_options(per_node: int, on_gpus: bool) -> list[str]:
+    # Without --exclusive, many clusters would give all of a node's ranks a single core.
+    return ["--exclusive", *([f"--gpus-per-node={per_node}"] if on_gpus else [])]
+
+
 def slurm_script(plan: Plan) -> str:
     setup = plan.setup
     per_node = ranks_per_node(setup.gpus, setup.gpus_per_node)
-    # Without --exclusive, many clusters would give all of a node's ranks a single core.
-    resources = ["--exclusive"]
-    if setup.device.name != "cpu":
-        resources.append(f"--gpus-per-node={per_node}")
+    resources = resource_options(per_node, on_gpus=setup.device.name != "cpu")
     packed = gzip.compress(json.dumps(plan_to_dict(plan)).encode(), mtime=0)
     script = _SCRIPT.format(
         mesh=str(setup.mesh).replace("×", "x"),

@@ -94,6 +94,15 @@ class RunFolder:
         lines = whole.decode(errors="replace").splitlines()
         return [_row(line, file) for line in lines if line.strip()], offset + len(whole)
 
+    def begun_ns(self) -> int | None:
+        """Return when the run in this folder last began or resumed, by the file system's clock."""
+        return _modified_ns(self.path / _RECORD)
+
+    def has_stepped_since(self, begun_ns: int | None) -> bool:
+        """Whether a run has begun since `begun_ns` was read, and has finished a step."""
+        now_ns, stepped_ns = self.begun_ns(), _modified_ns(self.path / _METRICS)
+        return now_ns != begun_ns and (stepped_ns or 0) > (now_ns or 0)
+
     def result(self) -> dict[str, Any] | None:
         file = self.path / _RESULT
         return read_document(file) if file.is_file() else None
@@ -193,6 +202,13 @@ def median_timeline(timelines: Mapping[int, Sequence[Timeline]]) -> Timeline | N
 
     steps = sorted((max(replicas, key=step_ms) for replicas in timelines.values()), key=step_ms)
     return steps[(len(steps) - 1) // 2] if steps else None
+
+
+def _modified_ns(file: Path) -> int | None:
+    try:
+        return file.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
 
 
 def _row(line: str, file: Path) -> dict[str, Any]:

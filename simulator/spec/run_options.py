@@ -14,6 +14,10 @@ from pydantic.fields import FieldInfo
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
 
+# Where this is set, ranks take every SIGTERM and SIGUSR1 as the same request to save and stop.
+ONE_SIGNAL_VARIABLE = "PIPELOOM_IGNORE_SECOND_SIGNAL"
+
+LauncherName = Literal["local", "slurm"]
 RunKind = Literal["training", "evaluation", "rehearsal"]
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]
 ExportDType = Annotated[Literal["fp32", "bf16", "fp16"], AS_WORD]
@@ -178,6 +182,24 @@ class RunOptions(CommonOptions):
 
 def group_of(field: FieldInfo) -> Group:
     return next(each for each in field.metadata if isinstance(each, Group))
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    """Return the arguments of `pipeloom run` for options that are given as JSON."""
+    return [
+        flag_of(key) + ("" if value is True else f"={word}")
+        for key, value in values.items()
+        if value is not None and value is not False
+        for word in _words(value)
+    ]
+
+
+def _words(value: object) -> list[object]:
+    """Numbers share one flag, and files have one each."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    are_numbers = all(isinstance(each, int | float) for each in value)
+    return [",".join(map(str, value))] if are_numbers else [*value]
 
 
 def flag_of(key: str) -> str:

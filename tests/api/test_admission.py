@@ -81,6 +81,7 @@ def test_no_common_option_is_a_path_or_free_text():
         {"steps": 7, "seed": 2**63 - 1, "verify": True, "no_profile": True, "timeout": 1.5},
         {"lr": 1e-7, "lr_schedule": "cosine", "warmup_steps": 0, "decay_steps": 9, "seed": 0},
         {"clip_norm": 0, "weight_decay": 0.1, "checkpoint_every": 2, "keep_checkpoints": 1},
+        {"betas": (0.9, 0.95)},
         {"eval": True},
         {"rehearse": True},
         {"no_save": True},

@@ -1,4 +1,4 @@
-"""Two torchrun agents on loopback stand for two nodes."""
+"""Two torchrun agents stand for two nodes: on loopback, or in two network namespaces."""
 
 import json
 import os
@@ -7,10 +7,12 @@ import signal
 import socket
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
-from pipeloom.simulator import make_plan, save_plan
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
+from pipeloom.simulator import Scenario, make_plan, save_plan
 from pipeloom.simulator.results.run_folder import RunFolder
 from tests.executor.launch.commands import (
     children_of,
@@ -18,6 +20,7 @@ from tests.executor.launch.commands import (
     is_alive,
     wait_until,
 )
+from tests.executor.launch.namespaces import two_nodes
 from tests.executor.training.runs import STAGES, execute, scenario
 from tests.paths import ROOT
 
@@ -29,9 +32,11 @@ def _free_port():
         return server.getsockname()[1]
 
 
-def _torchrun(words):
+def _torchrun(words, node=None):
     from torch.distributed.run import main
 
+    if node:
+        node.enter()
     os.chdir(ROOT)
     main(words)
 
@@ -42,16 +47,18 @@ def _kill_ranks(agent):
 
 
 @contextmanager
-def _two_agents(folder, *words):
+def _two_agents(folder, *words, nodes=(None, None)):
     """Yield real agents. They are forked, so that only their ranks import torch."""
-    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-    shared = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {_free_port()}".split()
+    env = {"GLOO_SOCKET_IFNAME": "" if nodes[0] else "lo", "OMP_NUM_THREADS": 1}
+    master = nodes[0].address if nodes[0] else "127.0.0.1"
+    shared = f"--nnodes 2 --master-addr {master} --master-port {_free_port()}".split()
     line = [*shared, "-m", "pipeloom.executor", "run", *words, "--json"]
     with ExitStack() as stack:
         agents = []
         for node in range(2):
+            program = partial(_torchrun, node=nodes[node])
             agent = command(
-                folder / f"node{node}", "--node-rank", node, *line, env=env, program=_torchrun
+                folder / f"node{node}", "--node-rank", node, *line, env=env, program=program
             )
             agents.append(stack.enter_context(agent))
             stack.callback(_kill_ranks, agents[-1])
@@ -86,6 +93,28 @@ def test_two_nodes_train_a_saved_plan_and_one_rank_answers(tmp_path):
     assert result["losses"] == pytest.approx(execute(plan, steps=3)["losses"])
     assert result["max_grad_error"] < 1e-4
     assert RunFolder(out).result() == result and RunFolder(out).latest_checkpoint()
+
+
+@pytest.mark.namespaces
+def test_two_nodes_on_their_own_network_train_lose_one_and_resume(tmp_path):
+    out, stages = RunFolder(tmp_path / "run"), f"{STAGES}:sound"
+    words = ("--stages", stages, "--pp", 2, "--device", "cpu", "--out", out.path, "--auto-resume")
+    with two_nodes() as nodes:
+        endless = ("--steps", 10**6, "--checkpoint-every", 20, "--timeout", 6)
+        with _two_agents(tmp_path, *words, *endless, nodes=nodes) as (first, second):
+            wait_until(lambda: out.checkpoints() or not first.process.is_alive())
+            nodes[1].set_link("down")  # So that nothing tells the first node.
+            _kill_ranks(second)
+            assert first.wait() == 1
+        assert re.match("rank 1 has not answered.* cut off", _errors(first.err)[0]), first.err
+
+        nodes[1].set_link("up")
+        saved = find_checkpoint(out.path).progress.step
+        with _two_agents(tmp_path, *words, "--steps", saved + 3, nodes=nodes) as agents:
+            assert [agent.wait() for agent in agents] == [0, 0]
+    assert f"from step {saved}" in agents[0].err
+    expected = execute(Scenario(pp=2, device="cpu"), stages=stages, steps=saved + 3)
+    assert json.loads(agents[0].out)["losses"] == expected["losses"]
 
 
 def test_a_rank_killed_on_one_node_ends_the_other(tmp_path):

@@ -138,6 +138,13 @@ def sleeps(plan, mesh):
     return _in_step(plan, 2, lambda x: time.sleep(600))
 
 
+def slow_for_two_attempts(plan, mesh):
+    """Leaves time for a signal, until Slurm has requeued the job twice."""
+    is_slow = int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2
+    calls = range(10**9 if is_slow else 0)
+    return _described(plan, lambda: _OnCall(calls, lambda x: time.sleep(0.2) or x))
+
+
 def _signals_itself(number):
     def action(x):
         time.sleep(1)  # So that its supervisor hears where it is.

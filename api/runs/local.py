@@ -1,4 +1,4 @@
-"""One run as a process: `pipeloom run`, with the run's own folder as its `--out`.
+"""The local launcher. A run is a `pipeloom run` process, which ends with the server.
 
 The log is locked when it is opened, and every rank inherits it as stderr. The lock is therefore
 free exactly when the run's last process is gone, which even a later server can tell.
@@ -14,37 +14,76 @@ from pathlib import Path
 from typing import Any
 
 from pipeloom.api.data_folder import DataFolder
-from pipeloom.api.runs.admission import CPU
-from pipeloom.api.runs.request import RunRequest
+from pipeloom.api.machine import Machine
+from pipeloom.api.runs.admission import CPU, Need, admit, free_devices
+from pipeloom.api.runs.launcher import Submission
+from pipeloom.api.runs.request import RunRequest, run_flags
+from pipeloom.api.store.plans import Plans, PlanSummary
 from pipeloom.api.store.runs import RunOutcome
 from pipeloom.api.subprocesses import python_command, signal_group, start_subprocess
-from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import KIB
 from pipeloom.simulator.base.storage import write_atomically, writing
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.slurm.job_folder import LOG, STOPPED_STATUSES
 
-LOG = "log.txt"
 _PLAN = "submitted-plan.json"
 _GRACE_S = 5.0
 _POLL_S = 0.02
+_INTERRUPTED = RunOutcome("interrupted", "the service stopped while this run was in flight.")
+
+
+class LocalLauncher:
+    name = "local"
+    has_own_queue = False
+
+    def __init__(self, folder: DataFolder, plans: Plans, machine: Machine) -> None:
+        self.folder, self.plans, self._machine = folder, plans, machine
+        self.taken: set[str] = set()  # The devices of the runs in flight.
+
+    def admit(self, plan: PlanSummary, request: RunRequest) -> Need:
+        return admit(self._machine, plan, request)
+
+    def has_room(self, need: Need) -> bool:
+        return free_devices(self._machine, need, self.taken) is not None
+
+    def submit(self, submission: Submission) -> "RunProcess":
+        devices = free_devices(self._machine, submission.need, self.taken) or []
+        self.taken.update(devices)
+        return RunProcess(self, submission, devices)
+
+    async def reattach(self, run_id: str, request: RunRequest) -> RunOutcome:
+        await wait_until_gone(self.folder.run_dir(run_id))
+        return _INTERRUPTED
 
 
 class RunProcess:
-    def __init__(self, folder: DataFolder, run_id: str, devices: list[str]) -> None:
-        self.devices = devices
-        self._folder = folder
-        self._out = folder.run_dir(run_id)
+    def __init__(self, launcher: LocalLauncher, submission: Submission, devices: list[str]) -> None:
+        self._launcher, self._request, self._devices = launcher, submission.request, devices
+        self._folder = launcher.folder
+        self._out = launcher.folder.run_dir(submission.run_id)
         self._stopped: asyncio.Future[RunOutcome] = asyncio.get_running_loop().create_future()
 
-    def stop(self, outcome: RunOutcome) -> None:
-        """Make `run` end its processes and return `outcome`."""
+    async def poll(self) -> RunOutcome:
+        try:
+            return await self._run(await self._launcher.plans.file(self._request.plan_id))
+        finally:
+            self._launcher.taken.difference_update(self._devices)
+
+    async def cancel(self) -> None:
+        self._stop(RunOutcome("cancelled"))
+
+    def release(self) -> None:
+        self._stop(_INTERRUPTED)
+
+    def _stop(self, outcome: RunOutcome) -> None:
+        """Make `_run` end its processes and return `outcome`."""
         if not self._stopped.done():
             self._stopped.set_result(outcome)
 
-    async def run(self, plan_file: bytes, request: RunRequest) -> RunOutcome:
+    async def _run(self, plan_file: bytes) -> RunOutcome:
         """Return how the run ended, once none of its processes is left."""
         await asyncio.to_thread(write_atomically, self._out / _PLAN, plan_file)
-        process = await self._start(request)
+        process = await self._start()
         exited = asyncio.ensure_future(process.wait())
         either: list[asyncio.Future[Any]] = [exited, self._stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -61,14 +100,14 @@ class RunProcess:
             else self._stopped.result()
         )
 
-    async def _start(self, request: RunRequest) -> Process:
+    async def _start(self) -> Process:
         command = [
             *python_command("pipeloom.api.runs.watchdog"),
             *python_command("pipeloom.cli"),
-            *("run", str(self._out / _PLAN), "--json"),
-            *request.flags(out=self._out, **input_paths(self._folder, request)),
+            *("run", str(self._out / _PLAN)),
+            *run_flags(self._folder, self._out, self._request),
         ]
-        gpus = ",".join(device for device in self.devices if device != CPU)
+        gpus = ",".join(device for device in self._devices if device != CPU)
         with writing(self._out / LOG):
             log = (self._out / LOG).open("ab")
         with log:
@@ -87,19 +126,7 @@ class RunProcess:
         error = message.strip() if found else f"the run ended with status {code}. See its log."
         if code == 2 and not (found and message.endswith("\n")):  # A refusal always says why.
             error = f"{self._out / LOG}: cannot be written. The disk or your quota may be full."
-        return RunOutcome("failed", error, result)
-
-
-def input_paths(folder: DataFolder, request: RunRequest) -> dict[str, Path]:
-    """Return what the request's `data` and `resume` stand for, or raise `InputError`."""
-    paths = {}
-    if request.data is not None:
-        paths["data"] = folder.locate(request.data, "data")
-        if not os.path.isfile(paths["data"]):  # noqa: PTH113 - `Path.is_file` raises on a long name.
-            raise InputError(f"data: the data folder has no file '{request.data[:200]}'.", "data")
-    if request.resume is not None:
-        paths["resume"] = folder.run_dir(request.resume)
-    return paths
+        return RunOutcome("interrupted" if code in STOPPED_STATUSES else "failed", error, result)
 
 
 async def wait_until_gone(run_dir: Path) -> None:
