@@ -1,5 +1,6 @@
 """What `pipeloom run` shows: a progress bar or a log, then predicted beside measured."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -108,6 +109,7 @@ def _figures(metrics: Metrics) -> str:
         for key, label, form in (
             ("loss", "loss", ".4f"),
             ("val_loss", "val loss", ".4f"),
+            ("balance_loss", "balance", ".3f"),
             ("grad_norm", "grad norm", ".3g"),
             ("lr", "lr", ".3g"),
         )
@@ -153,6 +155,11 @@ def _findings(summary: Summary, document: dict[str, Any]) -> Iterator[str]:
         (step, last), (best_step, best) = validated[-1], min(validated, key=lambda pair: pair[1])
         lowest = "" if best == last else f" It was lowest after step {best_step}, at {best:.4f}."
         yield f"The validation loss is {last:.4f} after step {step}.{lowest}"
+    if summary.run.plan.setup.ep > 1 and (imbalance := document.get("expert_imbalance")):
+        yield (
+            f"The busiest rank's experts got {imbalance:.2f} times the mean load. To price that, "
+            f"add --expert-imbalance {math.floor(100 * imbalance) / 100:g}."
+        )
     if document["out"] and document["step_ms"]:
         yield f"The run is in {document['out']}."
     if options.export and not summary.error:

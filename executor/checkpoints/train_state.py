@@ -36,6 +36,7 @@ class TrainingSettings(Schema):
     """0 clips nothing."""
     weight_decay: Amount = 0.01
     betas: Betas = (0.9, 0.999)
+    balance_weight: Amount = 0.0
     lr_schedule: LrSchedule = "constant"
     warmup_steps: StepsOrZero = 0
     decay_steps: Steps | None = None

@@ -49,8 +49,8 @@ class Groups:
         self.timeout_s = timeout_s
         self._gloo = "gloo" if world_has_nccl() else None  # None is the world's own backend.
         self._for_tensors = None if on_nccl else self._gloo
-        self._world_ranks = range(mesh.size()) if grid is None else grid.flatten().tolist()
-        self.rank = self._world_ranks.index(dist.get_rank())  # In the mesh.
+        self.world_ranks = [*range(mesh.size())] if grid is None else grid.flatten().tolist()
+        self.rank = self.world_ranks.index(dist.get_rank())  # In the mesh.
         self._made: dict[str, AxisGroup] = {}
         for axis, _ in mesh:
             self.along(axis)
@@ -75,6 +75,11 @@ class Groups:
             )
         return self._made[use]
 
+    def own_channel(self, axes: Axes, use: str) -> ProcessGroup:
+        """Return a group whose collectives queue behind no other use's. Every rank calls this."""
+        groups = [self._in_world(group) for group in self.mesh.groups(axes)]
+        return new_group(groups, self.timeout_s, self._for_tensors, use)
+
     def among(
         self, pipeline_ranks: Sequence[int], use: str, max_ctas: int | None = None
     ) -> ProcessGroup:
@@ -90,4 +95,4 @@ class Groups:
         return self.mesh.rank_name(self.rank, dist.get_rank())
 
     def _in_world(self, ranks: Sequence[int]) -> list[int]:
-        return [self._world_ranks[rank] for rank in ranks]
+        return [self.world_ranks[rank] for rank in ranks]

@@ -19,6 +19,9 @@ class DecodeOptions(NamedTuple):
     sampling: Sampling
     end_tokens: Collection[int]
     on_token: Callable[[int, int], None] | None
+    prompt_count: int  # A prompt with a higher number is a filler, and gets no tokens.
+    # Takes whether this replica's micro-batch goes on, and returns whether any replica's does.
+    any_replica: Callable[[bool], bool] = bool
 
 
 def decode(
@@ -68,7 +71,7 @@ class _MicroBatch:
     ) -> None:
         self._scheduler, self._options, self._new = scheduler, options, new
         self._numbers = list(prompts)
-        self._unfinished = set(prompts)
+        self._unfinished = {number for number in prompts if number < options.prompt_count}
         self._generators = [options.sampling.generator_for(number) for number in prompts]
         self._generated = 0
         self._head = scheduler.stages.get(scheduler.depth - 1)
@@ -85,7 +88,7 @@ class _MicroBatch:
         tokens = self._scheduler.sampled_tokens(self.current)
         if self._head is None:
             self._record(tokens)
-        if not self._unfinished:
+        if not self._options.any_replica(bool(self._unfinished)):
             self._caches.clear()
             return None
         self.current = self._pass(tokens.unsqueeze(1), None)

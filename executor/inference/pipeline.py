@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.comm.agreement import check_same_plan
-from pipeloom.executor.comm.collectives import gather_objects
+from pipeloom.executor.comm.collectives import gather_objects, largest_of_all
 from pipeloom.executor.comm.faults import Activity
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, rank_grid, world_has_nccl
@@ -29,6 +29,7 @@ from pipeloom.executor.inference.stages import build_stages, find_run_checkpoint
 from pipeloom.executor.launch.local_device import local_device
 from pipeloom.executor.models import Tokenizer, find_tokenizer
 from pipeloom.executor.models.pretrained import runnable_model
+from pipeloom.executor.parallel.expert.peers import joins_replicas
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.inference.stages import plan_inference, resolve_inference
@@ -87,8 +88,7 @@ class InferencePipeline:
             groups = Groups(plan.setup.mesh, self.device, timeout_s, rank_grid(plan.setup, mesh))
         self._groups = groups
         rank = groups.pp.position if groups else 0
-        peers = groups.tp.group if groups and plan.setup.tp > 1 else None
-        own = build_stages(plan, rank, peers, self.device, seed, saved)
+        own = build_stages(plan, rank, groups, self.device, seed, saved)
         self._scheduler = PassScheduler(plan, own, groups, strict)
 
     def make_cache(self, batch_size: int, max_length: int) -> KeyValueCache:
@@ -112,6 +112,13 @@ class InferencePipeline:
         """
         check_step(self._scheduler, self._model, tokens, positions, mask, cache)
         slices = self._micro_batch_slices(len(tokens))
+        if joins_replicas(self._plan.setup):
+            most, minus_fewest = self._largest_of_replicas(len(slices), -len(slices))
+            if most != -minus_fewest:
+                raise InputError(
+                    "the replicas share their experts, so each needs as many micro-batches, but "
+                    f"they have {-minus_fewest} to {most}. Give them batches of one size."
+                )
         return forward_step(self._scheduler, slices, tokens, positions, mask, cache)
 
     def generate(
@@ -145,7 +152,11 @@ class InferencePipeline:
         replica = self._groups.dp.position if self._groups else 0
         own = {number: encoded[number] for number in range(replica, len(encoded), setup.dp)}
         in_flight = setup.micro_batches if setup.pp > 1 else 1
-        options = DecodeOptions(max_new_tokens, sampling, ends, on_token)
+        options = DecodeOptions(max_new_tokens, sampling, ends, on_token, len(encoded))
+        if joins_replicas(setup):  # Each must run its experts for as long as any other decodes.
+            numbers = range(replica, -(-len(encoded) // setup.dp) * setup.dp, setup.dp)
+            own = {number: own.get(number, [0]) for number in numbers}
+            options = options._replace(any_replica=lambda on: any(self._largest_of_replicas(on)))
         new = decode(self._scheduler, own, options, self._size, in_flight)
         if setup.dp > 1:
             new = {number: ids for theirs in gather_objects(new) for number, ids in theirs.items()}
@@ -162,6 +173,10 @@ class InferencePipeline:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return find_tokenizer(self._plan.setup)
+
+    def _largest_of_replicas(self, *values: int) -> list[int]:
+        assert self._groups is not None
+        return largest_of_all([*values], self._groups.dp.host_group)
 
     def _micro_batch_slices(self, batch: int) -> list[slice]:
         return micro_batch_slices(batch, self._size if self._plan.setup.pp > 1 else batch)

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.experts.names import has_choice_bias
+from pipeloom.executor.models.experts.router import Router
 from pipeloom.executor.models.fused_ops import rms_norm
 from pipeloom.executor.models.steps import Step
 from pipeloom.executor.parallel.context.peers import ContextPeers
+from pipeloom.executor.parallel.expert.linear import ExpertLinear
+from pipeloom.executor.parallel.expert.peers import ExpertPeers
 from pipeloom.executor.parallel.tensor.boundaries import start_sum
 from pipeloom.executor.parallel.tensor.linear import (
     ColumnParallelLinear,
@@ -35,6 +39,7 @@ class Build(NamedTuple):
     model: Model
     peers: Peers
     context_peers: ContextPeers
+    experts: ExpertPeers
 
 
 class Branch(NamedTuple):
@@ -43,9 +48,10 @@ class Branch(NamedTuple):
     before: list[Step]
     core: list[Step]  # What selective recomputation runs again.
     after: list[Step]
-    last: RowParallelLinear  # The residual add applies its bias.
+    last: RowParallelLinear | None  # The residual add applies its bias.
     from_latents: Sequence[Step] = ()  # Before the core, and recomputed with the part `attention`.
     cached: Sequence[Step] = ()  # If any, they replace those and the core when there is a cache.
+    join: Callable[..., Tensor] | None = None  # Adds up the results, if the steps leave several.
 
 
 class Norm(nn.Module):
@@ -75,8 +81,13 @@ def normalize(weight: Tensor, bias: Tensor | None, eps: float, hidden: Tensor) -
     return normed.to(weight.dtype)
 
 
-def make_module(module: Module, peers: Peers) -> nn.Module:
+def make_module(module: Module, build: Build) -> nn.Module:
     """Return this peer's shard of a layer's module."""
+    peers = build.peers
+    if "ep" in module.sharding:
+        return ExpertLinear(module, build.experts)
+    if module.kind == "replicated":
+        return Router(module.columns, module.rows, has_choice_bias(module, build.model))
     if module.kind == "column_parallel":
         sharing = peers if module.sharding else None
         return ColumnParallelLinear(module.columns, module.sections, sharing, bias=module.bias)

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.base.compilation import check_compiler
+from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.models.blocks import Build
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.models.seeds import seed_weights
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.models.weights import find_weights
 from pipeloom.executor.parallel.context.peers import ContextPeers
+from pipeloom.executor.parallel.expert.peers import expert_peers
 from pipeloom.executor.parallel.tensor.cross_entropy import cross_entropy
 from pipeloom.executor.parallel.tensor.peers import Group, Peers
 from pipeloom.executor.parallel.tensor.sharding import allocate, mark_partial_grad, sharding_of
@@ -40,15 +43,19 @@ def build_stage(
     device: torch.device | str = "cpu",
     dtype: torch.dtype | None = None,
     initialize: bool = True,
+    groups: Groups | None = None,
 ) -> TransformerStage:
     """Return this rank's shard of a stage. `group` holds its tensor-parallel peers.
 
     Under `cp` it is the `DeviceMesh`, which has the context-parallel ones too.
+    Experts find their peers in `groups`, which by default has the ranks in the plan's own order.
 
     The weights are the model's own if it has any, and else seeded. Without `initialize` they are
     left for the caller to load, and on the meta device for `parameter_loader`.
     """
-    return build_part(plan.setup, plan.stages[index], group, seed, device, dtype, initialize)
+    return build_part(
+        plan.setup, plan.stages[index], group, seed, device, dtype, initialize, groups
+    )
 
 
 def build_whole(
@@ -60,9 +67,8 @@ def build_whole(
     initialize: bool = True,
 ) -> TransformerStage:
     """Return the plan's model in one piece, unsharded, eager and without recomputation."""
-    setup = replace(
-        plan.setup, tp=1, cp=1, sequence_parallel=False, recompute="none", compile=False
-    )
+    alone: dict[str, Any] = {"tp": 1, "cp": 1, "ep": 1, "expert_tp": None, "ep_overlap": False}
+    setup = replace(plan.setup, **alone, sequence_parallel=False, recompute="none", compile=False)
     whole = Stage(0, range(runnable_model(setup).layers), has_embedding=True, has_head=True)
     return build_part(setup, whole, None, seed, device, dtype, initialize)
 
@@ -75,16 +81,18 @@ def build_part(
     device: torch.device | str = "cpu",
     dtype: torch.dtype | None = None,
     initialize: bool = True,
+    groups: Groups | None = None,
 ) -> TransformerStage:
     """Like `build_stage`, for any run of layers."""
     model = runnable_model(setup)
     has_values = torch.device(device).type != "meta"
     if setup.compile and has_values:
         check_compiler(device)
+    peers = _peers(setup, group)
+    experts = expert_peers(setup, groups, peers.rank, device)
+    build = Build(setup, model, peers, _context_peers(setup, group), experts)
     with torch.device("meta"):  # The layers' own random start would cost time and a random state.
-        stage = TransformerStage(
-            Build(setup, model, _peers(setup, group), _context_peers(setup, group)), part, seed
-        )
+        stage = TransformerStage(build, part, seed)
     allocate(stage, device, dtype or DTYPES[setup.dtype])
     _mark_partial_grads(stage)
     if initialize and has_values:
@@ -106,13 +114,15 @@ def parameter_loader(
         check_compiler(device)
     model, empty = stage.model, dict(stage.named_parameters())
     weights = find_weights(stage.setup) if initialize else None
+    if weights:
+        weights.load_tensors(stage.named_buffers())
 
     def load(name: str) -> Tensor:
         dtype = torch.float32 if initialize else empty[name].dtype
         parameter = nn.Parameter(torch.zeros(empty[name].shape, device=device, dtype=dtype))
         vars(parameter).update(vars(empty[name]))
         if weights:
-            weights.load_into(_with_only(name, parameter))
+            weights.load_tensors([(name, parameter)])
         elif initialize:
             seed_weights(_with_only(name, parameter), model, seed)
         return parameter
@@ -168,5 +178,7 @@ def _mark_partial_grads(stage: TransformerStage) -> None:
     peers = stage.peers
     for name, parameter in stage.named_parameters():
         sees_some_heads = peers.size > 1 and name.endswith(("q_norm.weight", "k_norm.weight"))
-        if sharding_of(parameter) is None and (peers.sequence_parallel or sees_some_heads):
+        routes_some = peers.size > 1 and name.endswith("router.weight")
+        is_whole = sharding_of(parameter) is None and ".expert_" not in name
+        if is_whole and (peers.sequence_parallel or sees_some_heads or routes_some):
             mark_partial_grad(parameter)

@@ -1,11 +1,13 @@
 """What a step is given: the tensors of the step before, and what the whole pass shares."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
 from pipeloom.executor.models.cache import Cache
+from pipeloom.executor.models.experts.balance import Balance
+from pipeloom.executor.models.experts.route import Route
 from pipeloom.executor.models.seeds import Dropout
 from pipeloom.executor.models.tiled.attention import TiledAttention
 from pipeloom.executor.models.tiled.tiles import Samples
@@ -32,6 +34,8 @@ class Context:
     dropout: Dropout | None
     compiles: bool
     await_weights: Callable[[nn.Module], None] | None  # See `TransformerStage`.
+    balance: Balance | None = None
+    routes: dict[int, Route] = field(default_factory=dict)  # By layer.
     in_flight: InFlight | None = None
     starts_block: Callable[[int, State], None] | None = None  # See `TransformerStage`.
     attention: TiledAttention | None = None  # Between the steps of a ring.

@@ -1,11 +1,13 @@
 """The built-in model as a Hugging Face folder, which `transformers` and Pipeloom both load."""
 
 from collections.abc import Callable, Iterator
+from operator import eq
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pipeloom.executor.models.experts.config import expert_config
 from pipeloom.executor.models.latent_config import latent_config
 from pipeloom.executor.models.model_folder import write_model
 from pipeloom.executor.models.names import is_gpt2, stored_parameters
@@ -13,6 +15,7 @@ from pipeloom.executor.models.pretrained import runnable_model, source_of
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.spec.models.hf_config import model_from_config
+from pipeloom.simulator.spec.models.keys import EXPERT_KEYS
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.setup import Setup
 
@@ -57,9 +60,11 @@ def config_of(model: Model) -> Config:
     unread = ("rope_theta", "rope_scaling") if is_gpt2(model) else ()
     nearest: list[str] | None = None
     for config in [_gpt2_config(model)] if is_gpt2(model) else _llama_configs(model):
-        differing = [
-            key for key in model_from_config(config).differences(model) if key not in unread
-        ]
+        read = model_from_config(config)
+        # Several keys can spell the same MLPs.
+        mlps = ([layer.mlp for layer in each.layer_specs] for each in (read, model))
+        respelled = ("ffn_hidden", *EXPERT_KEYS) if eq(*mlps) else ()
+        differing = [key for key in read.differences(model) if key not in (*unread, *respelled)]
         if not differing:
             return config
         nearest = min(nearest or differing, differing, key=len)
@@ -108,6 +113,9 @@ def _llama_configs(model: Model) -> Iterator[Config]:
         "rope_scaling": scaling,
         "tie_word_embeddings": model.tied_embeddings,
     }
+    if model.experts:
+        yield shared | (latent_config(model) if model.kv_latent else {}) | expert_config(model)
+        return
     families: dict[str, Config] = {
         "Llama": {"attention_bias": model.qkv_bias, "mlp_bias": model.mlp_bias},
         "Mistral": {"sliding_window": model.sliding_window},

@@ -1,5 +1,6 @@
 """One transformer layer, built from its spec, as the steps between its collectives."""
 
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
@@ -22,14 +23,14 @@ class Layer(nn.Module):
         self._build, self._index = build, index
         self._spec = build.model.layer_specs[index]
         for module in self._spec.modules(build.model.hidden):
-            self.add_module(module.name, make_module(module, build.peers))
+            self.add_module(module.name, make_module(module, build))
 
     def segments(self, recomputes: bool, cached: bool = False) -> list[Segment]:
         """Without `recomputes`, the setup's `recompute` does not apply to this layer."""
         spec, recompute = self._spec, self._build.setup.recompute if recomputes else "none"
         parts = () if isinstance(recompute, str) else recompute
         attention = attention_branch(spec.attention, self, self._build, self._index)
-        mlp = mlp_branch(spec.mlp, self)
+        mlp = mlp_branch(spec.mlp, self, self._build, self._index)
         if cached and attention.cached:
             attention = attention._replace(from_latents=(), core=[*attention.cached])
 
@@ -75,7 +76,8 @@ class Layer(nn.Module):
         def operands(context: Context) -> Operands:
             shape = (context.batch, context.tokens, self._build.model.hidden)
             dropout, device = context.dropout, context.positions.device
-            return branch.last.bias, dropout and dropout.hidden_mask(shape, site, device)
+            bias = None if branch.last is None else branch.last.bias
+            return bias, branch.join, dropout and dropout.hidden_mask(shape, site, device)
 
         return Step(name, Fusable(_add_branch, operands))
 
@@ -87,5 +89,8 @@ def _norm(
     return residual, normalize(weight, bias, eps, residual)
 
 
-def _add_branch(bias: Tensor | None, mask: Mask | None, residual: Tensor, branch: Tensor) -> State:
-    return (residual + drop(branch if bias is None else branch + bias, mask),)
+def _add_branch(
+    bias: Tensor | None, join: Callable[..., Tensor] | None, mask: Mask | None, *state: Tensor
+) -> State:
+    branch = state[-1] if bias is None else state[-1] + bias
+    return (state[0] + drop(branch if join is None else join(*state[1:-1], branch), mask),)

@@ -1,7 +1,14 @@
 """Every parameter of a model: its name and shape here, and where Hugging Face stores it."""
 
+from itertools import cycle
 from typing import NamedTuple
 
+from pipeloom.executor.models.experts.names import (
+    STORED_CHOICE_BIAS,
+    expert_layer_names,
+    has_choice_bias,
+)
+from pipeloom.simulator.spec.models.experts import ExpertMlp
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.models.parameters import block_modules
 
@@ -55,25 +62,33 @@ def stored_parameters(model: Model) -> dict[str, Stored]:
     theirs, root, layers = (
         (_GPT2, "transformer.", "h") if is_gpt2(model) else (_LLAMA, "model.", "layers")
     )
-    modules = [("", root, module) for module in block_modules(model, "embedding")]
+    with_experts = theirs | expert_layer_names(model)
+    modules = [("", root, theirs, module) for module in block_modules(model, "embedding")]
     for index, layer in enumerate(model.layer_specs):
         prefixes = f"layers.{index}.", f"{root}{layers}.{index}."
-        modules += [(*prefixes, module) for module in block_modules(model, layer)]
+        table = with_experts if isinstance(layer.mlp, ExpertMlp) else theirs
+        modules += [(*prefixes, table, module) for module in block_modules(model, layer)]
     final_norm, head = block_modules(model, "head")
-    modules.append(("", root, final_norm))
+    modules.append(("", root, theirs, final_norm))
     if not model.tied_embeddings:
-        modules.append(("", "", head))
+        modules.append(("", "", theirs, head))
 
     found = {}
-    for our_prefix, prefix, module in modules:
+    for our_prefix, prefix, table, module in modules:
         # Only inline GPT-style models have qk norms, and those are never stored.
-        names = theirs.get(module.name, (module.name,))
-        sections = module.sections if len(names) > 1 else [module.rows]
-        rows = {prefix + name: count for name, count in zip(names, sections)}
+        names = table.get(module.name, (module.name,))
+        sections = module.sections if len(names) > module.copies else (module.rows,)
+        rows = {prefix + name: count for name, count in zip(names, cycle(sections))}
         columns = () if module.kind == "norm" else (module.columns,)
         weights = {f"{name}.weight": (count, *columns) for name, count in rows.items()}
         ours = our_prefix + module.name
         found[f"{ours}.weight"] = Stored(weights, theirs is _GPT2 and ours.endswith("_proj"))
+        if module.name == "expert_down_proj":  # Ours are [in, out], each below the last.
+            turned = {key: shape[::-1] for key, shape in weights.items()}
+            found[f"{ours}.weight"] = Stored(turned, True)
+        if has_choice_bias(module, model):
+            key = prefix + STORED_CHOICE_BIAS
+            found[f"{ours}.choice_bias"] = Stored({key: (module.rows,)}, False)
         if module.bias:
             biases = {f"{name}.bias": (count,) for name, count in rows.items()}
             found[f"{ours}.bias"] = Stored({**biases}, False)

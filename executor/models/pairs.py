@@ -54,6 +54,7 @@ class PairedForward:
                 self._issued = cut
 
         backward_stage.peers.pause = pause
+        backward_stage.peers.pair_hides = as_paired(backward_stage.setup).tp_overlap == "none"
         try:
             # On CUDA, autograd's own thread would have none of this thread's settings.
             with torch.autograd.set_multithreading_enabled(False):

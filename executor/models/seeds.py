@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -35,9 +36,29 @@ def seed_weights(stage: nn.Module, model: Model, seed: int) -> None:
         if name.endswith(("out_proj.weight", "down_proj.weight")) and not to_latent:
             std /= math.sqrt(2 * model.layers)
         sharding = sharding_of(parameter)
+        if ".expert_" in name:
+            _seed_experts(parameter, model, std, seed, name)
+            continue
         shape = sharding.whole_shape if sharding else parameter.shape
         whole = torch.empty(shape, device="cpu", dtype=torch.float32)
         load_whole(parameter, whole.normal_(std=std, generator=_generator("cpu", seed, name)))
+
+
+@torch.no_grad()
+def _seed_experts(parameter: Tensor, model: Model, std: float, *address: object) -> None:
+    """Draw one expert at a time, since no rank need have room for all of them."""
+    sharding = sharding_of(parameter)
+    rows = (sharding.whole_shape[0] if sharding else len(parameter)) // (model.experts or 1)
+
+    @lru_cache(maxsize=1)
+    def drawn(expert: int) -> Tensor:
+        whole = torch.empty(rows, parameter.size(1), device="cpu", dtype=torch.float32)
+        return whole.normal_(std=std, generator=_generator("cpu", *address, expert))
+
+    for start, local_start, length in sharding.blocks if sharding else [(0, 0, len(parameter))]:
+        for done in range(0, length, rows):
+            (expert, first), count = divmod(start + done, rows), min(rows, length)
+            parameter.narrow(0, local_start + done, count).copy_(drawn(expert)[first:][:count])
 
 
 class Mask(NamedTuple):

@@ -17,6 +17,7 @@ from pipeloom.executor.models.blocks import Build, Norm, column_steps, normalize
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
 from pipeloom.executor.models.context import Context, State
+from pipeloom.executor.models.experts.balance import Balance
 from pipeloom.executor.models.layer import Layer
 from pipeloom.executor.models.pairs import PairedForward
 from pipeloom.executor.models.positions import places, rotation, visible_in_samples, visible_keys
@@ -38,8 +39,7 @@ class TransformerStage(nn.Module):
 
     def __init__(self, build: Build, stage: Stage, seed: int) -> None:
         super().__init__()
-        self.setup, self.model, self.peers = build.setup, build.model, build.peers
-        self.context_peers = build.context_peers
+        self.setup, self.model, self.peers, self.context_peers, self.experts = build
         self.stage = stage
         self.seed = seed
         # The run's count of sequences before this replica's next batch. It picks dropout's masks.
@@ -48,6 +48,7 @@ class TransformerStage(nn.Module):
         self.await_weights: Callable[[nn.Module], None] | None = None
         # If set, a forward calls it with the index and the input of each of `weight_blocks`.
         self.starts_block: Callable[[int, State], None] | None = None
+        self.balance: Balance | None = None  # If set, it takes the routes of training passes.
         model, peers = self.model, self.peers
         if stage.has_embedding or (stage.has_head and model.tied_embeddings):
             self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, peers)
@@ -189,6 +190,7 @@ class TransformerStage(nn.Module):
             self.setup.compile,
             self.await_weights,
             starts_block=self.starts_block,
+            balance=self.balance if self.training and torch.is_grad_enabled() else None,
         )
 
     def output(self, context: Context, state: State) -> Tensor:

@@ -1,6 +1,6 @@
 """Loads Hugging Face safetensors. A rank reads only its own layers, and its share of each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from pipeloom.executor.models.names import STORED_HEAD, Stored, stored_parameters
+from pipeloom.executor.models.experts.names import StackedSlice, in_common_spelling, stacked_place
+from pipeloom.executor.models.names import STORED_HEAD, stored_parameters
 from pipeloom.executor.models.pretrained import PretrainedFiles, runnable_model, source_of
 from pipeloom.executor.parallel.tensor.sharding import Block, sharding_of
 from pipeloom.simulator.base.documents import read_document
@@ -67,12 +68,16 @@ class Weights:
 
     def check(self) -> None:
         """Refuse files that lack a tensor or disagree with the config. Reads only their headers."""
-        for name in self._parameters:
-            self._slices(name)
+        for name, stored in self._parameters.items():
+            for key in stored.shapes:
+                self._slice(name, key)
+
+    def load_into(self, stage: nn.Module) -> None:
+        self.load_tensors([*stage.named_parameters(), *stage.named_buffers()])
 
     @torch.no_grad()
-    def load_into(self, stage: nn.Module) -> None:
-        for name, parameter in stage.named_parameters():
+    def load_tensors(self, named: Iterable[tuple[str, Tensor]]) -> None:
+        for name, parameter in named:
             sharding = sharding_of(parameter)
             dim = sharding.dim if sharding else 0
             for block in sharding.blocks if sharding else [Block(0, 0, len(parameter))]:
@@ -86,31 +91,35 @@ class Weights:
         # Several tensors are always joined along the dimension that is sharded.
         lengths = [shape[dim] for shape in stored.shapes.values()]
         stop = start + target.size(dim)
-        for tensor, offset, length in zip(
-            self._slices(name), accumulate(lengths, initial=0), lengths
-        ):
+        for key, offset, length in zip(stored.shapes, accumulate(lengths, initial=0), lengths):
             first, last = max(start, offset), min(stop, offset + length)
             if first < last:
-                run = slice(first - offset, last - offset)
+                tensor, run = self._slice(name, key), slice(first - offset, last - offset)
                 part = tensor[run] if dim == stored.transposed else tensor[:, run]
                 part = part.t() if stored.transposed else part
                 target.narrow(dim, first - start, last - first).copy_(part)
 
-    def _slices(self, name: str) -> list[Any]:
-        stored = self._parameters[name]
-        spare = STORED_HEAD if self._tied and name == "embedding.weight" else None
-        return [self._slice(self._spelling(key, spare), key, stored) for key in stored.shapes]
-
-    def _spelling(self, key: str, spare: str | None) -> str:
+    def _spelling(self, key: str) -> str | None:
         """Base models are saved without the first prefix, multimodal ones with one more."""
-        bare = key.partition(".")[2]
-        for spelling in (key, bare, f"language_model.{key}", f"model.language_model.{bare}", spare):
-            if spelling in self._files.filenames:
-                return str(spelling)
-        raise self._files.error(f"has no tensor '{key}', which its config.json calls for")
+        for full in (key, in_common_spelling(key)):
+            bare = full.partition(".")[2]
+            for spelling in (full, bare, f"language_model.{full}", f"model.language_model.{bare}"):
+                if spelling in self._files.filenames:
+                    return spelling
+        return None
 
-    def _slice(self, spelling: str, key: str, stored: Stored) -> Any:
+    def _slice(self, name: str, key: str) -> Any:
+        """Return one of the stored tensors that make up a parameter."""
+        stored, spelling, place = self._parameters[name], self._spelling(key), None
+        if spelling is None and self._tied and name == "embedding.weight":
+            spelling = self._spelling(STORED_HEAD)
+        if spelling is None and (place := stacked_place(key)):
+            spelling = self._spelling(place.key)
+        if spelling is None:
+            raise self._files.error(f"has no tensor '{key}', which its config.json calls for")
         tensor = self._files.slice(spelling)
+        if place:
+            tensor = StackedSlice(tensor, place)
         expected = list(stored.shapes[key])[:: -1 if stored.transposed else 1]
         if tensor.get_shape() != expected:
             raise self._files.error(

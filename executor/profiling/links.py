@@ -41,6 +41,7 @@ def time_links(world: World, quick: bool) -> list[LinkSample]:
             sample("all_reduce", us=timed(partial(dist.all_reduce, whole))),
             sample("all_gather", us=timed(partial(all_gather_single, whole, share))),
             sample("reduce_scatter", us=timed(partial(reduce_scatter_single, share, whole))),
+            sample("all_to_all", us=timed(partial(dist.all_to_all_single, whole.clone(), whole))),
         ]
     return samples
 

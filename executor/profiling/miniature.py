@@ -13,6 +13,8 @@ from pipeloom.simulator.planning.drafts import draft_jobs
 from pipeloom.simulator.planning.lowering import lower
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.schedules.jobs import Job, Kind
+from pipeloom.simulator.spec.models.experts import ExpertMlp
+from pipeloom.simulator.spec.models.layers import LayerSpec
 from pipeloom.simulator.spec.models.parameters import block_parameters, vocab_shard
 from pipeloom.simulator.spec.setup import Setup
 
@@ -27,13 +29,18 @@ def miniature_of(setup: Setup, ranks: int) -> Plan:
     vocab = vocab_shard(model, tp)
     layers, split, parameters = [], [0], vocab * model.hidden
     for layer, count in model.layer_specs.counts():
-        size = block_parameters(model, layer, tp).total()
+        size = block_parameters(model, layer, tp, setup.ep, setup.expert_tp).total()
         kept = max(1, min(count // setup.pp, _MOST_LAYERS, int(_MOST_LAYER_PARAMETERS // size)))
-        layers += [layer.shard(tp)] * kept
+        layers += [_with_own_experts(layer.shard(tp), setup)] * kept
         split.append(kept)
         parameters += kept * size
     split.append(0)
     ends = model.model_copy(update={"vocab": vocab, "tied_embeddings": False})
+    if mlp := next((own.mlp for own in layers if isinstance(own.mlp, ExpertMlp)), None):
+        counts = {"experts": mlp.experts, "experts_per_token": mlp.experts_per_token}
+        ends = ends.model_copy(
+            update=counts | {"router_groups": None, "router_groups_per_token": None}
+        )
     is_heavy = 6 * parameters * setup.seq_len * setup.micro_batch_size > _MOST_PASS_FLOPS
     small = replace(
         setup,
@@ -43,6 +50,10 @@ def miniature_of(setup: Setup, ranks: int) -> Plan:
         pp=1,
         tp=1,
         dp=ranks,
+        ep=1,
+        expert_tp=None,
+        ep_overlap=False,
+        expert_imbalance=1.0,
         schedule=AUTO,  # It stands for any order.
         own_jobs=None,
         virtual_stages=len(split),
@@ -58,6 +69,21 @@ def miniature_of(setup: Setup, ranks: int) -> Plan:
         slow_links=(),
     )
     return lower(draft_jobs(small, [0] * len(split), [_jobs(small.micro_batches, len(split))]))
+
+
+def _with_own_experts(layer: LayerSpec, setup: Setup) -> LayerSpec:
+    """Keep one GPU's experts, and route every token among those."""
+    if not isinstance(mlp := layer.mlp, ExpertMlp):
+        return layer
+    experts = mlp.experts // setup.ep
+    own = replace(
+        mlp,
+        experts=experts,
+        experts_per_token=min(mlp.experts_per_token, experts),
+        ffn_hidden=mlp.ffn_hidden // setup.mesh.size("expert_tp"),
+        router=mlp.router if setup.ep == 1 else replace(mlp.router, groups=1, groups_per_token=1),
+    )
+    return replace(layer, mlp=own)
 
 
 def _jobs(micro_batches: int, stage_count: int) -> list[Job]:

@@ -35,10 +35,14 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
         small = {op.name: op for op in _compute_ops(miniature.setup, stage, "FIW")}
         shared_out = _share_out(miniature, index, measured)
         for op in _compute_ops(replace(setup, recompute="none"), block, "FIW"):
-            # Under sequence parallelism, a norm or residual sees only a part of the tokens.
-            part = 1.0 if op.flops or not op.bytes else op.bytes / small[op.name].bytes
+            # A miniature sends no rows, so it sorts none. A sort is a copy, as `permute` is.
+            timed = small.get(op.name) or small["permute"]
+            # Under sequence or expert parallelism, an op may see other tokens than the timed one.
+            part = (
+                op.flops / timed.flops if op.flops else op.bytes / timed.bytes if op.bytes else 1.0
+            )
             preset_us = time_op(op._replace(inner=()), hardware).us
-            found.append(OpTime(op, shared_out[op.name] * part, preset_us))
+            found.append(OpTime(op, shared_out[timed.name] * part, preset_us))
     return found
 
 

@@ -54,6 +54,10 @@ def _reduce_gradients(step: CollectiveRunner) -> None:
     step.state.reducer.finish(step.state.gradients.sums)
 
 
+def _reduce_expert_gradients(step: CollectiveRunner) -> None:
+    step.state.reducer.finish_experts(step.state.gradients.sums)
+
+
 def _sum_tied_gradients(step: CollectiveRunner) -> None:
     state = step.state
     for tie in state.parameters.ties:
@@ -85,6 +89,9 @@ IMPLEMENTATIONS = {
         is_needed=lambda state: state.reducer.has_work or bool(state.sharded.units),
         peers=lambda state: state.replicas.peers or state.groups.tp.peers,
     ),
+    "expert_gradients": Implementation(
+        _reduce_expert_gradients, is_needed=lambda state: state.reducer.has_expert_work
+    ),
     "tied_embedding": Implementation(
         _sum_tied_gradients, is_needed=lambda state: bool(state.parameters.ties), peers=_tied_peers
     ),
@@ -94,6 +101,8 @@ IMPLEMENTATIONS = {
         _gather_parameters,
         is_needed=lambda state: state.parameters.zero and state.replicas.size > 1,
     ),
+    # A forward needs the weights layer by layer, so `parameters` has started these among its own.
+    "expert_parameters": Implementation(lambda step: None),
 }
 
 

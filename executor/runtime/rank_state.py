@@ -8,6 +8,7 @@ from torch import nn
 from pipeloom.executor.autograd.weight_grads import WeightGrads
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.parallel.data.weight_gather import WeightGather
+from pipeloom.executor.parallel.expert.peers import ExpertPeers
 from pipeloom.executor.parallel.tied import Member, find_ties
 from pipeloom.executor.runtime.gradients.outside import OutsideLeaves
 from pipeloom.executor.runtime.gradients.reducer import GradientReducer
@@ -38,6 +39,7 @@ class RankState:
         self.plan, self.groups, self.stages, self.loss_fn = plan, groups, stages, loss_fn
         self.replicas = groups.along(REPLICA_AXES)
         self.sharded = ShardedStages(plan, groups, stages)
+        _check_expert_peers(stages, groups)
         self.weight_grads = WeightGrads()
         self.runners = {
             index: StageRunner(plan, index, module, groups.device, self.weight_grads)
@@ -76,3 +78,11 @@ class RankState:
             self.gather.run(buckets)
         else:
             self.gather.start(buckets, self.stages.values())
+
+
+def _check_expert_peers(stages: Mapping[int, nn.Module], groups: Groups) -> None:
+    """Stages that were built for another order of ranks would sum different experts' gradients."""
+    found = (getattr(stage, "experts", None) for stage in stages.values())
+    built = (own.groups for own in found if isinstance(own, ExpertPeers) and own.groups)
+    if any(own.world_ranks != groups.world_ranks for own in built):
+        raise InputError("mesh= orders the ranks otherwise than build_stage's groups=.", "mesh")

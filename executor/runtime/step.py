@@ -10,10 +10,12 @@ from pipeloom.executor.base.trees import Tree, map_leaves, to_device
 from pipeloom.executor.comm.collectives import largest_of_all
 from pipeloom.executor.comm.transport import Transport, Wire
 from pipeloom.executor.parallel.context.peers import ContextPeers
+from pipeloom.executor.parallel.expert.peers import joins_replicas
+from pipeloom.executor.parallel.tensor.vocab import IGNORED
 from pipeloom.executor.runtime.collectives import CollectiveRunner, needed_purposes
 from pipeloom.executor.runtime.interpreter import Interpreter, run_step_end
 from pipeloom.executor.runtime.passes.batch_graph import StepBatch
-from pipeloom.executor.runtime.passes.batches import split_batch
+from pipeloom.executor.runtime.passes.batches import MicroBatch, filled_up, split_batch
 from pipeloom.executor.runtime.passes.job_runner import JobRunner
 from pipeloom.executor.runtime.passes.loss import CountFunction, StepLoss, Totals
 from pipeloom.executor.runtime.passes.shapes import ShapeMemory
@@ -106,6 +108,8 @@ class StepRunner:
             to_device(targets, device) if last_rank == pp.position else targets,
             plan.setup.micro_batches,
         )
+        if joins_replicas(plan.setup):
+            micro_batches = self._as_many_as_other_replicas(micro_batches)
         modes = [stage.training for stage in state.stages.values()]
         autocasts = torch.is_autocast_enabled(device.type)
         conditions = state.parameters.trainable, modes, autocasts, state.absent.unannounced
@@ -137,6 +141,14 @@ class StepRunner:
             if shapes.strict:
                 self._guesses_count = any(largest_of_all([self._guesses_count], pp.host_group))
         return loss
+
+    def _as_many_as_other_replicas(self, own: dict[int, MicroBatch]) -> dict[int, MicroBatch]:
+        """A replica with a short batch must still run its experts for the others' tokens."""
+        setup, groups = self._state.plan.setup, self._state.groups
+        tokens = torch.zeros(1, setup.seq_len, dtype=torch.long, device=groups.device)
+        filler = MicroBatch(tokens, torch.full_like(tokens[:, :: setup.cp], IGNORED), weight=0)
+        with self.recording.during("waiting", "waiting for the other replicas", groups.dp.peers):
+            return filled_up(own, filler, groups.dp.host_group, setup.micro_batches)
 
     def _program(self, use: str, micro_batches: list[int], strict: bool) -> list[Instruction]:
         if use not in self._programs or self._programs[use][0] != (micro_batches, strict):

@@ -77,7 +77,8 @@ def _train(world: World, run: RunConfig) -> Outcome:
     by_replica = _gather_replicas(world, run, timelines)
     if run.options.export:
         export_run(world, run, trainer.optimizer.weights())
-    return Outcome(str(world.backend), metrics, by_replica, verification, trainable)
+    load = trainer.expert_load.shares if trainer.expert_load else None
+    return Outcome(str(world.backend), metrics, by_replica, verification, trainable, load)
 
 
 def _evaluate(world: World, run: RunConfig) -> Outcome:

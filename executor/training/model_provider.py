@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.checkpoints.shards import Tied
+from pipeloom.executor.comm.groups import Groups
+from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S
 from pipeloom.executor.data.batches import Dataset
 from pipeloom.executor.data.holdout import Share, Subset
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
@@ -36,7 +38,12 @@ class ModelProvider(Protocol):
         """Seed the next step's dropout from the replica's first sample number."""
 
 
-def model_provider(run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> ModelProvider:
+def model_provider(
+    run: RunConfig,
+    mesh: DeviceMesh | None,
+    device: torch.device,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+) -> ModelProvider:
     """Without a mesh, return the whole model as one process holds it."""
     if run.transformers:
         # It imports `transformers`, which is optional.
@@ -44,16 +51,19 @@ def model_provider(run: RunConfig, mesh: DeviceMesh | None, device: torch.device
 
         return TransformersProvider(run, mesh is None, device)
     if run.settings.stages is None:
-        return _BuiltIn(run, mesh, device)
+        return _BuiltIn(run, mesh, device, timeout_s)
     return _Custom(run.settings.stages, run, mesh, device)
 
 
 class _BuiltIn:
-    def __init__(self, run: RunConfig, mesh: DeviceMesh | None, device: torch.device) -> None:
+    def __init__(
+        self, run: RunConfig, mesh: DeviceMesh | None, device: torch.device, timeout_s: float
+    ) -> None:
         assert run.tokens is not None
         self._run, self._device, self._is_whole = run, device, mesh is None
         setup = run.plan.setup
         self._group = mesh if setup.tp > 1 or setup.cp > 1 else None
+        self._groups = Groups(setup.mesh, device, timeout_s) if mesh else None
         self.stage_count = 1 if self._is_whole else setup.stage_count
         self.tied: Tied = () if self._is_whole else tied_groups(run.plan)
         whole = replace(setup, tp=1, cp=1, sequence_parallel=False, compile=False)
@@ -82,6 +92,7 @@ class _BuiltIn:
             device=device,
             dtype=torch.float32 if keeps_fp32_masters else None,
             initialize=fresh,
+            groups=self._groups,
         )
         for parameter in stage.parameters():
             self.unrounded[parameter] = parameter.data

@@ -38,3 +38,5 @@ class Outcome(NamedTuple):
     timelines: dict[int, list[Timeline]]  # By step, then by data-parallel replica.
     verification: Verification | None = None
     trainable_parameters: int | None = None
+    # Each expert's share of its layer's rows in the last step, by layer with experts.
+    expert_load: list[list[float]] | None = None

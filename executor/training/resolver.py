@@ -22,6 +22,7 @@ from pipeloom.executor.models.hf import plan_any_model, transformers_model
 from pipeloom.executor.models.pretrained import runnable_model
 from pipeloom.executor.runtime.passes.own_settings import refuse_built_in_settings
 from pipeloom.executor.training import resume
+from pipeloom.executor.training.balancing import with_balance_weight
 from pipeloom.executor.training.custom_stages import load_custom_stages
 from pipeloom.executor.training.folders import check_folders
 from pipeloom.executor.training.run_config import RunConfig
@@ -116,6 +117,10 @@ def _resolve_with_model(
         pretrained = model.is_pretrained if model else not settings.stages and check_weights(setup)
         lr = default_lr(setup.model, pretrained) if options.lr is None else options.lr
         settings = settings.model_copy(update={"lr": lr})
+    built_in = None if model or settings.stages else setup.model
+    settings = with_balance_weight(
+        settings, options, built_in, is_seeded=not (checkpoint or pretrained)
+    )
     data, settings = resolve_data(setup, settings, options, custom_dataset, bar)
     if model and settings.pack:
         model.check_packs()

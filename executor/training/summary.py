@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import median
 from typing import Any
 
+from pipeloom.executor.training.balancing import load_summary
 from pipeloom.executor.training.metrics import throughput
 from pipeloom.executor.training.outcome import Metrics, Outcome, diverged
 from pipeloom.executor.training.run_config import RunConfig
@@ -129,6 +130,7 @@ class Summary:
             document |= {key: report.to_dict()} if report else {}
         if job_id := os.environ.get("SLURM_JOB_ID"):
             document["job_id"] = job_id
+        document |= load_summary(self.outcome)
         if verification := self.outcome.verification:
             error = verification.max_grad_error
             document["max_grad_error"] = error if math.isfinite(error) else None

@@ -9,8 +9,10 @@ from pipeloom.executor.checkpoints.shards import shards_of_rank, whole_shapes
 from pipeloom.executor.comm.mesh import build_mesh
 from pipeloom.executor.data.batches import read_batch, replica_numbers
 from pipeloom.executor.launch import World
+from pipeloom.executor.models.experts.balance import ExpertLoad
 from pipeloom.executor.runtime.passes.stages import in_eval_mode
 from pipeloom.executor.runtime.pipeline import Pipeline
+from pipeloom.executor.training.balancing import attach_balance, load_metrics
 from pipeloom.executor.training.custom_stages import (
     check_custom_stages_follow_plan,
     warn_of_untrained_weights,
@@ -32,7 +34,7 @@ class RankModel:
         self.world, self.run = world, run
         mesh = build_mesh(setup, world.device.type, world.group_timeout_s)
         self.dp_rank = mesh.get_local_rank("dp")
-        self.provider = provider = model_provider(run, mesh, world.device)
+        self.provider = provider = model_provider(run, mesh, world.device, world.group_timeout_s)
         shards_optimizer = setup.zero == 1 and run.options.kind == "training"
         self.pipeline = pipeline = Pipeline(
             run.plan,
@@ -77,6 +79,8 @@ class Trainer(RankModel):
         )
         self.pipeline.unrounded.clear()
         self.provider.unrounded.clear()
+        self._balance = attach_balance(run, self.pipeline.stages.values())
+        self.expert_load: ExpertLoad | None = None  # Of the last step.
         self._scales_loss = run.plan.setup.dtype == "fp16"
         if run.checkpoint:
             world.begin_phase("reading the checkpoint", open_ended=True)
@@ -94,6 +98,9 @@ class Trainer(RankModel):
         batch_size = self.run.plan.setup.global_batch_size
         self.progress = self.progress.after_step(batch_size, norm is not None, self._scales_loss)
         metrics: Metrics = {"loss": _finite(loss), "grad_norm": norm, "lr": lr}
+        if self._balance:
+            self.expert_load = self._balance.end_step(self.world.device)
+            metrics |= load_metrics(self.expert_load)
         return metrics | ({"loss_scale": loss_scale} if self._scales_loss else {})
 
     def count_trainable(self) -> int:
@@ -125,6 +132,8 @@ class Trainer(RankModel):
         numbers = replica_numbers(self.run.plan.setup, self.progress.sequences, self.dp_rank)
         self.provider.seed_step(self.pipeline.stages.values(), numbers.start)
         inputs, targets = read_batch(self.provider.dataset, self.run.settings.seed, numbers)
+        if self._balance:
+            self._balance.begin_step(loss_scale)
         return self.pipeline.step(inputs, targets, loss_scale=loss_scale)
 
 

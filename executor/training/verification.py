@@ -18,6 +18,7 @@ from pipeloom.executor.launch import World
 from pipeloom.executor.parallel.fsdp.blocks import load_parameters
 from pipeloom.executor.runtime.passes.batches import split_batch
 from pipeloom.executor.runtime.passes.stages import StageRunner
+from pipeloom.executor.training.balancing import attach_balance
 from pipeloom.executor.training.model_provider import ModelProvider, model_provider
 from pipeloom.executor.training.outcome import Verification
 from pipeloom.executor.training.run_config import RunConfig
@@ -95,6 +96,8 @@ def _accumulate(
     runners = [StageRunner(plain, *stage, device, WeightGrads()) for stage in stages.items()]
     for stage in stages.values():
         stage.train(run.settings.stages is None)
+    if balance := attach_balance(run, stages.values()):
+        balance.begin_step(loss_scale)
     provider.seed_step(stages.values(), first)
     numbers = range(first, first + setup.global_batch_size)
     batch = read_batch(provider.dataset, run.settings.seed, numbers)

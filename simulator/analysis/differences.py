@@ -48,6 +48,7 @@ def _parts_ms(timeline: Timeline) -> defaultdict[_Part, float]:
         for span in spans:
             parts[_Part(rank, _JOB_NAMES[span.job.kind])] += work_ms(span)
         for name, start_ms, end_ms in timeline.closing[rank]:
+            name = name.removeprefix("expert_")  # A prediction counts these with the dense ones.
             label = name if name == "optimizer" else f"{name.replace('_', ' ')} collective"
             parts[_Part(rank, label)] += end_ms - start_ms
         for cause, start_ms, end_ms, _ in explanation.idle(rank):

@@ -17,9 +17,16 @@ from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.zero import has_own_expert_replicas, zero_of
 
 # Those that the executor has an implementation for.
-RunPurpose = Literal["gradients", "tied_embedding", "grad_norm", "parameters"]
+RunPurpose = Literal[
+    "gradients",
+    "expert_gradients",
+    "tied_embedding",
+    "grad_norm",
+    "parameters",
+    "expert_parameters",
+]
 FsdpPurpose = Literal["unshard", "reduce_grad"]  # As torch's pipelining names them.
-Purpose = Literal[RunPurpose, FsdpPurpose, "expert_gradients", "expert_parameters"]
+Purpose = Literal[RunPurpose, FsdpPurpose]
 
 EXPERT_REPLICAS: tuple[Axis, ...] = ("expert_dp",)
 

@@ -103,6 +103,9 @@ class CommonOptions(Schema):
     val_every: Steps | None = VALIDATION.option("Validate this often, besides after the last step.")
     val_batches: Steps | None = VALIDATION.option("The most batches to validate on. Default: all.")
     tensorboard: bool = _SAVING.switch("Write TensorBoard's events into the run's folder.")
+    balance_weight: Amount | None = _OPTIMIZER.option(
+        "Of the experts' balancing loss. Default: 0.01, or 0 for pretrained weights."
+    )
     checkpoint_every: Steps | None = _SAVING.option("Save this often, besides after the last step.")
     keep_checkpoints: Steps | None = _SAVING.option("How many of the latest to keep. Default: 2.")
     no_save: bool = _SAVING.switch("Write no checkpoint.")

@@ -10,9 +10,6 @@ from pipeloom.simulator.spec.setup import Setup
 
 # {key: whether the executor runs this value of it}
 _RUNS: dict[str, Callable[[Any, Setup | Scenario], bool]] = {
-    "ep": lambda value, _: value == 1,
-    "expert_tp": lambda value, keys: value in (None, keys.tp),
-    "ep_overlap": lambda value, _: not value,
     "fp8": lambda value, _: not value,
     "tp_overlap": lambda value, _: value != "pipelined",
 }

@@ -107,9 +107,9 @@ def test_a_plan_too_large_for_this_machine_is_refused(client):
 
 
 def test_a_model_that_is_only_priced_is_not_queued(client):
-    plan_id = store_plan(client, {"model": "tiny-moe"})
+    plan_id = store_plan(client, {"model": "deepseek-v3"})
     refused = client.post("/v1/runs", json={"plan_id": plan_id})
-    assert "experts" in problem(refused, 422, "invalid-input")["detail"]
+    assert "mtp_layers" in problem(refused, 422, "invalid-input")["detail"]
 
 
 def test_runs_wait_their_turn_and_can_be_cancelled(tmp_path):

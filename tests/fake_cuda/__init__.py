@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from pipeloom.executor.comm.mesh import Backend
 from pipeloom.executor.launch import World
-from tests.fake_cuda import guard, kernels, nccl, runtime, tensors
+from tests.fake_cuda import experts, guard, kernels, nccl, runtime, tensors
 from tests.fake_cuda.gpu import gpu
 from tests.ranks import Pool
 
@@ -43,7 +43,7 @@ def fake_world():
 
 @functools.cache
 def _install():
-    for part in (runtime, tensors, kernels, nccl):
+    for part in (runtime, tensors, kernels, nccl, experts):
         part.install()
 
 

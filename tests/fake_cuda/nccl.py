@@ -119,6 +119,17 @@ class StrictNccl(dist.ProcessGroup):
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # Before 2.13.
 
+    def all_to_all_single(self, received, sent, received_rows, sent_rows, opts=None):
+        """Ranks may send different numbers of rows, so they compare only an empty one."""
+        for tensor, rows in ((received, received_rows), (sent, sent_rows)):
+            assert tensor.is_contiguous(), "NCCL: all_to_all of a tensor that is not contiguous"
+            fits = sum(rows) == len(tensor) if rows else len(tensor) % self.size() == 0
+            assert fits and len(rows) in (0, self.size()), "NCCL: the splits miss the tensor"
+        self._meet("all_to_all", [sent[:0], received[:0]])
+        return _Work([received, sent])
+
+    alltoall_base = all_to_all_single  # Before 2.13.
+
     def barrier(self, opts=None):
         gpu.wait("a barrier on an NCCL group")
         return self._meet("barrier", [torch.empty(1, device="cuda")])

@@ -59,11 +59,12 @@ class Peers:
         self._overlap = overlap
         # Set during a pair: the other micro-batch's turn, taken under each backward collective.
         self.pause: Callable[[], None] | None = None
+        self.pair_hides = True  # Whether that turn replaces the weight gradient under a collective.
 
     @property
     def overlaps_weight_grad(self) -> bool:
         """Whether a backward's collectives run under the weight gradient."""
-        return self._overlap and self.pause is None
+        return self._overlap and (self.pause is None or not self.pair_hides)
 
     def wait_in_backward(self, collective: InFlight) -> Tensor:
         if self.pause is not None and collective.work is not None:

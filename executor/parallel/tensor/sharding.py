@@ -95,6 +95,10 @@ def allocate(module: nn.Module, device: torch.device | str, dtype: torch.dtype) 
             parameter = nn.Parameter(torch.zeros(empty.shape, device=device, dtype=dtype))
             vars(parameter).update(vars(empty))
             setattr(part, name, parameter)
+        for name, buffer in list(part.named_buffers(recurse=False)):
+            # A buffer keeps its dtype, and has values even where the parameters wait for theirs.
+            home = "cpu" if torch.device(device).type == "meta" else device
+            setattr(part, name, torch.zeros_like(buffer, device=home))
 
 
 def sharding_of(parameter: Tensor) -> Sharding | None:

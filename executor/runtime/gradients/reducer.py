@@ -11,6 +11,7 @@ from pipeloom.executor.parallel.axes import axes_of
 from pipeloom.executor.parallel.data.buckets import sum_in_buckets
 from pipeloom.executor.parallel.data.reduction import Reduction
 from pipeloom.executor.runtime.gradients.stage_parameters import StageParameters
+from pipeloom.simulator.plan.collectives import EXPERT_REPLICAS
 
 
 class GradientReducer:
@@ -27,31 +28,45 @@ class GradientReducer:
         self._weight_grads = weight_grads
         self._overlaps = overlaps
         self._reduction: Reduction | None = None
+        self._of_experts: Reduction | None = None  # Where they have replicas of their own.
         self._partial: list[Tensor] = []  # Those whose gradient is summed over `tp` too.
 
     @property
     def has_work(self) -> bool:
         return self._reduction is not None or bool(self._partial)
 
+    @property
+    def has_expert_work(self) -> bool:
+        return self._of_experts is not None
+
     @contextmanager
     def step(self) -> Iterator[None]:
-        if buckets := self._parameters.gradient_buckets():
-            self._reduction = Reduction(buckets)
+        buckets = self._parameters.gradient_buckets()
+        of_experts = [b for b in buckets if axes_of(b.parameters[0]).summed == EXPERT_REPLICAS]
+        if dense := [bucket for bucket in buckets if bucket not in of_experts]:
+            self._reduction = Reduction(dense)
+        if of_experts:
+            self._of_experts = Reduction(of_experts)
         if self._tp.size > 1:
             self._partial = [p for p in self._parameters.replicas if "tp" in axes_of(p).summed]
         try:
             yield
         finally:
-            self._reduction = None
+            self._reduction = self._of_experts = None
 
     @contextmanager
     def final_job(self, stage: int, deferred: Sequence[Deferred] | None) -> Iterator[None]:
         """Start buckets as a stage's last job fills them. `deferred` is its work, if it is a W."""
+        reductions = [own for own in (self._reduction, self._of_experts) if own is not None]
         # A module's backward hook may use `.grad` after it is final, so a bucket must not take it.
-        if self._reduction is None or not self._overlaps or _has_backward_hook(self._stages[stage]):
+        if not reductions or not self._overlaps or _has_backward_hook(self._stages[stage]):
             yield
             return
-        mark_final = self._reduction.mark_final
+
+        def mark_final(parameter: Tensor) -> None:
+            for reduction in reductions:
+                reduction.mark_final(parameter)
+
         parameters = [p for p in self._parameters.by_completion[stage] if p.requires_grad]
         with ExitStack() as watching:
             if deferred is None:
@@ -71,6 +86,10 @@ class GradientReducer:
         if self._reduction is not None:
             sums.update(self._reduction.finish())
         sums.update(sum_in_buckets({p: sums[p] for p in self._partial if p in sums}, self._tp))
+
+    def finish_experts(self, sums: dict[Tensor, Tensor]) -> None:
+        if self._of_experts is not None:
+            sums.update(self._of_experts.finish())
 
 
 def _has_backward_hook(stage: nn.Module) -> bool:

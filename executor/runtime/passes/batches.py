@@ -4,9 +4,11 @@ from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pipeloom.executor.base.packed import PackedTokens
 from pipeloom.executor.base.trees import Tree
+from pipeloom.executor.comm.collectives import largest_of_all
 from pipeloom.executor.runtime.passes.rows import arrays_in, count_rows, split_rows
 from pipeloom.simulator.base.errors import InputError
 
@@ -34,6 +36,14 @@ def split_batch(inputs: Tree, targets: Tree, count: int) -> dict[int, MicroBatch
             weight = prod(arrays[0].shape) if arrays else rows
             micro_batches[index] = MicroBatch(x, y, weight, positions)
     return micro_batches
+
+
+def filled_up(
+    micro_batches: dict[int, MicroBatch], filler: MicroBatch, group: ProcessGroup, count: int
+) -> dict[int, MicroBatch]:
+    """Add `filler` for each micro-batch that only other replicas in the gloo `group` have."""
+    present = largest_of_all([index in micro_batches for index in range(count)], group)
+    return {index: micro_batches.get(index, filler) for index in range(count) if present[index]}
 
 
 def _ready(inputs: list[Tree], targets: Tree, count: int) -> list[tuple[Tree, Tree]]:

@@ -75,7 +75,7 @@ class StepLoss:
 
     def add(self, returned: object, weight: int) -> tuple[Tensor, Tensor]:
         """Count what `loss_fn` returned. Return the loss, and the gradient to start from."""
-        loss, count = returned, weight
+        loss, count, is_filler = returned, weight, weight == 0
         if isinstance(returned, (tuple, list)) and len(returned) == 2:
             (loss, count), weight = returned, 1
             self.guessed = not self._is_declared
@@ -84,6 +84,8 @@ class StepLoss:
             raise InputError(f"loss_fn must return a scalar mean or (sum, count), not {found}.")
         if loss.dim():
             loss = loss.reshape(())
+        if is_filler:
+            return loss, torch.zeros_like(loss)
         self._sum += _summand(loss) * weight
         self._count += _summand(count) if isinstance(count, Tensor) else count
         if (weight, loss.dtype) not in self._seeds:

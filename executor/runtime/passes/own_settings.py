@@ -14,6 +14,8 @@ def refuse_built_in_settings(setup: Setup) -> None:
         ("recompute", setup.recompute not in ("full", "none"), "full or none"),
         ("tp_overlap", setup.tp_overlap in ("paddle", "best"), "weight_grad or none"),
         ("cp", setup.cp > 1, "tp or pp to spread a sequence's work"),
+        ("ep", setup.ep > 1, "zero to spread the experts' weights"),
+        ("expert_tp", setup.expert_tp not in (None, setup.tp), "tp"),
     ):
         if is_refused:
             raise InputError(

@@ -44,7 +44,7 @@ class ShapeMemory:
         """
         if state != self._state or len(self._known) > _MOST_REMEMBERED:
             self._state, self._known, self._varying = state, {}, set()
-        if (batch_key := _key(inputs)) != self._batch_key:
+        if (batch_key := f"{_key(inputs)} {[*micro_batches]}") != self._batch_key:
             self._batch_key = batch_key
             self._keys = {index: _key(own.inputs) for index, own in micro_batches.items()}
             self._digest = crc32(repr((self._purpose, self._keys)).encode())

@@ -182,6 +182,12 @@ def _unimplemented(
     scalings = ("default", "llama3", "yarn") if model.kv_latent else ("default", "llama3")
     if not model.learned_positions and _rope_type(rope) not in scalings:
         found.append(f"rope_scaling: {_rope_type(rope)}")
+    if traits.exact and traits.dense_mlp_bias:
+        found.append("mlp_bias beside experts without one")
+    if traits.router_jitter:
+        found.append(f"router_jitter_noise: {traits.router_jitter:g}")
+    if traits.topk_method not in (None, "greedy", "group_limited_greedy"):
+        found.append(f"topk_method: {traits.topk_method[:80]}")
     if config.get("quantization_config"):
         found.append("quantized weights")
     return found

@@ -58,6 +58,10 @@ class Traits(Schema):
     last_expert_layer: int = -1
     mlp_only_layers: LongTuple[Index] = ()
 
+    normalizes_scores: bool = True
+    topk_method: str | None = None  # DeepSeek-V2 keeps to its groups only if this says so.
+    router_jitter: Annotated[float, Field(ge=0), AS_NUMBER] = 0.0
+
     # Weights that only change the parameter count.
     norm_weights: Literal["none", "gain"] | None = None
     qk_norm_weights: Literal["none", "gain_and_bias", "gain_per_head"] | None = None
@@ -66,7 +70,6 @@ class Traits(Schema):
     dense_mlp_bias: bool = False  # On dense MLPs and shared experts, but not on routed ones.
     activation_weights: Index = 0
     router_bias: bool = False
-    shared_expert_gate: bool = False
     position_offset: Index = 0
     embedding_width: Count | None = None
     index_heads: Count | None = None
@@ -146,8 +149,18 @@ def _expert_keys(keys: Keys, traits: Traits) -> Keys:
     if not (sparse and keys.get("experts")):
         return dict.fromkeys(("experts", *EXPERT_KEYS))
     if sparse == list(layers[sparse[0] :]):
-        return {"dense_layers": sparse[0]}
-    return {"expert_layers": sparse}
+        return _router_keys(keys, traits) | {"dense_layers": sparse[0]}
+    return _router_keys(keys, traits) | {"expert_layers": sparse}
+
+
+def _router_keys(keys: Keys, traits: Traits) -> Keys:
+    found: Keys = {"router_unnormalized": not traits.normalizes_scores}
+    groups, chosen = keys.get("router_groups"), keys.get("router_groups_per_token")
+    if traits.topk_method == "greedy" or not (groups and chosen) or groups == chosen:
+        found |= {"router_groups": None, "router_groups_per_token": None}
+    if not keys.get("shared_ffn_hidden"):
+        found["shared_expert_gate"] = None
+    return found
 
 
 def _one_each(kinds: tuple[str, ...], layers: int, key: str) -> tuple[str, ...]:

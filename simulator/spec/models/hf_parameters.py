@@ -35,7 +35,7 @@ def extra_parameters(model: Model, traits: Traits) -> int:
 def _extra_in_mlp(mlp: Sublayer, hidden: int, traits: Traits) -> int:
     extra = traits.activation_weights
     if isinstance(mlp, ExpertMlp):
-        extra += mlp.experts * traits.router_bias + hidden * traits.shared_expert_gate
+        extra += mlp.experts * traits.router_bias
     dense = mlp.shared if isinstance(mlp, ExpertMlp) else mlp
     if dense and traits.dense_mlp_bias:
         extra += sum(module.rows for module in dense.modules(hidden))

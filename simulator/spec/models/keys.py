@@ -15,6 +15,7 @@ from pipeloom.simulator.base.schema import (
     PositiveAmount,
     Schema,
 )
+from pipeloom.simulator.spec.models.experts import RouterScores
 from pipeloom.simulator.spec.models.layers import NormPlacement, RopeScaling
 from pipeloom.simulator.spec.models.yarn import Yarn
 
@@ -23,6 +24,14 @@ _Value = TypeVar("_Value")
 # A key beyond a uniform GPT- or Llama-style model. It is stored only by the models that use it.
 Extended = Annotated[_Value | None, Field(exclude_if=lambda value: value is None)]
 
+ROUTER_KEYS = (
+    "router_scores",
+    "router_unnormalized",
+    "router_scale",
+    "router_groups",
+    "router_groups_per_token",
+    "shared_expert_gate",
+)
 EXPERT_KEYS = (
     "experts_per_token",
     "expert_ffn_hidden",
@@ -30,12 +39,15 @@ EXPERT_KEYS = (
     "shared_ffn_hidden",
     "dense_layers",
     "expert_layers",
+    *ROUTER_KEYS,
 )
 LATENT_KEYS = ("q_latent", "qk_nope_dim", "qk_rope_dim", "v_head_dim", "rope_halves", "yarn")
 # Keys that mean nothing without another.
 _NEEDS = {
     "experts": EXPERT_KEYS,
     "experts_per_token": ("experts",),
+    "router_groups": ("router_groups_per_token",),
+    "router_groups_per_token": ("router_groups",),
     "kv_latent": LATENT_KEYS,
     "sliding_window": ("full_attention_layers",),
     "qk_norm": ("qk_norm_across_heads",),
@@ -86,6 +98,17 @@ class ModelKeys(Schema):
     """How many of the first layers have one MLP of width `ffn_hidden` in place of experts."""
     expert_layers: Extended[Annotated[LongTuple[Index], Field(min_length=1)]] = None
     """In place of `dense_layers`: the layers that have experts, counted from 0."""
+    router_scores: Extended[Annotated[RouterScores, AS_WORD]] = None
+    """`softmax` (the default), or `sigmoid`, which chooses with a stored bias."""
+    router_unnormalized: Extended[bool] = None
+    """The chosen experts' scores weigh their outputs as they are, and need not sum to 1."""
+    router_scale: Extended[PositiveAmount] = None
+    """A factor on the routed experts' output."""
+    router_groups: Extended[Count] = None
+    router_groups_per_token: Extended[Count] = None
+    """A token's experts come from this many of the `router_groups`."""
+    shared_expert_gate: Extended[bool] = None
+    """A learned sigmoid weighs the shared experts' output."""
     mtp_layers: Extended[Annotated[int, Field(ge=0, le=MAX_LAYERS), AS_NUMBER]] = None
     """Multi-token prediction modules, which follow the last layer."""
 
@@ -139,6 +162,11 @@ class ModelKeys(Schema):
                 f"experts_per_token {self.experts_per_token} is more than the {self.experts} "
                 "experts.",
                 "experts_per_token",
+            )
+        if self.shared_expert_gate and not (self.shared_experts or self.shared_ffn_hidden):
+            raise InputError(
+                "shared_expert_gate needs shared_experts. Give both, or neither.",
+                "shared_expert_gate",
             )
         if (self.dense_layers or 0) >= self.layers:
             raise InputError(

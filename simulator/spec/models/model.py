@@ -9,8 +9,8 @@ from pydantic import Field, InstanceOf, model_validator
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Count
-from pipeloom.simulator.spec.models.experts import ExpertMlp
-from pipeloom.simulator.spec.models.keys import EXTENDED_KEYS, LATENT_KEYS, ModelKeys
+from pipeloom.simulator.spec.models.experts import ExpertMlp, RouterSpec
+from pipeloom.simulator.spec.models.keys import EXPERT_KEYS, EXTENDED_KEYS, LATENT_KEYS, ModelKeys
 from pipeloom.simulator.spec.models.layers import (
     AttentionSpec,
     DenseMlp,
@@ -23,6 +23,10 @@ from pipeloom.simulator.spec.models.modules import NormSpec
 from pipeloom.simulator.spec.models.per_layer import PerLayer
 
 _LATENT_HEAD = {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_head_dim": 128}  # DeepSeek's.
+_WITHOUT_MTP = (
+    " To run it without them, as transformers does, set num_nextn_predict_layers to 0 in its "
+    "config.json."
+)
 _LATENT_NORM = NormSpec("rms_norm", 1e-6)  # Its code does not take this from the config.
 
 
@@ -57,6 +61,8 @@ class InlineModel(ModelKeys):
             "rotary_dim": keys["head_dim"],
             "norm_kind": "layer_norm" if gpt_style else "rms_norm",
             "norm_placement": "before",
+            "router_scores": "softmax",
+            "router_scale": 1.0,
         }
         for key in EXTENDED_KEYS:
             if not keys.get(key) or keys[key] == implied.get(key):
@@ -188,6 +194,14 @@ class Model(InlineModel):
             shared_ffn_hidden=self.shared_ffn_hidden or width * (self.shared_experts or 0),
             gated=self.gated_mlp,
             bias=self.mlp_bias,
+            router=RouterSpec(
+                self.router_scores or "softmax",
+                not self.router_unnormalized,
+                self.router_scale or 1.0,
+                self.router_groups or 1,
+                self.router_groups_per_token or 1,
+            ),
+            shared_gate=bool(self.shared_expert_gate),
         )
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> "Model":
@@ -204,13 +218,17 @@ class Model(InlineModel):
 
     def check_runnable(self) -> None:
         """Refuse a model whose numbers the executor would get wrong."""
-        unknown = (key for key in self.extended_keys if key not in ("kv_latent", *LATENT_KEYS))
+        known = ("experts", *EXPERT_KEYS, "kv_latent", *LATENT_KEYS)
+        unknown = (key for key in self.extended_keys if key not in known)
         if lacking := [*self.priced_only, *unknown]:
+            remedy = _WITHOUT_MTP if lacking == ["mtp_layers"] else ""
             raise InputError(
                 f"model: the executor does not implement {', '.join(lacking)}. "
-                "This model can be simulated, but not run.",
+                f"This model can be simulated, but not run.{remedy}",
                 "model",
             )
+        if experts := self._experts():
+            experts.check_routing()
 
 
 class _ListedModel(Model):

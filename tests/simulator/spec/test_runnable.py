@@ -12,14 +12,8 @@ BASE = Scenario(model="tiny", pp=2, tp=2, dp=2, sequence_parallel=True)
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"cp": 2}, "cp: 2"),
         ({"fp8": True}, "fp8: true"),
         ({"tp_overlap": "pipelined"}, "tp_overlap: pipelined"),
-        ({"recompute": ["attention", "mlp"]}, "recompute: [attention, mlp]"),
-        ({"recompute": "full", "recompute_layers": 1}, "recompute_layers: 1"),
-        ({"model": "tiny-moe", "ep": 2}, "ep: 2"),
-        ({"model": "tiny-moe", "expert_tp": 1}, "expert_tp: 1"),
-        ({"model": "tiny-moe", "ep": 2, "ep_overlap": True}, "ep_overlap: true"),
     ],
 )
 def test_a_setting_that_is_only_priced_is_named(keys, named):
@@ -29,10 +23,10 @@ def test_a_setting_that_is_only_priced_is_named(keys, named):
             check_runnable(source)
         assert named in str(raised.value)
     assert named in refusal(plan, "slurm") and named in refusal(plan, "paddle")
-    assert ("experts" if "model" in keys else named) in refusal(plan, "megatron")
+    assert named in refusal(plan, "megatron")
     assert named in (refusal(plan, "torch-csv") or " ".join(export(plan, "torch-csv").notes))
 
 
-def test_an_expert_model_gets_no_script_that_would_train_another_or_fail():
-    plan = make_plan(BASE.replace(model="tiny-moe"))
-    assert "experts" in refusal(plan, "megatron") and "experts" in refusal(plan, "slurm")
+def test_an_expert_model_gets_a_script_only_where_that_would_train_it():
+    plan = make_plan(BASE.replace(model="tiny-moe", ep=2))
+    assert "experts" in refusal(plan, "megatron") and refusal(plan, "slurm") is None

@@ -155,8 +155,9 @@ def test_a_config_gives_the_parameters_and_windows_of_transformers(family, switc
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_families_that_the_executor_computes_can_be_run(family):
     model = model_from_config({"model_type": family})
-    if family in ("gpt2", "llama", "ministral", "mistral", "qwen2", "qwen3"):
+    dense = ("gpt2", "llama", "ministral", "mistral", "qwen2", "qwen3")
+    if family in (*dense, "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2"):
         model.check_runnable()
     else:
-        with pytest.raises(InputError, match=f"{family}|experts"):
+        with pytest.raises(InputError, match=f"{family}|num_nextn_predict_layers to 0"):
             model.check_runnable()

@@ -1,0 +1,1 @@
+"""The built-in model's mixture of experts: its router, its steps, and the balancing loss."""

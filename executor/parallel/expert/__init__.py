@@ -1,0 +1,1 @@
+"""Expert parallelism: who holds which experts, how rows reach them, and their grouped matmuls."""
