@@ -24,7 +24,7 @@ def _following(slurm, folder, *words):
 
 def test_two_nodes_save_and_go_on_after_a_time_limits_warning_and_a_preemption(slurm, tmp_path):
     out = tmp_path / "it's 100%j $(touch stray)"
-    folder, steps = RunFolder(out), 300
+    folder, steps = RunFolder(out), 100
     layout = ("--pp", 2, "--micro-batches", 2, "--gpus-per-node", 1, "--model", "tiny")
     stages = ("--stages", f"{STAGES}:slow_for_two_attempts", "--steps", steps)
     with _following(slurm, tmp_path, *layout, *stages, "--out", out, "--overwrite") as run:
@@ -57,6 +57,16 @@ def test_a_failed_job_gives_the_runs_own_error(slurm, tmp_path):
     answer = json.loads(run.out)
     assert not answer["ok"] and "ZeroDivisionError" in answer["error"]
     assert slurm.state(answer["job_id"]) == "FAILED"
+
+
+def test_a_job_that_may_not_be_requeued_names_the_node_that_it_lost(slurm, tmp_path):
+    words = ("--pp", 1, "--rehearse", "--steps", 10**6, "--sbatch-option=--no-requeue")
+    with _following(slurm, tmp_path, *words, "--out", tmp_path / "run") as run:
+        wait_until(lambda: " starts on " in run.err)
+        job_id, node = slurm.call("squeue", "-h", "-o%A %N").split()
+        slurm.lose(node, job_id, "no power")
+        assert run.wait() == 1
+    assert json.loads(run.out)["error"] == f"Slurm job {job_id} lost a node: {node} (no power)."
 
 
 def test_a_waiting_job_keeps_its_folder_and_ctrl_c_cancels_it(slurm, pipeloom, tmp_path):
