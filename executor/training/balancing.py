@@ -26,7 +26,9 @@ def with_balance_weight(
     if not (built_in and built_in.experts):
         if options.balance_weight is not None:
             raise InputError(
-                "--balance-weight needs the built-in model, with experts. Remove it.",
+                "--balance-weight needs the built-in model, with experts. Remove it. A model that "
+                "runs through transformers follows output_router_logits and router_aux_loss_coef "
+                "in its config.json.",
                 "balance_weight",
             )
     elif is_seeded and options.balance_weight is None:
