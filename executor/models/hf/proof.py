@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeloom.executor.models.hf.config import Keys, build_model, quietly
 from pipeloom.executor.models.hf.loading import fill_buffers, fill_parameters
 from pipeloom.executor.models.hf.loss import token_loss
-from pipeloom.executor.models.hf.miniature import miniature_config
+from pipeloom.executor.models.hf.miniature import miniature_configs
 from pipeloom.executor.models.hf.stage import PREFIX, TransformersStage
 from pipeloom.executor.models.hf.structure import CannotCutError, Structure, find_structure
 from pipeloom.executor.parallel.tensor.cross_entropy import IGNORED
@@ -20,6 +20,7 @@ from pipeloom.simulator.schedules.stages import Stage
 _TOKENS = 12
 _SAMPLE_STARTS = (0, 5, _TOKENS)
 _SMALL_MODEL = 2_000_000  # Parameters. Such a model is its own miniature.
+_LARGEST_MINIATURE = 400_000_000
 _NOISE = 0.02  # Weights that start at 0 or 1 would hide a path.
 _TOLERANCE = 1e-3  # Of a tensor's largest value.
 
@@ -42,8 +43,7 @@ def prove_cut(keys: Keys, flash_attention: bool, parts: Sequence[Stage]) -> Cut:
     except InputError:
         raise
     except Exception as error:  # Whatever a forward raises on a cut that does not suit it.
-        detail = str(error).strip().partition("\n")[0][:200]
-        reason = f"a trial on a miniature of it failed with {type(error).__name__}: {detail}"
+        reason = f"a trial on a miniature of it failed with {_summary(error)}"
     raise InputError(
         f"model: model_type '{keys['model_type']}' cannot be cut into this plan's stages, since "
         f"{reason}.",
@@ -52,12 +52,7 @@ def prove_cut(keys: Keys, flash_attention: bool, parts: Sequence[Stage]) -> Cut:
 
 
 def _prove(keys: Keys, flash_attention: bool, parts: Sequence[Stage]) -> Cut:
-    if build_model(keys, flash_attention).num_parameters() > _SMALL_MODEL:
-        keys = miniature_config(keys)
-    whole = build_model(keys, flash_attention, "cpu")
-    for parameter in whole.parameters():
-        parameter.data += _NOISE * torch.randn_like(parameter)
-    tokens = torch.randint(whole.get_input_embeddings().num_embeddings, (2, _TOKENS))
+    keys, whole, tokens = _miniature(keys, flash_attention)
     structure = find_structure(whole, parts[-1].layers.stop, tokens)
     stages = [TransformersStage(build_model(keys, flash_attention), structure, p) for p in parts]
     values = whole.state_dict()
@@ -72,6 +67,30 @@ def _prove(keys: Keys, flash_attention: bool, parts: Sequence[Stage]) -> Cut:
         if not _agree(whole(input_ids=tokens[:, :start]).logits, logits[:, :start]):
             raise CannotCutError("its tokens attend to later ones: it is no causal model")
         return Cut(structure, _isolates_samples(whole, stages, tokens))
+
+
+def _miniature(keys: Keys, flash_attention: bool) -> tuple[Keys, Any, Tensor]:
+    """Return the smallest config that runs uncut, its model, and tokens for it."""
+    is_small = build_model(keys, flash_attention).num_parameters() <= _SMALL_MODEL
+    problem = "it is too large"
+    for small in [keys] if is_small else [*miniature_configs(keys), keys]:
+        try:
+            if build_model(small, flash_attention).num_parameters() > _LARGEST_MINIATURE:
+                continue
+            whole = build_model(small, flash_attention, "cpu")
+            for parameter in whole.parameters():
+                parameter.data += _NOISE * torch.randn_like(parameter)
+            tokens = torch.randint(whole.get_input_embeddings().num_embeddings, (2, _TOKENS))
+            if whole(input_ids=tokens).logits.isfinite().all():
+                return small, whole, tokens
+            problem = "its logits are not finite"
+        except Exception as error:  # A family's sizes may depend on each other in any way.
+            problem = _summary(error)
+    raise CannotCutError(f"no miniature of it runs, on which to check the cut ({problem})")
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
 
 
 def _compare(whole: Any, stages: Sequence[TransformersStage], tokens: Tensor) -> None:

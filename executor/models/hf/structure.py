@@ -53,6 +53,8 @@ def find_structure(model: Any, layer_count: int, tokens: Tensor) -> Structure:
     if len(seen) < 2:
         raise CannotCutError(f"its forward does not call each of {path}")
     outer = {n: p for n, p in model.named_parameters() if not n.startswith(f"{path}.")}
+    if frozen := [name for name, parameter in outer.items() if not parameter.requires_grad]:
+        raise CannotCutError(f"nothing shows which stage needs its fixed weight {frozen[0]}")
     before, after = _reached(seen["input"], outer), _reached(result.logits, outer)
     return Structure(
         path,

@@ -72,7 +72,8 @@ def test_a_saved_plan_keeps_lora(tmp_path):
     plan = make_plan(llama(pp=2, lora_alpha=32, lora_dropout=0.05, lora_targets="q_proj"))
     save_plan(plan, tmp_path / "plan.json")
     loaded = load_plan(tmp_path / "plan.json")
-    assert loaded.setup == plan.setup and simulate(loaded).step_ms == simulate(plan).step_ms
+    assert loaded.scenario == plan.scenario and loaded.setup.lora_alpha == 32
+    assert simulate(loaded).step_ms == simulate(plan).step_ms
 
 
 def test_search_offers_only_layouts_that_lora_runs():
