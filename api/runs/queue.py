@@ -22,6 +22,7 @@ from pipeloom.simulator.base.errors import DiskFullError, InputError
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.transformers_limits import check_model_runs
 
 _RETRY_S = 1.0
 
@@ -119,7 +120,7 @@ class RunQueue:
         self._folder.check_scenario(Scenario.parse(plan["scenario"]))
         input_paths(self._folder, request)
         if not request.rehearse and (model := await self._plans.model(request.plan_id)):
-            Model.parse(model).check_runnable()
+            check_model_runs(Model.parse(model), Scenario.parse(plan["scenario"]))
         return self._launcher.admit(plan, request)
 
     def _check_resumable(self, earlier: Run) -> None:
