@@ -58,3 +58,17 @@ def test_one_gpu_holds_the_miniature_of_a_model_that_needs_hundreds():
     scenario = Scenario(model="llama3-405b", device="h100", pp=16, tp=8, seq_len=8192)
     miniature = miniature_of(make_plan(scenario).setup, 1)
     assert max(peak_memory_gib(draft_of(miniature))) < 40
+
+
+def test_a_miniature_has_one_gpus_experts_and_prices_every_op_of_theirs():
+    sparse = {"gated_mlp": True, "experts": 8, "experts_per_token": 4, "expert_ffn_hidden": 64}
+    keys = {"dp": 8, "ep": 4, "expert_tp": 2, "expert_imbalance": 1.5}
+    setup = make_plan(Scenario(model=MODEL | sparse, device="cpu", seq_len=32, **keys)).setup
+    miniature = miniature_of(setup, 1)
+    mlp = miniature.setup.model.layer_specs[0].mlp
+    assert (mlp.experts, mlp.experts_per_token, mlp.ffn_hidden) == (2, 2, 32)
+    measured = Measurements(defaultdict(lambda: 100.0), defaultdict(lambda: 1.0), 2.0, 0.0, [])
+    times_us = {op.name: us for op, us, _ in op_times(setup, miniature, measured)}
+    assert times_us["expert_sort"] > 0 and times_us["expert_unsort_grad"] > 0
+    # Twice the experts for a token, from two peers, on the busiest GPU.
+    assert times_us["expert_up_proj"] == pytest.approx(2 * 2 * 1.5 * times_us["qkv_proj"])
