@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 
 import psutil
-from torch.distributed import DistError, run  # type: ignore[attr-defined]
+from torch.distributed import DistError, run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from pipeloom.executor.launch.signals import STOP_SIGNALS
