@@ -3,6 +3,7 @@
 The names exported here are the public interface. The modules behind them are not.
 """
 
+from pipeloom.executor.base.packed import PackedTokens
 from pipeloom.executor.inference import Generation, InferencePipeline, KeyValueCache
 from pipeloom.executor.models.hf import transformers_model
 from pipeloom.executor.parallel.tensor import (
@@ -21,6 +22,7 @@ __all__ = [
     "Generation",
     "InferencePipeline",
     "KeyValueCache",
+    "PackedTokens",
     "Pipeline",
     "RowParallelLinear",
     "VocabParallelEmbedding",

@@ -153,7 +153,7 @@ def _attend_padded(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | 
     scaled = query * (width / key.size(3)) ** 0.5 if width > key.size(3) else query
     padded = [functional.pad(each, (0, width - each.size(3))) for each in (scaled, key, value)]
     mixed = _attend(padded[0], padded[1], padded[2], visible)
-    return mixed.unflatten(2, (-1, width))[..., : value.size(3)].flatten(2)
+    return torch.unflatten(mixed, 2, (-1, width))[..., : value.size(3)].flatten(2)
 
 
 def _scores(

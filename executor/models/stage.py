@@ -39,6 +39,7 @@ class TransformerStage(nn.Module):
 
     def __init__(self, build: Build, stage: Stage, seed: int) -> None:
         super().__init__()
+        self.build = build
         self.setup, self.model, self.peers, self.context_peers, self.experts = build
         self.stage = stage
         self.seed = seed
@@ -166,7 +167,7 @@ class TransformerStage(nn.Module):
             mask = cache.add_tokens(batch, tokens, mask)
         place = places(mask, keys, inputs.device)
         samples = self._samples(batch, tokens, positions if packed else None)
-        visible = partial(visible_keys, place, tokens, mask)
+        visible: Callable[[int | None], Tensor | None] = partial(visible_keys, place, tokens, mask)
         if positions is None:
             positions = place[:, -tokens:]
         elif packed:

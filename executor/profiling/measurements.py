@@ -14,6 +14,7 @@ from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.data.tokens import SeededTokens
 from pipeloom.executor.launch import World
 from pipeloom.executor.models.stage import TransformerStage
+from pipeloom.executor.profiling.context_ops import time_context_ops
 from pipeloom.executor.profiling.links import time_job_overhead_us, time_links
 from pipeloom.executor.profiling.op_times import time_ops
 from pipeloom.executor.training.run_config import RunConfig
@@ -51,7 +52,7 @@ class Measurements(NamedTuple):
 def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Measurements:
     """Take at least one sample of everything, however long it takes."""
     assert miniature.setup.model is not None
-    data = RunData(SeededTokens(0, miniature.setup.model.vocab, setup.seq_len))
+    data = RunData(SeededTokens(0, miniature.setup.model.vocab, miniature.setup.seq_len))
     trainer = Trainer(
         world, RunConfig(miniature, RunOptions(), TrainingSettings(lr=1e-6), Progress(), 1, data)
     )
@@ -61,7 +62,9 @@ def measure(world: World, setup: Setup, miniature: Plan, seconds: float) -> Meas
     for _ in _together(world, "timing whole jobs", seconds * (1 - _OPS_SHARE)):
         trainer.step(1)
         steps.append(trainer.pipeline.timeline())
-    passes = [_op_pass(trainer) for _ in _together(world, "timing ops", seconds * _OPS_SHARE)]
+    passes = [
+        _op_pass(trainer, setup) for _ in _together(world, "timing ops", seconds * _OPS_SHARE)
+    ]
     closing_ms = (
         sum(end - start for name, start, end in step.closing[0] if name in (OPTIMIZER, "grad_norm"))
         for step in steps
@@ -98,7 +101,7 @@ def _job_us(step: Timeline) -> dict[tuple[int, Kind], float]:
     return {key: fmean(values) for key, values in times.items()}
 
 
-def _op_pass(trainer: Trainer) -> dict[tuple[int, str], float]:
+def _op_pass(trainer: Trainer, profiled: Setup) -> dict[tuple[int, str], float]:
     pipeline = trainer.pipeline
     setup = pipeline.plan.setup
     assert setup.model is not None
@@ -113,6 +116,8 @@ def _op_pass(trainer: Trainer) -> dict[tuple[int, str], float]:
     for index, module in pipeline.stages.items():
         stage = cast(TransformerStage, module)
         found = time_ops(stage, inputs, loss if stage.stage.has_head else None)
+        if profiled.cp > 1 and stage.stage.layers:
+            found |= time_context_ops(stage, profiled)
         times_us |= {(index, name): us for name, us in found.items()}
         if stage.stage.has_embedding:  # Its output does for the head too.
             with torch.no_grad():

@@ -1,6 +1,6 @@
 """A miniature has a scenario's real shapes, cut down to what one device can hold and time.
 
-It is one tensor-parallel peer's share of the embedding, a few layers of each distinct spec and the
+It is one GPU's share of the embedding, a few layers of each distinct spec and the
 head, each a stage of its own. Every rank trains a copy through the real executor, so all
 are busy at once.
 """
@@ -59,7 +59,10 @@ def miniature_of(setup: Setup, ranks: int) -> Plan:
         virtual_stages=len(split),
         layer_split=tuple(split),
         micro_batches=2 if is_heavy else 4,
+        cp=1,
+        seq_len=setup.seq_len // setup.cp,
         recompute="none",
+        recompute_layers=None,
         zero=0,
         sequence_parallel=False,
         compile=False,  # The cost model prices eager ops.

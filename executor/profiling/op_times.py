@@ -1,7 +1,7 @@
 """Times a stage op by op. The times are only shares: a graph cut at every op runs slower."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeloom.executor.autograd.weight_grads import Deferred, WeightGrads
-from pipeloom.executor.models.context import State
+from pipeloom.executor.models.context import Context, State
 from pipeloom.executor.models.stage import TransformerStage
 from pipeloom.executor.models.steps import Step
 from pipeloom.executor.runtime.recording import Recording
@@ -22,8 +22,13 @@ def time_ops(
     steps = list(stage.steps)
     if loss is not None:
         steps.append(Step("loss", lambda _, logits: (loss(logits),)))
-    context, recording = stage.make_context(inputs), Recording(inputs.device, may_serialize=True)
-    state: State = (inputs,)
+    return time_steps(stage, steps, stage.make_context(inputs), (inputs,))
+
+
+def time_steps(
+    stage: TransformerStage, steps: Iterable[Step], context: Context, state: State
+) -> dict[str, float]:
+    recording = Recording(state[0].device, may_serialize=True)
     tape = []
     for step in steps:
         given = tuple(each.detach().requires_grad_(each.is_floating_point()) for each in state)

@@ -1,11 +1,12 @@
 """Turns a profile's measurements into a device: a table for its ops, and constants for the rest."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from pipeloom.executor.profiling.context_ops import timed_with
 from pipeloom.executor.profiling.measurements import Measurements
 from pipeloom.simulator.costs.link_fit import link_constants, with_constants
 from pipeloom.simulator.costs.op import Op
@@ -34,7 +35,10 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
     for index, (stage, block) in enumerate(zip(miniature.stages, _blocks(setup))):
         small = {op.name: op for op in _compute_ops(miniature.setup, stage, "FIW")}
         shared_out = _share_out(miniature, index, measured)
-        for op in _compute_ops(replace(setup, recompute="none"), block, "FIW"):
+        ops = _compute_ops(replace(setup, recompute="none"), block, "FIW")
+        in_core = [op for op in ops if (index, timed_with(op.name)) in measured.op_us]
+        found += _context_op_times(setup, in_core, index, measured)
+        for op in (op for op in ops if op not in in_core):
             # A miniature sends no rows, so it sorts none. A sort is a copy, as `permute` is.
             timed = small.get(op.name) or small["permute"]
             # Under sequence or expert parallelism, an op may see other tokens than the timed one.
@@ -44,6 +48,18 @@ def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTi
             preset_us = time_op(op._replace(inner=()), hardware).us
             found.append(OpTime(op, shared_out[timed.name] * part, preset_us))
     return found
+
+
+def _context_op_times(
+    setup: Setup, ops: list[Op], index: int, measured: Measurements
+) -> Iterator[OpTime]:
+    """Ops that were timed together share that time as their formulas would."""
+    hardware = hardware_of(setup)
+    presets = [(op, time_op(op._replace(inner=()), hardware).us) for op in ops]
+    for op, preset_us in presets:
+        key = timed_with(op.name)
+        together_us = sum(us for other, us in presets if timed_with(other.name) == key)
+        yield OpTime(op, measured.op_us[index, key] * preset_us / together_us, preset_us)
 
 
 def measured_device(setup: Setup, times: list[OpTime], measured: Measurements, name: str) -> Device:

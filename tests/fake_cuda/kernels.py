@@ -12,12 +12,13 @@ _HALVES = (torch.float16, torch.bfloat16)
 _library = torch.library.Library("aten", "IMPL")
 
 
-def _attention_backend(query, key, mask, causal):
+def _attention_backend(query, key, value, mask, causal):
     """Follows `can_use_flash_attention` and `can_use_mem_efficient_attention`, on an H100."""
     if query.ndim != 4 or query.stride(-1) != 1 or key.stride(-1) != 1:
         return SDPBackend.MATH
     square = query.size(2) == key.size(2)
     flash = query.dtype in _HALVES and query.size(-1) <= 256 and (square or not causal)
+    flash = flash and query.size(-1) == value.size(-1)
     if flash and mask is None and torch.backends.cuda.flash_sdp_enabled():
         return SDPBackend.FLASH_ATTENTION
     aligned = query.size(-1) * query.itemsize % 16 == 0 and query.dtype != torch.float64
@@ -29,7 +30,7 @@ def _attention_backend(query, key, mask, causal):
 def _attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
 ):
-    backend = _attention_backend(query, key, attn_mask, is_causal)
+    backend = _attention_backend(query, key, value, attn_mask, is_causal)
     if backend == SDPBackend.FLASH_ATTENTION:
         flash = aten._scaled_dot_product_flash_attention
         return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]

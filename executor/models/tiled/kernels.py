@@ -170,7 +170,7 @@ def _end_to_end(heads: Tensor) -> Tensor:
 
 
 def _by_row(tokens: Tensor, batch: int) -> Tensor:
-    return tokens.unflatten(0, (batch, -1)).transpose(1, 2)
+    return torch.unflatten(tokens, 0, (batch, -1)).transpose(1, 2)
 
 
 def _tokens_first(heads: Tensor) -> Tensor:

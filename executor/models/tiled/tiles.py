@@ -19,7 +19,7 @@ class Piece(NamedTuple):
     places: range  # In the whole sequence.
     start: int  # In the tensor.
 
-    def index(self, places: range) -> slice:
+    def locate(self, places: range) -> slice:
         shift = self.start - self.places.start
         return slice(places.start + shift, places.stop + shift)
 
@@ -66,7 +66,7 @@ class Samples:
                 for own, seen, visible in _cut(asking, asked, window or stop - start):
                     if own and seen:
                         places = slice(seen.start, seen.stop)
-                        yield Tile(rows, queries.index(own), keys.index(seen), visible, places)
+                        yield Tile(rows, queries.locate(own), keys.locate(seen), visible, places)
 
     def diagonal(self, pieces: Sequence[Piece], window: int | None, device: torch.device) -> Tile:
         """Return as one tile the attention of each piece to itself. They fill the tensor."""

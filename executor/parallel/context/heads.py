@@ -34,7 +34,7 @@ def sort_tokens(output: Tensor, peers: ContextPeers) -> Tensor:
     """Sort [batch, tokens, own features] by the peer that holds each token."""
     pieces = output.transpose(0, 1).chunk(2 * peers.size)
     by_peer = torch.cat([pieces[piece] for piece in _pieces_by_peer(peers)])
-    return by_peer.unflatten(0, (peers.size, -1))
+    return torch.unflatten(by_peer, 0, (peers.size, -1))
 
 
 def own_outputs(received: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The built-in model in a real pipeline of any layout, against one process."""
 
+from dataclasses import replace
+
 import torch
 
 from pipeloom.executor import Pipeline
@@ -34,7 +36,8 @@ def check_against_one_process(cases, device="cpu", tolerance=1e-4):
         tokens, targets = batch(setup.global_batch_size, setup.seq_len)
         positions = packed_positions(*tokens.shape)
         keys = {"positions": positions, "packed": True} if packed else {}
-        expected_loss, expected = one_process(plan, tokens, targets, device, **keys)
+        unfused = replace(plan, setup=replace(setup, flash_attention=False))  # It takes no tiles.
+        expected_loss, expected = one_process(unfused, tokens, targets, device, **keys)
         share = setup.global_batch_size // setup.dp
         first = pipeline.mesh.get_local_rank("dp") * share
         rows = slice(first, first + share)

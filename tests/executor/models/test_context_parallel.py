@@ -13,7 +13,10 @@ from pipeloom.executor.models import build_stage
 from pipeloom.executor.models.tiled.merging import TileRunner
 from pipeloom.executor.parallel.context.peers import ContextPeers
 from pipeloom.executor.parallel.tensor.peers import InFlight
-from pipeloom.simulator import InputError
+from pipeloom.executor.profiling.measurements import measure
+from pipeloom.executor.profiling.miniature import miniature_of
+from pipeloom.executor.profiling.tables import op_times
+from pipeloom.simulator import InputError, simulate
 from pipeloom.simulator.costs.ops import stage_ops
 from pipeloom.simulator.schedules import SCHEDULES
 from tests.executor.models.families import (
@@ -28,7 +31,7 @@ from tests.executor.models.families import (
 from tests.executor.models.layouts import check_against_one_process, pipeline_of
 from tests.executor.models.test_order import interleaved, plan_with
 from tests.executor.parallel.tensor.recording import RecordedWork
-from tests.executor.training.runs import EXAMPLE, execute, resume, scenario
+from tests.executor.training.runs import EXAMPLE, execute, resume, scenario, world_of_pool
 from tests.ranks import run_on_ranks
 
 EXCHANGES = ("ring", "all_to_all")
@@ -71,9 +74,7 @@ def test_with_tp_and_recomputation(exchange):
 def test_under_every_schedule_and_with_dp():
     model = LLAMA | {"layers": 4, "tied_embeddings": True}
     plans = [
-        plan_of(model, cp=2, pp=2, schedule=name, cp_exchange=exchange, micro_batch_size=1)
-        if name != "DualPipeV"
-        else plan_for(model, cp=2, pp=2, schedule=name, micro_batches=4)
+        plan_for(model, cp=2, pp=2, schedule=name, cp_exchange=exchange, micro_batches=4)
         for name, exchange in zip(SCHEDULES, itertools.cycle(EXCHANGES))
     ]
     check([*plans, plan_of(DROPPING, cp=2, dp=2)], packings=[True])
@@ -141,6 +142,31 @@ def test_every_transfer_of_a_ring_runs_under_attention():
             assert {"forward", "backward"} & {*events[start:wait]}, events
 
 
+def profiled_ops(plan):
+    miniature = miniature_of(plan.setup, 1)
+    return op_times(plan.setup, miniature, measure(world_of_pool(), plan.setup, miniature, 0))
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_a_profile_times_every_op_at_one_peers_shapes(exchange):
+    plan = plan_of(LATENT | {"layers": 1}, cp=4, cp_exchange=exchange)
+    [times] = run_on_ranks(1, profiled_ops, plan)
+    ops = (op for kind in "FB" for op in stage_ops(plan.setup, plan.stages[0], kind))
+    assert {each.op for each in times if each.us > 0} == {op for op in ops if not op.collective}
+
+
+def step_end(plan):
+    pipeline = pipeline_of(plan)
+    pipeline.step(*batch())
+    return [name for name, *_ in pipeline.timeline().closing[0]]
+
+
+def test_the_timeline_shows_the_sum_of_the_gradients_over_cp():
+    plan = plan_for(GPT, cp=2, micro_batches=1)
+    simulated = [name for name, *_ in simulate(plan).timeline.closing[0]]
+    assert run_on_ranks(2, step_end, plan)[0][0] == simulated[0] != "grad_norm"
+
+
 def refusals():
     plan = plan_for(GPT, cp=2)
     with pytest.raises(InputError, match="cp: 2 needs the built-in model"):
@@ -159,10 +185,20 @@ def test_what_cp_cannot_split_is_refused():
 
 def test_a_run_verifies_and_resumes_on_another_layout(tmp_path):
     flags = {"no_profile": True, "lr": 1e-2}
-    expected = execute(scenario(LATENT), steps=3, **flags)["losses"]
+    expected = execute(scenario(LATENT), steps=4, **flags)["losses"]
     layout = scenario(LATENT, cp=2, dp=2, zero=1)
     first = execute(layout, steps=1, out=tmp_path, verify=True, **flags)
     assert first["max_grad_error"] < 1e-4
-    other = {"cp": 2, "dp": 1, "tp": 2, "cp_exchange": "all_to_all"}
-    later = resume(tmp_path, other, steps=3, no_profile=True)
-    assert first["losses"] + later["losses"][-2:] == pytest.approx(expected, rel=1e-4)
+    losses, parts = first["losses"], ["attention", "mlp", "norms"]
+    for step, other in enumerate(
+        [
+            {"dp": 1, "tp": 2, "cp_exchange": "all_to_all", "zero": 3, "recompute": parts},
+            {"tp": 1, "pp": 2, "cp_exchange": "ring", "zero": 2, "schedule": "ZBH1"},
+            {"pp": 1, "cp": 1, "dp": 2, "zero": 3},
+        ],
+        start=2,
+    ):
+        later = resume(tmp_path, other, steps=step, verify=True, no_profile=True)
+        assert later["max_grad_error"] < 1e-4
+        losses += later["losses"][-1:]
+    assert losses == pytest.approx(expected, rel=1e-4)

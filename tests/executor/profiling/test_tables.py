@@ -54,6 +54,18 @@ def test_each_distinct_layer_is_measured_in_a_stage_of_its_own():
     assert up_us == pytest.approx({768: 900 / 10, 128: 300 / 10})
 
 
+def test_a_rings_ops_add_up_to_the_time_of_its_whole_core():
+    keys = {"cp": 4, "pp": 2, "recompute": "full", "recompute_layers": [1, 2]}
+    setup = make_plan(Scenario(model=MODEL, device="cpu", seq_len=32, **keys)).setup
+    miniature = miniature_of(setup, 1)
+    job_us = {(stage, kind): 100.0 for stage in range(3) for kind in "FIWB"}
+    op_us = defaultdict(lambda: 1.0, {(1, "cp ring"): 70.0, (1, "cp ring_grad"): 190.0})
+    times = op_times(setup, miniature, Measurements(job_us, op_us, 2.0, 0.0, []))
+    ring = [(op.name.endswith("_grad"), us) for op, us, _ in times if op.name.startswith("ring")]
+    totals = [sum(us for grad, us in ring if grad == wanted) for wanted in (False, True)]
+    assert totals == pytest.approx([70, 190])
+
+
 def test_one_gpu_holds_the_miniature_of_a_model_that_needs_hundreds():
     scenario = Scenario(model="llama3-405b", device="h100", pp=16, tp=8, seq_len=8192)
     miniature = miniature_of(make_plan(scenario).setup, 1)

@@ -27,6 +27,20 @@ def test_a_setting_that_is_only_priced_is_named(keys, named):
     assert named in (refusal(plan, "torch-csv") or " ".join(export(plan, "torch-csv").notes))
 
 
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"cp": 2}, "cp: 2"),
+        ({"recompute": ["attention", "mlp"]}, "recompute: [attention, mlp]"),
+        ({"recompute": "full", "recompute_layers": 1}, "recompute_layers: 1"),
+    ],
+)
+def test_cp_and_partial_recomputation_get_a_slurm_script(keys, named):
+    plan = make_plan(BASE.replace(**keys))
+    assert refusal(plan, "slurm") is None
+    assert named in refusal(plan, "paddle")
+
+
 def test_an_expert_model_gets_a_script_only_where_that_would_train_it():
     plan = make_plan(BASE.replace(model="tiny-moe", ep=2))
     assert "experts" in refusal(plan, "megatron") and refusal(plan, "slurm") is None
