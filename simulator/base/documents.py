@@ -135,13 +135,13 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source}: not valid YAML: {error}.") from None
 
 
-def format_yaml(document: object) -> str:
+def format_yaml(document: object, version: tuple[int, int] | None = None) -> str:
     """Return YAML in the mapping's own order, with each innermost collection on one line."""
     from ruamel.yaml import YAML
 
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.default_flow_style = None
+    yaml.default_flow_style, yaml.version = None, version
     yaml.dump(document, text)
     return text.getvalue()
 

@@ -10,6 +10,8 @@ from pipeloom.simulator.base.schema import normal_key
 from pipeloom.simulator.base.wording import duration, setting
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
+from pipeloom.simulator.formats.export_options import ExportOptions
+from pipeloom.simulator.formats.kubernetes import kubernetes_manifests, kubernetes_notes
 from pipeloom.simulator.formats.megatron_export import megatron_flags
 from pipeloom.simulator.formats.paddle import paddle_notes, paddle_settings
 from pipeloom.simulator.formats.slurm import slurm_refusal, slurm_script
@@ -31,10 +33,11 @@ class Target(NamedTuple):
     file_name: str
     media_type: str
     summary: str
-    write: Callable[[Plan, Sequence[str]], str]  # Takes the notes.
+    write: Callable[[Plan, Sequence[str], ExportOptions], str]  # Takes the notes.
     framework: Limits | None = None
     refusal: Callable[[Plan], str | None] = lambda _: None  # Beyond the framework's.
     notes: Callable[[Plan], list[str]] = lambda _: []
+    options: tuple[str, ...] = ()  # The `ExportOptions` that it reads.
 
 
 def _csv_notes(plan: Plan) -> list[str]:
@@ -91,13 +94,13 @@ def _listed(settings: Mapping[str, object]) -> str:
     return ", ".join(setting(key, value) for key, value in settings.items())
 
 
-def _trace(plan: Plan, notes: Sequence[str]) -> str:
+def _trace(plan: Plan, notes: Sequence[str], _: ExportOptions) -> str:
     result = simulate(plan)
     trace = chrome_trace(result.timeline, result.schedule, result.draft.costs, notes)
     return json.dumps(trace) + "\n"
 
 
-def _slurm(plan: Plan, notes: Sequence[str]) -> str:
+def _slurm(plan: Plan, notes: Sequence[str], _: ExportOptions) -> str:
     """The notes follow the first line, which names the shell."""
     first, rest = slurm_script(plan).split("\n", 1)
     return "\n".join([first, *(f"# {note}" for note in notes), rest])
@@ -111,7 +114,7 @@ TARGETS = {
             "schedule.csv",
             "text/csv",
             "The job order, for torch.distributed.pipelining and torchtitan",
-            lambda plan, _: format_csv(plan.jobs),
+            lambda plan, *_: format_csv(plan.jobs),
             TORCH,
             refusal=_csv_refusal,
             notes=_csv_notes,
@@ -121,7 +124,7 @@ TARGETS = {
             "megatron.sh",
             "text/x-shellscript",
             "Megatron-LM flags, with the layout string",
-            megatron_flags,
+            lambda plan, notes, _: megatron_flags(plan, notes),
             MEGATRON,
             refusal=_megatron_refusal,
         ),
@@ -130,7 +133,7 @@ TARGETS = {
             "paddle.json",
             "application/json",
             "Settings for Paddle's Fleet and its auto-parallel scheduler",
-            paddle_settings,
+            lambda plan, notes, _: paddle_settings(plan, notes),
             PADDLE,
             refusal=_settings_refusal,
             notes=paddle_notes,
@@ -143,14 +146,25 @@ TARGETS = {
             _slurm,
             refusal=slurm_refusal,
         ),
+        Target(
+            "kubernetes",
+            "job.yaml",
+            "application/yaml",
+            "An Indexed Job and its Service, which run the plan under torchrun",
+            kubernetes_manifests,
+            refusal=slurm_refusal,
+            notes=kubernetes_notes,
+            options=("job_name", "image", "volume_claim", "run_options"),
+        ),
         Target("trace", "trace.json", "application/json", "A Chrome trace for Perfetto", _trace),
     )
 }
 
 
-def export(plan: Plan, target: str) -> Export:
+def export(plan: Plan, target: str, **options: object) -> Export:
     """Write `plan` in another tool's format, or raise `InputError` with why that cannot be done."""
     found = find_target(target)
+    given = read_options(found, options)
     if reason := refusal(plan, target):
         raise InputError(f"cannot export to {found.name}: {reason}")
     notes = found.notes(plan)
@@ -160,7 +174,15 @@ def export(plan: Plan, target: str) -> Export:
             name = plan.setup.framework_name or "an inline one"
             notes.append(f"The plan was priced for framework: {name}. The export does not set it.")
     notes = draft_warnings(draft_of(plan)) + notes
-    return Export(found.write(plan, notes), notes)
+    return Export(found.write(plan, notes, given), notes)
+
+
+def read_options(target: Target, options: Mapping[str, object]) -> ExportOptions:
+    given = ExportOptions.parse(options)
+    for key in sorted(given.model_fields_set - {*target.options}):
+        owners = " or ".join(name for name, other in TARGETS.items() if key in other.options)
+        raise InputError(f"{key} is for an export to {owners}, not to {target.name}.", key)
+    return given
 
 
 def refusal(plan: Plan, target: str) -> str | None:
