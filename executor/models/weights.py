@@ -133,7 +133,7 @@ class Weights:
 
 def find_weights(setup: Setup) -> Weights | None:
     files = find_weight_files(setup)
-    return files and Weights(files, runnable_model(setup))
+    return Weights(files, runnable_model(setup)) if files else None
 
 
 def find_weight_files(setup: Setup) -> WeightFiles | None:

@@ -1,6 +1,6 @@
 """From a plan's model to a config and a class of `transformers`. No remote code is ever run."""
 
-import copy
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -60,13 +60,14 @@ def build_model(keys: Keys, flash_attention: bool, device: str = "meta") -> Any:
         config.use_cache = False
         # torch's fused attention cannot cap the scores, and some families do not say so.
         fuses = flash_attention and not getattr(config, "attn_logit_softcapping", None)
-        model: nn.Module = transformers.AutoModelForCausalLM.from_config(
+        auto: Any = transformers.AutoModelForCausalLM
+        model: nn.Module = auto.from_config(
             config,
             dtype=torch.float32,
             attn_implementation=None if fuses else "eager",
             trust_remote_code=False,
         )
-    return model.train()
+    return model.to(device).train()  # Some ways to make a tensor ignore the default device.
 
 
 @contextmanager
@@ -97,7 +98,8 @@ def _language_model(keys: Keys) -> Keys:
     with quietly():
         whole = _parse(keys)
         config = whole.get_text_config(decoder=True)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if type(config) not in classes:
             raise InputError(
                 f"model: transformers {transformers.__version__} has no causal language model of "
                 f"model_type '{config.model_type}'.",
@@ -105,8 +107,8 @@ def _language_model(keys: Keys) -> Keys:
             )
         if config is not whole and "tie_word_embeddings" in keys:
             config.tie_word_embeddings = keys["tie_word_embeddings"]
-        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-        return _without_code(config.to_diff_dict())
+        config.architectures = [classes[type(config)].__name__]
+        return _without_code(json.loads(config.to_json_string()))
 
 
 def _parse(keys: Keys) -> Any:
@@ -118,6 +120,7 @@ def _parse(keys: Keys) -> Any:
             "model",
         )
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(keys))
+        kind: Any = transformers.CONFIG_MAPPING[model_type]
+        return kind.from_dict(kind._decode_special_floats(keys))  # A copy, with its infinities.
     except Exception as error:  # Each config class checks its keys in its own way.
         raise InputError(f"model: transformers refuses its config: {error}", "model") from None

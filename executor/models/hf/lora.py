@@ -37,7 +37,10 @@ class Adapters:
         # `peft` matches a name at a path's end. Short names read better, where they suffice.
         names = {path.rpartition(".")[2] for path in self.layers}
         matched = {path for path, _ in model.named_modules() if path.rpartition(".")[2] in names}
-        self._targets = sorted(names if matched == self.layers.keys() else self.layers)
+        # It would also take an MLP's short names for those of stacked experts.
+        has_stacks = any(parameter.ndim > 2 for parameter in model.parameters())
+        suffice = matched == self.layers.keys() and not has_stacks
+        self._targets = sorted(names if suffice else self.layers)
 
     def config(self) -> Any:
         return peft.LoraConfig(

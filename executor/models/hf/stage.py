@@ -101,7 +101,7 @@ class TransformersStage(nn.Module):
             old = owner[attribute]
             zero = old.new_zeros((), device="cpu" if old.is_meta else None)
             owner[attribute] = fn(zero).expand(old.shape)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
     @property
     def _body(self) -> Any:

@@ -86,7 +86,7 @@ class StoredValues(FirstValues):
     def __init__(self, model: Any, structure: Structure, files: WeightFiles) -> None:
         super().__init__(model, structure)
         self._files = files
-        self._conversions = get_model_conversion_mapping(model)
+        self._conversions: list[Any] = get_model_conversion_mapping(model)
         renamings = [each for each in self._conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in self._conversions if isinstance(each, WeightConverter)]
         prefix = model.base_model_prefix

@@ -11,7 +11,7 @@ from pipeloom.simulator.spec.mesh import Axis
 # The axes that split a parameter. It is replicated over the others.
 Sharding = tuple[Axis | Literal["adapters"], ...]
 TENSOR_PARALLEL: Sharding = ("tp",)
-EXPERT_PARALLEL: Sharding = ("ep", "expert_tp")
+EXPERT_PARALLEL: tuple[Axis, ...] = ("ep", "expert_tp")
 ADAPTERS: Sharding = ("adapters",)  # LoRA's are replicated, and counted apart since they train.
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from pipeloom.executor import transformers_model
 from pipeloom.executor.models import hf
 from pipeloom.simulator import InputError, Scenario, make_plan
+from pipeloom.simulator.spec.lora import adapter_parameters
 from tests.executor.models.hf.families import (
     FAMILIES,
     batch,
@@ -112,6 +113,45 @@ def test_a_family_that_the_simulator_cannot_price_is_planned_as_a_llama(tmp_path
     model, tokens = transformers_model(scenario_of(tmp_path, pp=2)), batch()[0]
     assert "for a Llama of its size" in model.plan.setup.pricing_notes[0]
     torch.testing.assert_close(through(stages_of(model), tokens), reference(tokens).logits)
+
+
+def test_weights_that_a_class_makes_on_the_host_are_loaded_too(tmp_path):
+    import transformers
+
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 8}
+    reference = transformers.AutoModelForCausalLM.from_config(config_of("diffllama", **heads))
+    reference.save_pretrained(tmp_path)
+    stages, tokens = stages_of(transformers_model(scenario_of(tmp_path, pp=2))), batch()[0]
+    torch.testing.assert_close(through(stages, tokens), reference(tokens).logits)
+
+
+def test_a_config_keeps_its_infinities(tmp_path):
+    sizes = {"num_heads": 6, "head_dim": 8, "n_groups": 1, "state_size": 3, "chunk_size": 4}
+    stage = transformers_model(scenario_of(bare_config(tmp_path, "mamba2", **sizes))).build_stage(0)
+    assert stage.model.config.time_step_limit[1] == float("inf")
+
+
+@pytest.mark.parametrize(
+    "family, keys",
+    [
+        ("phi3", {}),  # It keeps q, k and v in one matrix, and the gate with up.
+        ("gpt_neox", {}),
+        ("gpt2", {}),
+        ("qwen2_moe", {"num_experts": 4, "num_key_value_heads": 1, "moe_intermediate_size": 8}),
+    ],
+)
+def test_the_simulator_counts_the_adapters_that_the_stages_have(tmp_path, family, keys):
+    model = transformers_model(plan_of(bare_config(tmp_path, family, **keys), lora_rank=2))
+    setup, parameters = model.plan.setup, model.build_stage(0).parameters()
+    priced = sum(
+        adapter_parameters(setup.model, own, setup.lora) for own in setup.model.layer_specs
+    )
+    assert sum(own.numel() for own in parameters if own.requires_grad) == priced
+
+
+def test_a_lora_target_that_the_model_lacks_is_refused_with_those_that_it_has():
+    with pytest.raises(InputError, match=r"no linear layer 'q_proj'\. They have o_proj, qkv_proj"):
+        transformers_model(plan_of("phi3", lora_rank=2, lora_targets="q_proj"))
 
 
 def test_a_model_whose_layers_pass_on_more_than_the_hidden_state_is_refused(monkeypatch):
