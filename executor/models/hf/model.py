@@ -178,5 +178,5 @@ class TransformersModel:
             return torch.zeros(shapes[name], device="cpu")
         if self._adapters and ".lora_" in name:
             return self._adapters.first_value(name, shapes[name])
-        # A copy, since that tensor may be a view of the file, or be asked for again.
+        # A copy, since that tensor may be a view of the file.
         return self._first(name.removeprefix(PREFIX).replace(".base_layer.", ".")).clone()

@@ -47,7 +47,7 @@ class FirstValues:
         if name not in self._latest:
             self._latest = {}
             self._latest = self._read(self._structure.block_of(name))
-        return self._latest[name]
+        return self._latest.pop(name)
 
     def _read(self, block: str) -> dict[str, Tensor]:
         raise NotImplementedError
