@@ -1,7 +1,7 @@
 """Arrays that lie in files, so that their size costs no memory."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from pipeloom.simulator.base.errors import InputError
 
+_MAX_OPEN_MAPS = 256  # Each holds a file descriptor, and a corpus may have thousands of files.
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class MappedArray:
-    """Only the place is pickled: each process maps the file for itself."""
+    """It holds only the place, so each process maps the file for itself."""
 
     path: Path
     dtype: np.dtype[Any]
@@ -21,17 +23,19 @@ class MappedArray:
     offset: int = 0
     fortran_shape: tuple[int, ...] | None = None  # Such an array is copied, to read it by rows.
 
-    @cached_property
+    @property
     def values(self) -> NDArray[Any]:
-        if not self.length:  # An empty file cannot be mapped.
-            return np.empty(0, self.dtype)
-        try:
-            mapped = np.memmap(self.path, self.dtype, "r", self.offset, (self.length,))
-        except (OSError, ValueError) as error:
-            raise InputError(f"{self.path}: cannot be read: {error}.", "data") from None
-        if self.fortran_shape:
-            return mapped.reshape(self.fortran_shape, order="F").flatten()
-        return np.asarray(mapped)  # A plain view is several times faster to slice.
+        return _map(self)
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return MappedArray, (self.path, self.dtype, self.length, self.offset, self.fortran_shape)
+
+@lru_cache(_MAX_OPEN_MAPS)
+def _map(array: MappedArray) -> NDArray[Any]:
+    if not array.length:  # An empty file cannot be mapped.
+        return np.empty(0, array.dtype)
+    try:
+        mapped = np.memmap(array.path, array.dtype, "r", array.offset, (array.length,))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{array.path}: cannot be read: {error}.", "data") from None
+    if array.fortran_shape:
+        return mapped.reshape(array.fortran_shape, order="F").flatten()
+    return np.asarray(mapped)  # A plain view is faster to slice.

@@ -16,6 +16,7 @@ Format = Literal["text", "jsonl", "npy", "bin", "megatron"]
 
 _HEAD_BYTES = 1 << 16
 _HEAD_LINES = 20
+_TITLE_ROWS = 5
 _CONVERT = "Convert it to JSON Lines with `messages`, `prompt` and `completion`, or `text`"
 _SIGNATURES = {
     b"PAR1": f"a Parquet file. {_CONVERT}",
@@ -64,7 +65,8 @@ def format_of(file: DataFile, raw: bool) -> Format:
     suffix = Path(file.name.name.lower().removesuffix(".gz")).suffix
     lines = [line for line in re.split(r"[\r\n]+", text) if line.strip()][:_HEAD_LINES]
     objects = [line for line in lines if _OBJECT_LINE.fullmatch(line)]
-    if lines and lines[0].lstrip().startswith("[") and _JSON_START.match(text):
+    is_one_value = len(lines) == 1 or not (lines and lines[0].rstrip().endswith("]"))
+    if is_one_value and text.lstrip().startswith("[") and _JSON_START.match(text):
         raise file.error(
             "holds a JSON list. Give JSON Lines, which `jq -c '.[]'` makes of it: one object a "
             "line, with `messages`, `prompt` and `completion`, or `text`."
@@ -101,19 +103,28 @@ def _are_json_lines(lines: Sequence[str], objects: Sequence[str]) -> bool:
 
 
 def _is_table(text: str) -> bool:
-    """A header of column names, above rows that all have as many cells."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
         with suppress(csv.Error):
-            rows = list(islice(filter(None, reader), _HEAD_LINES))
-            if len(rows) < 2 or len(header := rows[0]) < 2:
-                continue
-            if len(_KNOWN_COLUMNS & {name.strip().lower() for name in header}) > 1:
-                return True
-            whole = rows[1:-1] or rows[1:]  # The head may end inside a row.
-            is_even = all(len(row) == len(header) for row in whole)
-            has_names = all(map(_COLUMN_NAME.fullmatch, header)) and header != rows[1]
-            # Prose has no tabs inside its lines, so there the header may be missing.
-            if is_even and header[-1] and (header[0] if delimiter == "\t" else has_names):
+            rows = list(islice((row for row in reader if "".join(row).strip()), _HEAD_LINES))
+            # A title may stand above the header, and then it takes more rows to be sure.
+            starts = range(max(1, min(_TITLE_ROWS + 1, len(rows) - 3)))
+            if len(rows) > 1 and any(_is_header(rows[at:], delimiter) for at in starts):
                 return True
     return False
+
+
+def _is_header(rows: Sequence[list[str]], delimiter: str) -> bool:
+    """Whether the first row names columns, and the others have as many cells."""
+    header, *body = rows
+    names = [name.strip() for name in header]
+    if len(_KNOWN_COLUMNS & {name.lower() for name in names}) > 1:
+        return True
+    whole = body[:-1] or body  # The last row may be cut short.
+    if sum(map(bool, names)) < 2 or any(len(row) != len(header) for row in whole):
+        return False
+    if delimiter == "\t":  # Prose has no tabs inside its lines, so the names may be missing.
+        return True
+    # Prose has a space after a comma too, but hardly as many commas in every line.
+    spelt = names if len(names) > 2 and len(whole) > 1 else header
+    return header != body[0] and all(map(_COLUMN_NAME.fullmatch, spelt))

@@ -55,7 +55,11 @@ class ChatTemplate:
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=generation_prompt, **variables
+                list(messages),
+                chat_template=None,  # So that no variable from a data file can replace it.
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
+                **variables,
             )
         except Exception as error:  # A template may raise anything.
             problem = str(error).rstrip(".")

@@ -14,7 +14,8 @@ def throughput(run: RunConfig, step_ms: float) -> Metrics:
     if run.tokens is None:
         return {}
     share = mfu(setup, setup.model, step_ms) if setup.model and not run.settings.stages else None
-    return {"tokens_per_s": tokens_per_s(setup, step_ms)} | ({"mfu": share} if share else {})
+    figures = {"tokens_per_s": tokens_per_s(setup, step_ms), "mfu": share}
+    return {key: value for key, value in figures.items() if value is not None}
 
 
 def metrics_writer(run: RunConfig) -> Callable[[Metrics], None]:

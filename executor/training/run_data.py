@@ -1,5 +1,7 @@
 """Resolves a run's data: what it trains on, and what it validates on."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,7 +89,12 @@ def resolve_data(
 
 
 def _absolute(paths: Sequence[Path]) -> tuple[str, ...]:
-    return tuple(str(path.expanduser().absolute()) for path in paths)
+    """A name that no file has may be a pattern. Its matches are sorted, as on every node."""
+    found: list[Path] = []
+    for path in (path.expanduser() for path in paths):
+        is_pattern = "*" in path.name and not os.path.lexists(path)
+        found += (is_pattern and sorted(path.parent.glob(re.sub(r"\*+", "*", path.name)))) or [path]
+    return tuple(str(path.absolute()) for path in found)
 
 
 def _check_options(

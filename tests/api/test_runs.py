@@ -176,3 +176,19 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
 
     with serving(tmp_path) as server:
         assert [server.client.get(path).text for path in kept] == before
+
+
+def test_validation_losses_reach_the_events_and_the_result(server):
+    client = server.client
+    lines = (json.dumps({"prompt": f"{n} + 1 = ", "completion": f"{n + 1}"}) for n in range(20))
+    (server.data_dir / "sums.jsonl").write_text("\n".join(lines))
+    body = {"plan_id": store_plan(client, {"model": "tiny", "seq_len": 32}), "data": "sums.jsonl"}
+    body |= {"steps": 3, "val_share": 0.2, "val_every": 2, "betas": [0.8, 0.9], "pack": True}
+    *before, (_, _, run) = events(
+        client, path_of(client.post("/v1/runs", json=body | {"no_profile": True}))
+    )
+    assert run["status"] == "succeeded", run["error"]
+    streamed = [[data["step"], data["val_loss"]] for _, _, data in before if "val_loss" in data]
+    assert [step for step, _ in streamed] == [2, 3] and streamed == run["result"]["val_losses"]
+    record = json.loads((server.data_dir / "runs" / run["id"] / "run.json").read_text())
+    assert record["settings"]["betas"] == [0.8, 0.9]

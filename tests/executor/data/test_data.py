@@ -144,6 +144,7 @@ def test_files_of_every_kind_make_one_dataset(tmp_path):
     given = sorted(tmp_path.iterdir())
     expected = [b"from num", b"py", b"one, two", b"first", b"2nd"]
     assert counted_bytes(resolved(given).tokens) == expected
+    assert counted_bytes(resolved(tmp_path / "*.*").tokens) == expected
     packed = resolved(given, pack=True).tokens
     assert counted_bytes(packed) == [*expected[:3], b"first2nd"]
     assert read_batch(packed, 0, range(4))[0].positions.shape == (4, 8)

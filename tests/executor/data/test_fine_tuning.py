@@ -45,7 +45,7 @@ def test_losses_and_validation_losses_match_transformers_across_a_resume(chat_mo
     model, samples, held_out = _reference(chat_model, range(11), range(20, 25))
     order = [samples[sample_index(number, 11, 0)] for number in range(20)]
     losses, norms, val = _train(model, [order[at : at + 4] for at in range(0, 20, 4)], held_out)
-    layout = scenario(str(chat_model), seq_len=70, pp=2, dp=2, zero=1, schedule="ZBH1")
+    layout = scenario(str(chat_model), seq_len=70, pp=2, dp=2, zero=3, schedule="ZBH1")
     flags = _flags(tmp_path, range(11), range(20, 25))
     first = execute(layout, steps=3, val_every=2, out=tmp_path / "run", **flags)
     second = resume(tmp_path / "run", {"pp": 1, "dp": 1, "tp": 2}, steps=5, out=tmp_path / "run")
@@ -56,6 +56,20 @@ def test_losses_and_validation_losses_match_transformers_across_a_resume(chat_mo
     metrics, _ = RunFolder(tmp_path / "run").metrics()
     assert [[row["step"], row["val_loss"]] for row in metrics if "val_loss" in row] == validated
     assert not any("earlier run" in note for note in second["notes"])
+
+
+@pytest.mark.parametrize("keys", [{"pp": 2}, {"cp": 2, "pp": 2}], ids=["pp", "cp"])
+def test_packed_steps_match_transformers_on_the_samples_one_by_one(keys, chat_model, tmp_path):
+    model, samples, held_out = _reference(chat_model, range(9), range(20, 25))
+    losses, norms, val = _train(model, [samples] * 2, held_out)
+    flags = _flags(tmp_path, range(9), range(20, 25))
+    rows = len(resolved(flags["data"], chat_model, 100, pack=True).tokens)
+    layout = scenario(str(chat_model), seq_len=100, global_batch_size=rows, **keys)
+    result = execute(layout, steps=2, pack=True, verify=True, **flags)
+    assert result["ok"] and rows < 5
+    assert result["losses"] == pytest.approx(losses, rel=1e-4)
+    assert result["grad_norms"] == pytest.approx(norms, rel=1e-3)
+    assert result["val_losses"] == [[2, pytest.approx(val[1], rel=1e-4)]]
 
 
 def test_validation_leaves_the_training_as_it_was(tmp_path):
