@@ -135,7 +135,9 @@ def _from_folder(path: StrPath, notes: list[str]) -> MeasuredRun:
         notes.append(f"{path} did not finish. Its time is the median of {len(rows)} steps.")
     # On a CPU, the peak is the whole process's.
     peaks = result.get("peak_memory_gib") if result.get("backend") == "nccl" else None
+    crashed = "out of memory" in (folder.failure() or "")
     keys = {"measured_step_ms": step_ms, "measured_peak_gib": peaks and max(peaks)}
-    if step_ms is None:
+    keys["out_of_memory"] = crashed
+    if step_ms is None and not crashed:
         raise InputError(f"{path} ended before its second step, so it has no step time.")
     return MeasuredRun(str(path), folder.plan(), Measurement.parse(keys, str(path)))

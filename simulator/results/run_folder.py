@@ -7,6 +7,7 @@ timelines/      step-000004-dp0.json: one measured step of one data-parallel rep
 checkpoints/    step-000006/: renamed into place once complete
 tensorboard/    with --tensorboard: an event file for each start
 result.json     what `--json` prints; there once the run has ended
+failure.txt     the fault that ended the run, if one did
 """
 
 import json
@@ -29,7 +30,7 @@ from pipeloom.simulator.base.storage import (
     write_json,
     writing,
 )
-from pipeloom.simulator.base.text import StrPath
+from pipeloom.simulator.base.text import StrPath, read_text
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.simulator.engine.timeline_file import timeline_from_dict, timeline_to_dict
 from pipeloom.simulator.plan.plan import Plan
@@ -41,6 +42,7 @@ FORMAT_VERSION = 1
 
 _RECORD, _PLAN, _METRICS, _RESULT = "run.json", "plan.json", "metrics.jsonl", "result.json"
 _TIMELINES, _CHECKPOINTS, _TENSORBOARD = "timelines", "checkpoints", "tensorboard"
+_FAILURE = "failure.txt"
 _ENTRIES = (_RECORD, _PLAN, _METRICS, _RESULT, _TIMELINES, _CHECKPOINTS)
 _TIMELINE_NAME = re.compile(r"step-([0-9]+)-dp([0-9]+)\.json")
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
@@ -107,6 +109,13 @@ class RunFolder:
         file = self.path / _RESULT
         return read_document(file) if file.is_file() else None
 
+    def failure(self) -> str | None:
+        file = self.path / _FAILURE
+        return read_text(file) if file.is_file() else None
+
+    def record_failure(self, message: str) -> None:
+        write_atomically(self.path / _FAILURE, message + "\n")
+
     def timelines(self) -> dict[int, list[Timeline]]:
         """Return each recorded step's timelines, one per data-parallel replica."""
         self.record()
@@ -159,6 +168,7 @@ class RunFolder:
             for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
                 file.unlink()
             (self.path / _RESULT).unlink(missing_ok=True)
+            (self.path / _FAILURE).unlink(missing_ok=True)
 
     def commit_checkpoint(self, draft: Path, path: Path, keep: int) -> None:
         """Rename a complete checkpoint into place, then remove all but the latest `keep`."""

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from pipeloom.simulator import Scenario, make_plan
+from pipeloom.simulator.results.run_folder import RunFolder, RunRecord
 from tests.paths import ROOT, TESTS
 
 RUNS = ROOT / "examples" / "measured-runs.jsonl"
@@ -34,3 +36,13 @@ def test_the_runs_are_never_overwritten(pipeloom, tmp_path):
     refused = pipeloom("calibrate", runs, "-o", runs)
     assert refused.status == 2 and "would replace the runs" in refused.err
     assert runs.read_text() == RUNS.read_text()
+
+
+def test_a_run_that_ran_out_of_memory_counts_as_a_crash(pipeloom, tmp_path):
+    folder = RunFolder(tmp_path)
+    plan = make_plan(Scenario(model="llama3-8b", pp=2, seq_len=4096))
+    folder.begin(RunRecord(kind="training", steps=5, settings={}), plan)
+    assert "ended before its second step" in pipeloom("calibrate", tmp_path).err
+    folder.record_failure("rank 0 raised OutOfMemoryError: CUDA out of memory. Tried to allocate")
+    [run] = pipeloom("calibrate", tmp_path, "--json").json["runs"]
+    assert run["out_of_memory"] and run["measured_step_ms"] is None

@@ -52,10 +52,11 @@ def test_every_rank_ends_with_one_message(function, timeout_s, blame, tmp_path):
 
 
 def test_a_stages_exception_is_one_line_with_its_job_and_its_place(tmp_path):
-    with _run(tmp_path, "raises") as run:
+    with _run(tmp_path, "raises", "--out", tmp_path / "run") as run:
         assert run.wait() == 1
     expected = r"rank 1 failed, running 1F0 .* step 2: ZeroDivisionError: .*stages.py, line \d+"
     assert re.search(expected, _only_error(run))
+    assert re.search(expected, (tmp_path / "run" / "failure.txt").read_text())
 
 
 @pytest.mark.parametrize(
