@@ -1,12 +1,6 @@
-"""Saves, finds, verifies and loads checkpoints.
+"""Finds, verifies and loads checkpoints."""
 
-A checkpoint is written under a hidden name and renamed once every rank's part is on disk, so a
-folder named `step-...` is always complete. `writer` is imported on use, since
-torch.distributed.checkpoint would add a second to the start of every run.
-"""
-
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,18 +11,14 @@ from pipeloom.executor.checkpoints.manifest import (
     Manifest,
     file_sha256,
     read_manifest,
-    write_manifest,
 )
 from pipeloom.executor.checkpoints.reader import DamagedFileError, read_sharded
 from pipeloom.executor.checkpoints.shards import ParameterShard, ShardedTensor
 from pipeloom.executor.checkpoints.train_state import Progress, TrainingSettings
 from pipeloom.executor.comm.collectives import gather_objects
-from pipeloom.simulator.base.errors import InputError, RunError
-from pipeloom.simulator.base.storage import writing
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.results.run_folder import RunFolder
-
-_UNFINISHED = ".unfinished"
 
 
 class Checkpoint(NamedTuple):
@@ -78,51 +68,6 @@ def verify_checkpoint(checkpoint: Checkpoint) -> None:
         problems = [problem for found in gather_objects(problems) for problem in found]
     if problems:
         raise checkpoint.damaged(problems[0])
-
-
-def save_checkpoint(
-    folder: RunFolder,
-    tensors: Mapping[str, ShardedTensor],
-    progress: Progress,
-    settings: TrainingSettings,
-    keep: int,
-) -> None:
-    """Save, then remove all but the latest `keep` checkpoints. Every rank must call it."""
-    from pipeloom.executor.checkpoints.writer import write_sharded
-
-    path = folder.checkpoint_path(progress.step)
-    unfinished = path.with_name(_UNFINISHED)
-    _remove_unfinished(unfinished)  # Left by a run that was killed.
-    try:
-        files = write_sharded(unfinished, tensors)
-    except (InputError, RunError):
-        _remove_unfinished(unfinished)  # It may be what fills the disk.
-        raise
-    by_rank = gather_objects({file.name: file_sha256(file) for file in files})
-    if dist.get_rank() != 0:
-        return
-    checksums = dict(sorted(entry for own in by_rank for entry in own.items()))
-    try:
-        if unseen := [name for name in checksums if not (unfinished / name).exists()]:
-            raise RunError(
-                f"{path} could not be saved: rank 0 does not see {unseen[0]}. All nodes must share "
-                "this folder."
-            )
-        with writing(path):
-            sizes = {name: (unfinished / name).stat().st_size for name in checksums}
-            manifest = Manifest(
-                progress=progress, settings=settings, file_bytes=sizes, file_sha256=checksums
-            )
-            write_manifest(unfinished, manifest)
-            folder.commit_checkpoint(unfinished, path, keep)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
-
-
-def _remove_unfinished(unfinished: Path) -> None:
-    if dist.get_rank() == 0:
-        shutil.rmtree(unfinished, ignore_errors=True)
-    dist.barrier()
 
 
 def load_weights(checkpoint: Checkpoint, shards: Iterable[ParameterShard]) -> None:

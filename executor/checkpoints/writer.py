@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
@@ -29,15 +30,18 @@ from pipeloom.simulator.base.errors import InputError, RunError
 from pipeloom.simulator.base.storage import writing
 
 
-def write_sharded(folder: Path, tensors: Mapping[str, ShardedTensor]) -> list[Path]:
+def write_sharded(
+    folder: Path, tensors: Mapping[str, ShardedTensor], group: ProcessGroup
+) -> list[Path]:
     """Return this rank's files. A piece that several ranks hold is written once.
 
     Every rank calls this together, and a failure on one is raised on all.
     """
-    writer, files = FileSystemWriter(folder), _Files()
+    # Copying ahead would use the current GPU, which in another thread is not this rank's.
+    writer, files = FileSystemWriter(folder, per_thread_copy_ahead=0), _Files()
     writer.fs = files
     try:
-        save({}, storage_writer=writer, planner=_Saver(tensors))
+        save({}, storage_writer=writer, planner=_Planner(tensors), process_group=group)
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         if isinstance(cause, InputError):
@@ -70,7 +74,7 @@ class _Files(FileSystem):
             super().mkdir(path)
 
 
-class _Saver(DefaultSavePlanner):
+class _Planner(DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, ShardedTensor]) -> None:
         super().__init__(flatten_state_dict=False)
         self._shapes = {key: torch.Size(tensor.whole_shape) for key, tensor in tensors.items()}

@@ -34,10 +34,15 @@ class CollectiveRunner:
 
     def _run_beside_job(self, action: FsdpAction) -> None:
         sharded, (purpose, job, has_job) = self.state.sharded, action
-        with self.recording.during("waiting", f"in {job}'s {purpose}", self.state.replicas.peers):
-            if has_job:
-                (sharded.begin_job if purpose == "unshard" else sharded.end_job)(job)
-            elif purpose == "reduce_grad" or not sharded.reduces_in(job):
+        if has_job and purpose == "unshard":
+            sharded.begin_job(job)
+        elif has_job:
+            self.recording.mark("reducing", job)
+            sharded.end_job(job)
+            self.recording.mark("finished", job)
+        elif purpose == "reduce_grad" or not sharded.reduces_in(job):
+            doing = f"joining the other replicas' {job}"
+            with self.recording.during("waiting", doing, self.state.replicas.peers):
                 sharded.stand_in_for(job)
 
 

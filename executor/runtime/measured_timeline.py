@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from pipeloom.executor.comm.collectives import gather_objects
 from pipeloom.executor.comm.groups import AxisGroup, Groups
-from pipeloom.executor.runtime.recording import Mark, Recording, State
+from pipeloom.executor.runtime.recording import BESIDE, Mark, Recording, State
 from pipeloom.simulator.engine.timeline import (
     ClosingSpan,
+    CollectiveSpan,
     JobSpan,
     MemorySample,
     Timeline,
@@ -78,11 +79,12 @@ def timeline_of(
     intervals = [
         [
             _Interval(mark.state, mark.subject, mark.time_ms - origin_ms, end.time_ms - origin_ms)
-            for mark, end in pairwise(own)
+            for mark, end in pairwise(mark for mark in own if mark.state not in BESIDE)
         ]
         for own in marks
     ]
     jobs = [_job_spans(plan, own) for own in intervals]
+    collectives = [_collective_spans(own, origin_ms) for own in marks]
     return Timeline(
         jobs=jobs,
         transfers=sorted(_transfer_spans(plan, jobs, intervals), key=lambda span: span.start_ms),
@@ -90,12 +92,15 @@ def timeline_of(
         memory=[[MemorySample(0.0, peak)] for peak in peaks_gib],
         blocking_sends=not plan.setup.p2p_overlap,
         measured=True,
+        collectives=collectives if any(collectives) else (),
     )
 
 
 def _job_spans(plan: Plan, intervals: Sequence[_Interval]) -> list[JobSpan]:
     spans: dict[Job, JobSpan] = {}
     for state, job, start_ms, end_ms in intervals:
+        if state == "reducing":
+            spans[job] = spans[job]._replace(end_ms=end_ms)
         if state != "running":
             continue
         if earlier := spans.get(job):  # A pair goes on after the wait for its forward's input.
@@ -106,6 +111,16 @@ def _job_spans(plan: Plan, intervals: Sequence[_Interval]) -> list[JobSpan]:
             partner = plan.pairs[job].forward if job in plan.pairs else None
             spans[job] = JobSpan(job, start_ms, end_ms, partner)
     return list(spans.values())
+
+
+def _collective_spans(marks: Sequence[Mark], origin_ms: float) -> list[CollectiveSpan]:
+    """A step's first gather starts before its first job, where the timeline does."""
+    ends_ms = {started: ms - origin_ms for state, started, ms in marks if state == "awaited"}
+    return [
+        CollectiveSpan(started.name, max(0.0, ms - origin_ms), max(0.0, ends_ms[started]))
+        for state, started, ms in marks
+        if state == "started" and started in ends_ms
+    ]
 
 
 def _transfer_spans(

@@ -6,6 +6,7 @@ from itertools import chain
 from torch import nn
 
 from pipeloom.executor.autograd.weight_grads import WeightGrads
+from pipeloom.executor.comm.collective_log import CollectiveLog
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.parallel.data.weight_gather import WeightGather
 from pipeloom.executor.parallel.expert.peers import ExpertPeers
@@ -38,7 +39,8 @@ class RankState:
     ) -> None:
         self.plan, self.groups, self.stages, self.loss_fn = plan, groups, stages, loss_fn
         self.replicas = groups.along(REPLICA_AXES)
-        self.sharded = ShardedStages(plan, groups, stages)
+        self.collective_log = CollectiveLog()
+        self.sharded = ShardedStages(plan, groups, stages, self.collective_log)
         _check_expert_peers(stages, groups)
         self.weight_grads = WeightGrads()
         self.runners = {

@@ -17,7 +17,13 @@ from pipeloom.simulator.plan.plan import Plan
 
 # A state's subject: the job that is running or has just finished; the message that is awaited; the
 # name of a closing span, or of a wait for other ranks, with the ranks that take part in it.
-State = Literal["running", "finished", "receiving", "sending", "closing", "waiting", "idle"]
+# "reducing" is the end of a job under FSDP. The last two are of a collective beside the compute,
+# and leave the rank in the state that it was in.
+State = Literal[
+    "running", "finished", "reducing", "receiving", "sending", "closing", "waiting", "idle",
+    "started", "awaited",
+]  # fmt: skip
+BESIDE: tuple[State, ...] = ("started", "awaited")
 _Entry = tuple[State, Any, Any]  # With its subject, and the clock's stamp.
 
 
@@ -59,7 +65,7 @@ class Recording:
 
     def activity(self, plan: Plan, world_ranks: tuple[int, ...]) -> Activity | None:
         """Return what the device is at, which the host may be ahead of. Any thread may ask."""
-        entries = self._entries[:]
+        entries = [entry for entry in self._entries[:] if entry[0] not in BESIDE]
         if not entries:
             return None
         state, subject, _ = entries[self._clock.last_passed([stamp for _, _, stamp in entries])]
@@ -76,6 +82,8 @@ def _describe(
         return Activity(f"in the {name} phase" if state == "closing" else name, peers)
     if state == "running":
         return Activity(f"running {subject}")
+    if state == "reducing":
+        return Activity(f"reducing the gradients of {subject}")
     if state == "finished":
         return Activity(f"posting the transfers that follow {subject}")
     placement = plan.placement

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pipeloom.executor.autograd.local import unshare_grad
+from pipeloom.executor.comm.collective_log import CollectiveLog
 from pipeloom.executor.comm.collectives import gather_objects, largest_of_all
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.parallel.axes import axes_of
@@ -32,7 +33,9 @@ _OUTSIDE_ITS_BLOCK = (
 class ShardedStages:
     """Every rank of the world makes this together. It does nothing where nothing is sharded."""
 
-    def __init__(self, plan: Plan, groups: Groups, stages: Mapping[int, nn.Module]) -> None:
+    def __init__(
+        self, plan: Plan, groups: Groups, stages: Mapping[int, nn.Module], log: CollectiveLog
+    ) -> None:
         setup = plan.setup
         self._setup, self._zero, self._replicas = setup, zero_of(setup), groups.along(REPLICA_AXES)
         self._wrappers = [module for stage in stages.values() for module in fsdp_modules(stage)]
@@ -43,7 +46,7 @@ class ShardedStages:
         self._blocks = sharder.blocks if self.units else {}
         self._collectives: list[int] = []
         for number, unit in enumerate(self.units):
-            unit.number, unit.collectives = number, self._collectives
+            unit.number, unit.collectives, unit.log = number, self._collectives, log
             unit.keeps = not self._zero.weights
         for index, blocks in self._blocks.items():
             watch_blocks(index, stages[index], blocks.modules, self)

@@ -5,12 +5,14 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
-from pipeloom.executor.checkpoints.checkpoint import save_checkpoint, verify_checkpoint
+from pipeloom.executor.checkpoints.checkpoint import verify_checkpoint
+from pipeloom.executor.checkpoints.saver import Saver
 from pipeloom.executor.comm.agreement import check_same_plan
 from pipeloom.executor.launch import World
 from pipeloom.executor.runtime.recording import Recording
@@ -63,15 +65,17 @@ def _train(world: World, run: RunConfig) -> Outcome:
         return throughput(run, step_ms) | validate_if_due(trainer, step)
 
     world.stop.signal_after(run.start.step)  # From here on, a signal waits for a step's end.
-    for step, row in _steps(world, run, "training", trainer.step, after_step):
-        metrics.append(row)
-        _check_not_diverged(metrics)
-        if is_due := _is_checkpoint_due(run, step):
-            _save(world, run, trainer, step)
-        if (number := world.stop.signal_after(step)) and step < run.last_step:
-            if not is_due:
-                _save(world, run, trainer, step)
-            raise _stopped(run, number, step)
+    saver = _saver(world, run)
+    with saver or nullcontext():
+        for step, row in _steps(world, run, "training", trainer.step, after_step):
+            metrics.append(row)
+            _check_not_diverged(metrics)
+            if saver:
+                _save_if_due(world, run, saver, trainer, step)
+            if (number := world.stop.signal_after(step)) and step < run.last_step:
+                if saver:
+                    _save_last(world, saver, trainer, is_started=_is_periodic(run, step))
+                raise _stopped(run, number, step)
     world.begin_phase("collecting the timelines", open_ended=True)
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
@@ -132,10 +136,6 @@ def _steps(
         yield step, row
 
 
-def _is_checkpoint_due(run: RunConfig, step: int) -> bool:
-    return step == run.last_step or step % (run.options.checkpoint_every or run.last_step) == 0
-
-
 def _stopped(run: RunConfig, number: int, step: int) -> StoppedError:
     folder = shlex.quote(str(run.options.folder))
     return StoppedError(
@@ -145,13 +145,35 @@ def _stopped(run: RunConfig, number: int, step: int) -> StoppedError:
     )
 
 
-def _save(world: World, run: RunConfig, trainer: Trainer, step: int) -> None:
-    if run.folder and run.saves:
+def _saver(world: World, run: RunConfig) -> Saver | None:
+    if not (run.folder and run.saves):
+        return None
+    keep = run.options.keep_checkpoints or _CHECKPOINTS_KEPT
+    return Saver(run.folder, run.settings, keep, world.group_timeout_s)
+
+
+def _is_periodic(run: RunConfig, step: int) -> bool:
+    every = run.options.checkpoint_every
+    return every is not None and step % every == 0
+
+
+def _save_if_due(world: World, run: RunConfig, saver: Saver, trainer: Trainer, step: int) -> None:
+    saver.check()
+    if step == run.last_step:
+        _save_last(world, saver, trainer, is_started=False)
+    elif _is_periodic(run, step):
         world.begin_phase(f"saving the checkpoint of step {step}", open_ended=True)
-        keep = run.options.keep_checkpoints or _CHECKPOINTS_KEPT
-        state = training_state(trainer.optimizer)
-        save_checkpoint(run.folder, state, trainer.progress, run.settings, keep)
-        dist.barrier()  # So that the next step's time does not include rank 0's share.
+        saver.start(training_state(trainer.optimizer), trainer.progress)
+        dist.barrier()  # So that the next step's time does not include another rank's copying.
+
+
+def _save_last(world: World, saver: Saver, trainer: Trainer, is_started: bool) -> None:
+    """No step follows, so the state needs no copy."""
+    world.begin_phase(f"saving the checkpoint of step {trainer.progress.step}", open_ended=True)
+    if is_started:
+        saver.wait()
+    else:
+        saver.save(training_state(trainer.optimizer), trainer.progress)
 
 
 def _check_not_diverged(metrics: list[Metrics]) -> None:

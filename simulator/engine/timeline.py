@@ -44,6 +44,14 @@ class ClosingSpan(NamedTuple):
     end_ms: float
 
 
+class CollectiveSpan(NamedTuple):
+    """A collective beside the jobs, such as FSDP's "unshard", from its start to its wait's end."""
+
+    name: str
+    start_ms: float
+    end_ms: float
+
+
 class MemorySample(NamedTuple):
     time_ms: float
     gib: float  # Held until the next sample.
@@ -59,6 +67,8 @@ class Timeline:
     memory: Sequence[Sequence[MemorySample]]
     blocking_sends: bool = False  # Whether a sender blocks until its message arrives.
     measured: bool = False
+    # Per rank, if any were recorded. What they cost is part of the jobs' time.
+    collectives: Sequence[Sequence[CollectiveSpan]] = ()
 
     @cached_property
     def step_ms(self) -> float:

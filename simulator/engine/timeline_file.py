@@ -8,6 +8,7 @@ from pipeloom.simulator.base.storage import check_format_version
 from pipeloom.simulator.engine.explain import Explanation
 from pipeloom.simulator.engine.timeline import (
     ClosingSpan,
+    CollectiveSpan,
     JobSpan,
     MemorySample,
     Timeline,
@@ -60,6 +61,8 @@ class RankEntry(Schema):
     idle: LongList[IdleEntry]
     memory: LongList[tuple[float, float]]
     """[time_ms, gib], each held until the next."""
+    collectives: LongList[ClosingEntry] | None = None
+    """Those beside the jobs, which may overlap. Only a measured step that had any lists them."""
 
 
 class TimelineDocument(Schema):
@@ -96,6 +99,8 @@ def timeline_to_dict(
         curve = timeline.memory[rank]
         at_start = [sample for sample in curve if sample.time_ms < start_ms][-1:]
         inside = [sample for sample in curve if start_ms <= sample.time_ms <= end_ms]
+        beside = timeline.collectives[rank] if timeline.collectives else ()
+        collectives = [span._asdict() for span in filter(shown, beside)]
         return {
             "jobs": [job_entry(span) for span in filter(shown, timeline.jobs[rank])],
             "closing": [span._asdict() for span in filter(shown, timeline.closing[rank])],
@@ -104,7 +109,7 @@ def timeline_to_dict(
                 for span in filter(shown, explanation.idle(rank))
             ],
             "memory": [list(sample) for sample in at_start + inside],
-        }
+        } | ({"collectives": collectives} if collectives else {})
 
     return {
         "format_version": FORMAT_VERSION,
@@ -131,6 +136,7 @@ def timeline_from_dict(document: object) -> Timeline:
         message = Message(entry.stage, entry.direction, entry.micro_batch)
         return TransferSpan(message, entry.source, entry.target, entry.start_ms, entry.end_ms)
 
+    beside = [[CollectiveSpan(**dict(own)) for own in r.collectives or ()] for r in stored.ranks]
     return Timeline(
         jobs=[list(map(job_span, rank.jobs)) for rank in stored.ranks],
         transfers=list(map(transfer_span, stored.transfers)),
@@ -138,4 +144,5 @@ def timeline_from_dict(document: object) -> Timeline:
         memory=[[MemorySample(*sample) for sample in rank.memory] for rank in stored.ranks],
         blocking_sends=stored.blocking_sends,
         measured=stored.measured,
+        collectives=beside if any(beside) else (),
     )

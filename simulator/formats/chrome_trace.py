@@ -13,6 +13,7 @@ Event = dict[str, Any]
 
 # A rank's threads. Sends take as many, from the third on, as there are messages in flight.
 _COMPUTE, _IDLE, _FIRST_SEND = range(3)
+_FIRST_COLLECTIVE = 1000  # Likewise for the collectives beside the jobs.
 _CATEGORIES = {"F": "forward", "B": "backward", "I": "input_gradient", "W": "weight_gradient"}
 _FLOW_INSET_MS = 1e-3  # A flow binds to the slice that encloses it, so it keeps off the edges.
 
@@ -31,6 +32,7 @@ def chrome_trace(
     events = [
         *_jobs(timeline, explanation, costs),
         *_sends(timeline),
+        *_collectives(timeline),
         *_flows(timeline),
         *_memory(timeline),
     ]
@@ -75,11 +77,24 @@ def _sends(timeline: Timeline) -> Iterator[Event]:
     for span in sorted(timeline.transfers, key=lambda span: span.start_ms):
         if span.end_ms <= span.start_ms:
             continue
-        lanes = free_ms[span.source]
-        lane = next((lane for lane, ms in enumerate(lanes) if ms <= span.start_ms), len(lanes))
-        lanes[lane : lane + 1] = [span.end_ms]
+        lane = _take_lane(free_ms[span.source], span)
         name = f"to rank {span.target}"
         yield _slice(span.source, _FIRST_SEND + lane, name, "send", span, what=str(span.message))
+
+
+def _collectives(timeline: Timeline) -> Iterator[Event]:
+    for rank, spans in enumerate(timeline.collectives):
+        free_ms: list[float] = []
+        for span in spans:
+            thread = _FIRST_COLLECTIVE + _take_lane(free_ms, span)
+            yield _slice(rank, thread, span.name, "collective", span)
+
+
+def _take_lane(free_ms: list[float], span: Any) -> int:
+    """Return the first lane that is free when the span starts."""
+    lane = next((lane for lane, ms in enumerate(free_ms) if ms <= span.start_ms), len(free_ms))
+    free_ms[lane : lane + 1] = [span.end_ms]
+    return lane
 
 
 def _flows(timeline: Timeline) -> Iterator[Event]:
@@ -111,4 +126,5 @@ def _track_names(events: list[Event]) -> Iterator[Event]:
             yield track | {"name": "process_name", "args": {"name": f"rank {rank}"}}
             yield track | {"name": "process_sort_index", "args": {"sort_index": rank}}
         label = ("compute", "idle", "sends")[min(thread, _FIRST_SEND)]
+        label = "collectives" if thread >= _FIRST_COLLECTIVE else label
         yield track | {"name": "thread_name", "args": {"name": label}}

@@ -6,7 +6,7 @@ metrics.jsonl   one line a step, appended as the steps end
 timelines/      step-000004-dp0.json: one measured step of one data-parallel replica
 checkpoints/    step-000006/: renamed into place once complete
 tensorboard/    with --tensorboard: an event file for each start
-result.json     what `--json` prints; there once the run has ended
+result.json     what `--json` prints; there once a run has ended, until a later one has
 failure.txt     the fault that ended the run, if one did
 """
 
@@ -106,8 +106,13 @@ class RunFolder:
         return now_ns != begun_ns and (stepped_ns or 0) > (now_ns or 0)
 
     def result(self) -> dict[str, Any] | None:
+        """Return None until the run has ended, even if the run that it continues left a result."""
         file = self.path / _RESULT
-        return read_document(file) if file.is_file() else None
+        result: dict[str, Any] | None = read_document(file) if file.is_file() else None
+        if isinstance(result, dict) and is_run_folder(self.path):
+            steps = self.record().steps
+            return result if result.get("steps", steps) == steps else None
+        return result
 
     def failure(self) -> str | None:
         file = self.path / _FAILURE
@@ -150,7 +155,7 @@ class RunFolder:
         return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
 
     def begin(self, record: RunRecord, plan: Plan, continue_after: int | None = None) -> None:
-        """Remove an earlier run, or keep its checkpoints and metrics up to a step."""
+        """Remove an earlier run, or keep its checkpoints, its result and its metrics to a step."""
         kept = []
         if continue_after is not None:
             kept = [row for row in self.metrics()[0] if row["step"] <= continue_after]
@@ -167,7 +172,8 @@ class RunFolder:
                 file.unlink()
             for _, file in self._numbered(_TIMELINES, _TIMELINE_NAME):
                 file.unlink()
-            (self.path / _RESULT).unlink(missing_ok=True)
+            if continue_after is None:
+                (self.path / _RESULT).unlink(missing_ok=True)
             (self.path / _FAILURE).unlink(missing_ok=True)
 
     def commit_checkpoint(self, draft: Path, path: Path, keep: int) -> None:

@@ -48,22 +48,27 @@ class Gpu:
             self._may_wait = before
 
     def hold(self, storage, origin):
-        """Count a storage for as long as it lives."""
+        """Count a storage for as long as it lives, at its present size."""
         key, storages = id(storage), self._storages
-        if key in storages:
-            return
         size = -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES
+        earlier, origin, reference = storages.get(key, (0, origin, None))
+        if key in storages and size == earlier:
+            return
 
         def free(_):
-            del storages[key]
+            held, _, _ = storages.pop(key)
             if storages is self._storages:
-                self.allocated -= size
+                self.allocated -= held
 
-        storages[key] = (size, origin, weakref.ref(storage, free))
-        self.allocated += size
+        storages[key] = (size, origin, reference or weakref.ref(storage, free))
+        self.allocated += size - earlier
         if self.allocated > self.peak:
             self.peak = self.allocated
             self._at_peak = list(storages.values())
+
+    def resized(self, storage):
+        if id(storage) in self._storages:
+            self.hold(storage, None)
 
     def reset_peak(self):
         self.peak = self.allocated

@@ -136,6 +136,14 @@ def install():
     torch.nn.Module._apply = _apply_keeping_parameters
     torch.Tensor.pin_memory = torch.Tensor.clone
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_count(storage, size):  # FSDP frees a gathered weight by this.
+        resize(storage, size)
+        gpu.resized(storage)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_and_count
     run = threading.Thread.run
 
     def run_with_fake_tensors(thread):

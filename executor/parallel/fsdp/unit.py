@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pipeloom.executor.autograd.local import local, take_grad, unshare_grad, zero_grad_of
 from pipeloom.executor.autograd.weight_grads import grad_dtype
+from pipeloom.executor.comm.collective_log import CollectiveLog, Started
 from pipeloom.executor.comm.collectives import reduce_scatter_single
 from pipeloom.executor.comm.groups import AxisGroup
 from pipeloom.executor.parallel.axes import axes_of
@@ -44,7 +45,7 @@ class Unit:
         self.gathered: list[nn.Parameter] = []  # Known after the first gather. Empty unless held.
         self.keeps = False  # Whether it stays gathered until `drop`.
         self.collectives: list[int] = []  # Shared by the rank's units: who started one, in order.
-        self.number = 0
+        self.number, self.log = 0, CollectiveLog()
         holder = nn.Module()
         for index, value in enumerate(values):
             holder.register_parameter(str(index), value)
@@ -56,9 +57,9 @@ class Unit:
             vars(sharded).update(vars(value))
             mark_sharded(sharded, axes_of(value))
         self._holds, self._is_whole, self._versions = 0, False, [0]
-        self._gathering: Any = None
+        self._gathering: tuple[Started, Any] | None = None
         self._buckets: list[Bucket] | None = None
-        self._reducing: list[tuple[Bucket, Tensor, dist.Work]] = []
+        self._reducing: list[tuple[Started, Bucket, Tensor, dist.Work]] = []
         self._sums: dict[Bucket, Tensor] = {}  # This replica's row of each, over the step so far.
         self.used: set[Tensor] = set()  # The gathered parameters that have had a gradient.
         self._install(self.sharded)
@@ -79,18 +80,19 @@ class Unit:
         self._holds += 1
         if not self._is_whole and self._gathering is None:
             self.collectives.append(self.number)
-            self._gathering = self._holder.unshard(async_op=True)
+            self._gathering = self.log.start("unshard"), self._holder.unshard(async_op=True)
 
     def wait(self) -> None:
         if self._gathering is None:
             return
-        gathering, self._gathering = self._gathering, None
+        (started, gathering), self._gathering = self._gathering, None
         if self.gathered:
             gathering.wait()
         else:
             with torch.inference_mode(False):  # The same parameters serve later steps.
                 gathering.wait()
             self._adopt_gathered()
+        self.log.end(started)
         self._is_whole, self._versions = True, [own._version for own in self.gathered]
         self._install(self.gathered)
 
@@ -122,13 +124,15 @@ class Unit:
             self.collectives.append(-1 - self.number)
             buffer = bucket.pack(map(self._take, bucket.parameters))
             own_row = buffer[group.rank()]  # In place.
+            started = self.log.start("reduce_grad")
             work = reduce_scatter_single(own_row, buffer.view(-1), group=group, async_op=True)
-            self._reducing.append((bucket, own_row, work))
+            self._reducing.append((started, bucket, own_row, work))
 
     def finish_reduce(self) -> None:
         while self._reducing:
-            bucket, own_row, work = self._reducing.pop()
+            started, bucket, own_row, work = self._reducing.pop(0)
             work.wait()
+            self.log.end(started)
             if bucket in self._sums:
                 self._sums[bucket].add_(own_row)
             else:

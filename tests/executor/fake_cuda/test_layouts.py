@@ -85,6 +85,8 @@ LAYOUTS = {
     "tp, unfused": (LLAMA, {"tp": 2, "flash_attention": False, "recompute": "selective"}, set()),
     "dp": (GPT | {"dropout": 0.1}, {"dp": 2, "recompute": "full"}, {"all_reduce"}),
     "zero": (GPT, {"pp": 2, "dp": 2, "zero": 1, "schedule": "ZBH1", "dtype": "fp16"}, GATHERS),
+    "zero 2": (GPT, {"pp": 2, "dp": 2, "zero": 2, "grad_dtype": "bf16"}, GATHERS),
+    "zero 3": (DEEP_LLAMA, {"pp": 2, "dp": 2, "zero": 3, "schedule": "ZBV"}, GATHERS),
     "sequence": (LLAMA, {"tp": 2, "sequence_parallel": True, "recompute": "full"}, GATHERS),
     "deferred": (DEEP_LLAMA, {"pp": 2, "schedule": "ZBV", "p2p_overlap": False}, {"send"}),
 }
@@ -121,11 +123,12 @@ def test_ranks_that_share_a_gpu_go_through_host_memory():
 
 
 def test_a_run_saves_resumes_and_exports(tmp_path):
-    keys = {"pp": 2, "dp": 2, "zero": 1}
-    run = _run(GPT, {"steps": 1, "out": tmp_path / "run", "export": tmp_path / "model"}, **keys)
-    assert run_on_fake_cuda(4, _whole_run, run)[0] == ("nccl", 1)
+    keys, flags = {"pp": 2, "dp": 2}, {"steps": 2, "checkpoint_every": 1}
+    flags |= {"out": tmp_path / "run", "export": tmp_path / "model"}
+    run = _run(GPT, flags, **keys, zero=3)
+    assert run_on_fake_cuda(4, _whole_run, run)[0] == ("nccl", 2)
     assert (tmp_path / "model" / "config.json").exists()
-    run = _run(GPT, {"steps": 2, "resume": tmp_path / "run"}, **keys)
+    run = _run(GPT, {"steps": 3, "resume": tmp_path / "run"}, **keys, zero=1)
     assert run_on_fake_cuda(4, _whole_run, run)[0] == ("nccl", 1)
 
 

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from pipeloom.simulator import InputError
+from pipeloom.simulator.formats.chrome_trace import chrome_trace
+from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.training.runs import (
     EXAMPLE,
@@ -90,3 +92,16 @@ def test_a_users_stages_train_and_resume_under_tensor_parallelism(tmp_path):
     assert first["max_grad_error"] < 1e-5
     second = resume(tmp_path, {"tp": 1, "zero": 2}, **flags)
     assert first["losses"] + second["losses"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_timeline_shows_each_blocks_gather_and_reduction(tmp_path):
+    execute(scenario(LLAMA, pp=2, dp=2, zero=3), steps=2, no_profile=True, out=tmp_path)
+    timeline = RunFolder(tmp_path).median_timeline()
+    for jobs, spans in zip(timeline.jobs, timeline.collectives, strict=True):
+        names = [span.name for span in spans]
+        # Three blocks in each of four jobs. A job starts with what the last one ended with.
+        assert 9 <= names.count("unshard") <= 12 and names.count("reduce_grad") == 6
+        assert all(0 <= span.start_ms <= span.end_ms <= timeline.step_ms for span in spans)
+        assert spans[-1].start_ms <= jobs[-1].end_ms
+    shown = {event["name"] for event in chrome_trace(timeline)["traceEvents"]}
+    assert {"unshard", "reduce_grad"} <= shown
