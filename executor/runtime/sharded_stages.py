@@ -133,6 +133,8 @@ class ShardedStages:
     def wait_for_first_block(self, job: Job) -> None:
         self.begin_job(job)  # Under `zero: 2`, and for a W job, no action has.
         if traversal := self._running.get(job):
+            if job.kind in "BW":  # Free the last reduction's buffer before there are new gradients.
+                self._reduce(())
             traversal.wait_for_first()
 
     def end_job(self, job: Job) -> None:

@@ -15,5 +15,6 @@ def large_run(scenario):
 
 
 def large_trainer(run):
-    with mock.patch.object(builder, "seed_weights"):  # The host would draw them for real.
+    # The host would draw them for real. A mock would keep its arguments alive.
+    with mock.patch.object(builder, "seed_weights", lambda *_: None):
         return Trainer(fake_world(), run)
