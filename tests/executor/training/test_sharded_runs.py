@@ -14,11 +14,13 @@ from tests.executor.training.runs import (
     EXAMPLE,
     GPT,
     LLAMA,
+    STAGES,
     execute,
     resume,
     saved_weights,
     scenario,
 )
+from tests.executor.training.stages import sound
 
 _MODELS = {"gpt": GPT | {"dropout": 0.1}, "llama": LLAMA}
 _LAYOUTS = {
@@ -105,3 +107,23 @@ def test_the_timeline_shows_each_blocks_gather_and_reduction(tmp_path):
         assert spans[-1].start_ms <= jobs[-1].end_ms
     shown = {event["name"] for event in chrome_trace(timeline)["traceEvents"]}
     assert {"unshard", "reduce_grad"} <= shown
+
+
+def under_fully_shard(plan, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    described = sound(plan, mesh)
+    build = described["build_stage"]
+    if mesh is not None:
+        described["build_stage"] = lambda index: fully_shard(build(index), mesh=mesh["dp"])
+    return described
+
+
+def test_a_users_own_fully_shard_trains_and_resumes_without_it(tmp_path):
+    plain, wrapped = f"{STAGES}:sound", f"{__name__}:under_fully_shard"
+    expected = execute(scenario(None, pp=1, global_batch_size=6), stages=plain, steps=2)["losses"]
+    layout = scenario(None, pp=1, dp=3, global_batch_size=6)
+    first = execute(layout, stages=wrapped, steps=1, verify=True, out=tmp_path)
+    second = resume(tmp_path, {"dp": 1}, stages=plain, steps=2)
+    assert first["max_grad_error"] < 1e-5
+    assert first["losses"] + second["losses"] == pytest.approx(expected, rel=1e-5)

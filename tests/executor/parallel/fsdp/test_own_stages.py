@@ -1,5 +1,7 @@
 """Under `zero` 2 and 3, a user's stages get one process's gradients, or a refusal."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from pipeloom.executor import Pipeline
+from pipeloom.executor.base import compilation
 from pipeloom.executor.parallel.fsdp.unit import Unit
 from pipeloom.simulator import InputError
 from pipeloom.simulator.schedules import SCHEDULES
@@ -268,3 +271,20 @@ def _refusals(plan):
 
 def test_what_sharding_would_get_wrong_is_refused():
     run_on_ranks(2, _refusals, plan_of(pp=1, dp=2, micro_batches=2, zero=3))
+
+
+def _compiled(plan):
+    def build(index):
+        return nn.Sequential(*(nn.Sequential(mlp(n), nn.Tanh()) for n in range(2))).bfloat16()
+
+    pipeline, whole = Pipeline(plan, build, squared_error), OneProcess(plan, build)
+    inputs, targets = (own.bfloat16() for own in batch(4, 3))
+    with mock.patch.object(compilation, "BACKEND", "aot_eager"):
+        pipeline.step(*own_share(plan, inputs, targets))
+    whole.step(squared_error, inputs, targets)
+    _assert_same(pipeline, whole, atol=5e-3, rtol=5e-2, check_dtype=False)
+
+
+def test_a_compiled_16_bit_stage():
+    keys = {"schedule": "ZBH1", "compile": True}
+    run_on_ranks(2, _compiled, plan_of(pp=1, dp=2, micro_batches=2, zero=3, **keys))
