@@ -20,7 +20,7 @@ from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S
 from pipeloom.executor.comm.transport import Incoming, Outgoing, Transfer, Transport
 from pipeloom.executor.runtime.interpreter import Fetch, Interpreter, run_step_end
 from pipeloom.executor.runtime.measured_timeline import clock_offset_ms, measure_timeline
-from pipeloom.executor.runtime.program import StepEnd, instructions, links_of
+from pipeloom.executor.runtime.program import FsdpAction, StepEnd, instructions, links_of
 from pipeloom.executor.runtime.recording import Recording
 from pipeloom.simulator.base.errors import RunError
 from pipeloom.simulator.engine.scorer import job_durations
@@ -84,7 +84,9 @@ class Rehearsal:
             run_step_end(self._step_end.actions, self._sleep_through)
             return measure_timeline(self.plan, self._groups, recording)
 
-    def _sleep_through(self, action: GroupAction) -> None:
+    def _sleep_through(self, action: GroupAction | FsdpAction) -> None:
+        if isinstance(action, FsdpAction):  # Its time is part of its job's.
+            return
         name, pipeline = action.purpose, self._groups.pp
         ranks, group = self._joint.get(action, ((), None))
         if pipeline.position in ranks:

@@ -84,7 +84,7 @@ def check_custom_stages_follow_plan(pipeline: Pipeline) -> None:
 
 
 def _is_foreign_dtensor(parameter: Any) -> bool:
-    placements = getattr(parameter, "placements", ())
+    placements: Any = getattr(parameter, "placements", ())
     is_by_rows = is_sharded(parameter) and len(placements) == 1 and placements[0].is_shard(0)
     return bool(placements) and not is_by_rows
 

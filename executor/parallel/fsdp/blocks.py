@@ -124,7 +124,7 @@ def move_unsharded(stage: nn.Module, device: torch.device) -> None:
 
     tensors = chain(stage.parameters(), stage.buffers())
     if any(own.device != device and moved(own) is not own for own in tensors):
-        stage._apply(moved)  # type: ignore[no-untyped-call]
+        stage._apply(moved)
 
 
 def sharding_problem(owner: str, stage: nn.Module) -> str | None:

@@ -140,7 +140,8 @@ class Unit:
 
     def sums(self) -> dict[Tensor, Tensor]:
         """Return this replica's rows of the step's gradients, by gathered parameter."""
-        shapes = {own: local(sharded).shape for own, sharded in zip(self.gathered, self.sharded)}
+        pairs = zip(self.gathered, self.sharded)
+        shapes: dict[Tensor, torch.Size] = {own: local(sharded).shape for own, sharded in pairs}
         return {
             own: part[: shapes[own].numel()].view(shapes[own])
             for bucket, row in self._sums.items()
