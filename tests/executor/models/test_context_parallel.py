@@ -28,6 +28,7 @@ from tests.executor.models.families import (
     batch,
     plan_for,
 )
+from tests.executor.models.graphs import counted_graphs
 from tests.executor.models.layouts import check_against_one_process, pipeline_of
 from tests.executor.models.test_order import interleaved, plan_with
 from tests.executor.parallel.tensor.recording import RecordedWork
@@ -85,6 +86,18 @@ def test_in_overlapped_pairs():
     plans = [plan_with(GPT, cp_exchange=exchange, **keys) for exchange in EXCHANGES]
     assert all(map(interleaved, plans))
     check(plans, packings=[True])
+
+
+def compiled(cases):
+    with counted_graphs() as counter:
+        check_against_one_process(cases)
+    return counter.frame_count
+
+
+def test_compiled_with_latent_attention_packing_and_recomputed_norms():
+    model, keys = LATENT | {"layers": 1, "dropout": 0.1}, {"compile": True, "recompute": ["norms"]}
+    cases = [(plan_of(model, cp=2, cp_exchange=each, **keys), True) for each in EXCHANGES]
+    assert all(run_on_ranks(2, compiled, cases))
 
 
 def logits_of(plan, tokens):
