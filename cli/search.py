@@ -15,7 +15,7 @@ from pipeloom.cli.results import budget_titles, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.wording import duration, memory, percent
-from pipeloom.simulator.results.summary import budget_figures, expert_axes, outlook, switch_words
+from pipeloom.simulator.results.summary import budget_figures, outlook, switch_words
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching import Progress, Search, search
 from pipeloom.simulator.searching.answer import Ranked, schedule_label
@@ -24,8 +24,9 @@ from pipeloom.simulator.spec.setup import Setup
 _CHOSEN_KEYS = (
     *("tp", "pp", "dp", "schedule", "virtual_stages", "micro_batch_size", "layer_split"),
     *("recompute", "zero", "sequence_parallel", "tp_overlap", "p2p_overlap", "scatter_gather"),
-    "auto_budget_s",
+    *("cp", "cp_exchange", "ep", "expert_tp", "ep_overlap", "recompute_layers", "auto_budget_s"),
 )
+_RISKS = {"safe": (), "tight": ("tight",), "no": ("does not fit",)}
 
 
 @takes_scenario("A scenario file. Its keys, and those given as flags, stay fixed.")
@@ -67,14 +68,16 @@ def _progress_words(now: Progress) -> str:
 def _print_search(found: Search) -> None:
     out, setup = console(), found.results[0].setup
     what = setup.model_name or ("Inline model" if setup.model else "Given costs")
-    held = [f"cp {setup.cp}"] * (setup.cp > 1) + expert_axes(setup)
-    say(" · ".join([f"{what} on {found.gpus:,} × {setup.device.name}", *held]), "bold")
+    say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
     out.print(Group("", _plans_table(found.ranked, numbered=True), ""))
     if any(each.tie for each in found.ranked):
         within = f": within {percent(found.tie_margin)}" if found.tie_margin else ""
         say(f"= ties with the best{within}.", "dim")
     for place, each in enumerate(found.ranked[1:], start=2):
         say(f"{place}. {each.why_lost}", "dim")
+    if found.ranked_tight:
+        say("\nFaster, but tight", "bold")
+        out.print(Group("", _plans_table([found.ranked_tight], numbered=False)))
     if len(found.frontier) > 1:
         say("\nIf memory is tighter", "bold")
         out.print(Group("", _plans_table(found.ranked_frontier[1:], numbered=False)))
@@ -93,38 +96,47 @@ def _print_search(found: Search) -> None:
     say(found.verdict, "bold")
     if setup.model and setup.stage_count > 1:
         say(f"Layers per stage: {', '.join(map(str, found.results[0].layer_split or ()))}")
+    if isinstance(setup.recompute_layers, tuple):
+        say(f"Recomputed layers per stage: {', '.join(map(str, setup.recompute_layers))}")
 
 
 def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
-    shown = table(
-        "", "tp", "pp", "dp", "Batches", "Step", "MFU", "Memory", *budget_titles(plans[0].result)
-    )
+    # `cp` and `ep` have a column only where some plan uses them.
+    axes = [
+        axis
+        for axis in ("tp", "cp", "pp", "dp", "ep")
+        if axis not in ("cp", "ep") or any(getattr(each.result.setup, axis) > 1 for each in plans)
+    ]
+    shown = table("", *axes, "Batches", "Step", "MFU", "Memory", *budget_titles(plans[0].result))
     shown.add_column("Schedule and settings", overflow="fold")
     shown.padding = (0, 1, 0, 0)
     for place, each in enumerate(plans, start=1):
         result, setup = each.result, each.result.setup
         shown.add_row(
             f"{place if numbered else ''}{'=' * each.tie}",
-            *map(str, (setup.tp, setup.pp, setup.dp)),
+            *(str(getattr(setup, axis)) for axis in axes),
             f"{setup.micro_batches} × {setup.micro_batch_size}",
             duration(result.step_ms),
             "" if result.mfu is None else percent(result.mfu),
             memory(max(result.peak_memory_gib)),
             *budget_figures(result).values(),
-            ", ".join([schedule_label(setup), *_settings(setup)]),
+            ", ".join([schedule_label(setup), *_settings(setup), *_RISKS[result.fit]]),
         )
     return shown
 
 
 def _settings(setup: Setup) -> list[str]:
     words = {
+        "cp_exchange": "cp by all-to-all",
+        "expert_tp": f"expert tp {setup.expert_tp}",
         **switch_words(setup),
         "sequence_parallel": "SP",
         "tp_overlap": f"tp overlap {setup.tp_overlap}",
         "p2p_overlap": "blocking sends",
         "scatter_gather": "whole sends",
     }
-    return [words[key] for key in setup.changed(list(words))]
+    tuned = ["own split"] * isinstance(setup.layer_split, tuple)
+    return [words[key] for key in setup.changed(list(words))] + tuned
 
 
 def _plan_command(source: ScenarioInput, setup: Setup) -> str:
@@ -134,7 +146,7 @@ def _plan_command(source: ScenarioInput, setup: Setup) -> str:
     keys |= {
         key: getattr(setup, key)
         for key in _CHOSEN_KEYS
-        if getattr(setup, key) != getattr(given, key)
+        if getattr(setup, key) not in (None, getattr(given, key))
     }
     if setup.framework_name not in (None, given.framework):  # Implied by --for.
         keys["framework"] = setup.framework_name

@@ -128,6 +128,7 @@ class NearMiss(Reply):
     peak_memory_gib: float
     fits: bool
     reason: str
+    fit: Fit
 
 
 class SearchReply(Reply):
@@ -140,6 +141,8 @@ class SearchReply(Reply):
     """The best first."""
     frontier: list[FoundPlan]
     """The fastest first; each needs less memory than the one before."""
+    faster_tight: FoundPlan | None
+    """The fastest tight plan, if it beats the safe one that is recommended."""
     near_misses: list[NearMiss]
     candidates: int
     scored: int

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby, repeat
 from typing import Literal, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
@@ -43,7 +44,10 @@ class Hardware:
 
     def collectives_us(self, *collectives: Exchange) -> float:
         """Return their time one after another, each in the group of its own axes."""
-        return sum(exchange_us(self.setup, one) for one in collectives)
+        total_us = 0.0
+        for one, run in groupby(collectives):  # A ring repeats one exchange for each peer.
+            total_us = sum(repeat(exchange_us(self.setup, one), len([*run])), total_us)
+        return total_us
 
 
 def hardware_of(setup: Setup) -> Hardware:
@@ -184,7 +188,7 @@ def _formula_us(op: Op, hardware: Hardware) -> float:
     device, dtype = hardware.device, hardware.dtype
     if op.collective:
         return hardware.collectives_us(op.collective)
-    inner_us = hardware.collectives_us(*op.inner)
+    inner_us = hardware.collectives_us(*op.inner) if op.inner else 0.0
     if op.name.removesuffix("_grad") in ("softmax", "attention_dropout"):
         return _at_peak_bandwidth_us(op.bytes, device, op.name) / device.softmax_efficiency
     if not op.flops:

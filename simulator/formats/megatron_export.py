@@ -22,7 +22,8 @@ def megatron_flags(plan: Plan, notes: Sequence[str]) -> str:
         *_memory_and_precision(setup),
     ]
     lines = [
-        f"# {setup.schedule} on {setup.gpus} GPUs: tp {setup.tp} x pp {setup.pp} x dp {setup.dp}.",
+        f"# {setup.schedule} on {setup.gpus} GPUs: tp {setup.tp} x pp {setup.pp} x dp {setup.dp}"
+        + (f" x cp {setup.cp}." if setup.cp > 1 else "."),
         "# Pass the array to pretrain_gpt.py, with your data, tokenizer and optimizer flags.",
         *(f"# {note}" for note in notes),
         "export CUDA_DEVICE_MAX_CONNECTIONS=1",
@@ -82,6 +83,9 @@ def _parallelism(plan: Plan) -> Iterator[str]:
     setup = plan.setup
     yield f"--tensor-model-parallel-size {setup.tp}"
     yield f"--pipeline-model-parallel-size {setup.pp}"
+    if setup.cp > 1:
+        yield f"--context-parallel-size {setup.cp}"
+        yield f"--cp-comm-type {'p2p' if setup.cp_exchange == 'ring' else 'a2a'}"
     if setup.pp > 1:
         yield f"--pipeline-model-parallel-layout {shlex.quote(format_layout(plan.layer_split))}"
     yield f"--micro-batch-size {setup.micro_batch_size}"

@@ -79,15 +79,15 @@ def _unwritten(plan: Plan) -> dict[str, object]:
     return {key: getattr(setup, key) for key, is_written in written.items() if not is_written}
 
 
-def _settings_refusal(plan: Plan) -> str | None:
-    settings = _listed(_unwritten(plan))
+def _settings_refusal(plan: Plan, written: Sequence[str] = ()) -> str | None:
+    settings = _listed({key: it for key, it in _unwritten(plan).items() if key not in written})
     return f"this export does not write {settings}." if settings else None
 
 
 def _megatron_refusal(plan: Plan) -> str | None:
     if (model := plan.setup.model) and model.extended_keys:
         return f"this export does not write the model's {', '.join(model.extended_keys)}."
-    return _settings_refusal(plan)
+    return _settings_refusal(plan, written=["cp"])
 
 
 def _listed(settings: Mapping[str, object]) -> str:

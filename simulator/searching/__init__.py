@@ -1,34 +1,47 @@
 """Finds the best way to train a model on a number of GPUs."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
+from functools import cache, partial
+from math import prod
 
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.wording import setting
-from pipeloom.simulator.costs.resident_memory import reserve_gib
 from pipeloom.simulator.planning.planner import make_draft
-from pipeloom.simulator.results.result import scored
+from pipeloom.simulator.results.choice import faster_tight, in_order
+from pipeloom.simulator.results.gpu_counts import fewest
+from pipeloom.simulator.results.result import Result, scored
 from pipeloom.simulator.schedules import AUTO
 from pipeloom.simulator.searching.answer import Ranked, Search
-from pipeloom.simulator.searching.best_first import Found, Progress, Walk, frontier_of, least_memory
-from pipeloom.simulator.searching.branches import Tree
+from pipeloom.simulator.searching.best_first import (
+    Family,
+    Found,
+    Progress,
+    Walk,
+    frontier_of,
+    layout_and_schedule,
+    least_memory,
+    variant,
+)
 from pipeloom.simulator.searching.near_misses import near_misses
-from pipeloom.simulator.searching.question import read_question
+from pipeloom.simulator.searching.question import Question, read_question
 from pipeloom.simulator.searching.reasons import slowdown, why_lost
 from pipeloom.simulator.searching.space import Space
+from pipeloom.simulator.searching.tree import Tree
+from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.scenario import Scenario
-from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.typical_error import typical_error
 
-__all__ = ["Progress", "Search", "search"]
+__all__ = ["Progress", "Search", "best_plan", "search"]
 
 MAX_TOP = 100
 _AUTO_LAYOUTS = 3
+_PAIRINGS = (("tp_overlap", "best"), ("ep_overlap", True))
 _MEMORY_KEYS = (
-    *("tp", "pp", "dp", "micro_batch_size", "recompute", "zero", "sequence_parallel"),
-    "schedule",
+    *("tp", "cp", "pp", "dp", "ep", "expert_tp", "micro_batch_size", "recompute", "zero"),
+    *("sequence_parallel", "schedule"),
 )
 
 
@@ -41,7 +54,7 @@ def search(
     top: int = 10,
     progress: Callable[[Progress], None] | None = None,
 ) -> Search:
-    """Return the `top` fastest plans on exactly `gpus` GPUs. Keys that are set stay fixed.
+    """Return the `top` best plans on exactly `gpus` GPUs. Keys that are set stay fixed.
 
     `framework` is megatron, torch or paddle. `progress` is called often, and may raise to stop.
     """
@@ -51,13 +64,22 @@ def search(
     question = read_question(scenario, gpus, framework)
     space, base = Space(question), question.base
     tree, report = Tree(space), progress or (lambda _: None)
-    best, frontier = _best_and_frontier(space, tree, top, report)
-    report(Progress(tree.scored, tree.candidates, best[0].ms, 1.0))
-    notes = question.notes + _notes(space, tree, fits=bool(frontier))
-    has_neighbours = frontier and not question.wants_auto
-    misses, notes_on_misses = near_misses(space, best[0]) if has_neighbours else ([], [])
+    family = _family(space, tree, top)
+    plans = _plans(space, tree, top, family, report, frontier=True)
+    if not plans:
+        if (nearest := least_memory(tree, report)) is None:
+            raise space.emptiness()
+        plans = _with_auto(space, [nearest])
+    best, fits = plans[0], plans[0].standing().fit != "no"
+    listed = _listed(plans, family if not question.wants_auto else variant, top)
+    frontier = frontier_of(best, plans) if fits else []
+    tight = faster_tight(plans, Found.standing)
+    report(Progress(tree.timing.scored, tree.candidates, best.ms, 1.0))
+    notes = question.notes + _notes(space, tree, fits)
+    has_neighbours = fits and not question.wants_auto
+    misses, notes_on_misses = near_misses(space, best) if has_neighbours else ([], [])
     margin = 0.0 if base.costs else typical_error(base)
-    ranked = _ranked(best, frontier, margin)
+    ranked = _ranked(listed, [*frontier, tight] if tight else frontier, margin)
     return Search(
         gpus=question.gpus,
         framework=framework and framework.strip().lower(),
@@ -65,52 +87,103 @@ def search(
         notes=notes + notes_on_misses,
         tie_margin=margin,
         candidates=tree.candidates,
-        scored=tree.scored,
-        ranked=[ranked[id(found)] for found in best],
+        scored=tree.timing.scored,
+        ranked=[ranked[id(found)] for found in listed],
         ranked_frontier=[ranked[id(found)] for found in frontier],
+        ranked_tight=tight and ranked[id(tight)],
+        find_larger=partial(_on_more_gpus, scenario, question, framework),
     )
 
 
-def _best_and_frontier(
-    space: Space, tree: Tree, top: int, report: Callable[[Progress], None]
-) -> tuple[list[Found], list[Found]]:
-    """Where nothing fits, return the plan that needs the least memory, and no frontier."""
-    question, base = space.question, space.question.base
-    # As `memory.usable_gib` has it, which needs a draft.
-    cap_gib = base.memory_gib - (0.0 if base.costs else reserve_gib(base)) + 1e-9
-    listed = min(top, _AUTO_LAYOUTS) if question.wants_auto else top
-    best, frontier = Walk(tree, cap_gib, listed, _family(space, tree, top)).run(report)
-    if not best:
-        if (nearest := least_memory(tree, report)) is None:
-            raise space.emptiness()
-        best = [nearest]
-    if not question.wants_auto:
-        return best, frontier
-    budget_s = question.fixed.get("auto_budget_s", 0.0)
-    setups = (replace(found.outline.setup, schedule=AUTO, auto_budget_s=budget_s) for found in best)
-    best = sorted(map(Found.of, map(make_draft, setups)), key=attrgetter("preference"))
-    return best, frontier_of([found for found in best if found.gib <= cap_gib])
+@gc_paused()
+def best_plan(
+    scenario: Scenario,
+    gpus: int | None = None,
+    *,
+    framework: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result | None:
+    """Return the plan that `search` recommends, and no more. None says that nothing fits."""
+    space = Space(read_question(scenario, gpus, framework))
+    tree = Tree(space)
+    if not tree.layouts:
+        raise space.emptiness()
+    family = _family(space, tree, 1)
+    plans = _plans(space, tree, 1, family, progress or (lambda _: None), frontier=False)
+    return scored(plans[0].draft) if plans and plans[0].standing().fit != "no" else None
 
 
-def _family(space: Space, tree: Tree, top: int) -> Callable[[Setup], Hashable]:
+def _on_more_gpus(scenario: Scenario, question: Question, framework: str | None) -> Result | None:
+    """Return the best plan on the fewest GPUs that fit, as `size` finds them."""
+    if scenario.costs is not None:
+        return None
+    if scenario.model_fields_set >= {"tp", "pp", "dp"}:
+        scenario = scenario.replace(dp=None)
+
+    @cache
+    def plan(gpus: int) -> Result | None:
+        with suppress(InputError):
+            return best_plan(scenario, gpus, framework=framework)
+        return None
+
+    unit = prod(getattr(scenario, axis) for axis in AXES)
+    gpus = fewest(question.base, lambda gpus: bool(plan(gpus)), question.gpus + 1, unit)
+    return plan(gpus) if gpus else None
+
+
+def _plans(
+    space: Space,
+    tree: Tree,
+    top: int,
+    family: Family,
+    report: Callable[[Progress], None],
+    frontier: bool,
+) -> list[Found]:
+    """Return plans that fit, the recommended one first."""
+    question = space.question
+    if question.wants_auto:
+        top, frontier = min(top, _AUTO_LAYOUTS), False
+    plans = in_order(Walk(tree, question.base, top, family, frontier).run(report), Found.standing)
+    return _with_auto(space, _listed(plans, family, top)) if question.wants_auto else plans
+
+
+def _with_auto(space: Space, plans: list[Found]) -> list[Found]:
+    """Return them under Auto, if that is what the scenario asks for."""
+    if not space.question.wants_auto:
+        return plans
+    keys = {"schedule": AUTO, "auto_budget_s": space.question.fixed.get("auto_budget_s", 0.0)}
+    if space.may_mend("layer_split"):  # It keeps Auto's orders safe.
+        keys["layer_split"] = "fit"
+    drafts = (make_draft(replace(found.outline.setup, **keys)) for found in plans)
+    return in_order(map(Found.of, drafts), Found.standing)
+
+
+def _listed(plans: list[Found], family: Family, top: int) -> list[Found]:
+    """Return the first of each family."""
+    firsts: dict[Hashable, Found] = {}
+    for found in plans:
+        firsts.setdefault(family(setup := found.outline.setup, setup.schedule), found)
+    return [*firsts.values()][:top]
+
+
+def _family(space: Space, tree: Tree, top: int) -> Family:
     """List one plan per layout and schedule, unless the fixed keys leave too few of those."""
     if space.question.wants_auto:
-        return attrgetter("tp", "pp")
-    layouts = {(root.setups[0].tp, root.setups[0].pp): root.setups[0] for root in tree.roots}
-    if sum(len(dict(space.orders(layout))) for layout in layouts.values()) >= top:
-        return attrgetter("tp", "pp", "schedule")
-    return attrgetter("tp", "pp", "schedule", "virtual_stages", "micro_batch_size", "recompute")
+        return lambda layout, _: (layout.tp, layout.pp)
+    layouts = {(layout.tp, layout.pp): layout for layout in tree.layouts}
+    schedules = sum(len(dict(space.orders(layout))) for layout in layouts.values())
+    return layout_and_schedule if schedules >= top else variant
 
 
-def _ranked(best: list[Found], frontier: list[Found], margin: float) -> dict[int, Ranked]:
+def _ranked(best: list[Found], others: list[Found], margin: float) -> dict[int, Ranked]:
     """Score each plan once, though it may be both listed and on the frontier."""
     winner = best[0]
-    has_tie = any(slowdown(found, winner) <= margin for found in best[1:])
+    has_tie = any(abs(slowdown(found, winner)) <= margin for found in best[1:])
     ranked = {id(winner): Ranked(scored(winner.draft), 0.0, has_tie, None)}
-    for found in best + frontier:
+    for found in best + others:
         if id(found) not in ranked:
             loss, result = slowdown(found, winner), scored(found.draft)
-            ranked[id(found)] = Ranked(result, loss, loss <= margin, why_lost(found, winner))
+            ranked[id(found)] = Ranked(result, loss, abs(loss) <= margin, why_lost(found, winner))
     return ranked
 
 
@@ -123,12 +196,14 @@ def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
     if space.question.wants_auto:
         hint = "" if "auto_budget_s" in fixed else ", without its solver: set auto_budget_s"
         notes.append(f"Auto ran on the layouts where named schedules do best{hint}.")
-    if tree.gave_up_on_pairs:
+    keys = [setting(*each) for each in _PAIRINGS if tree.tries(*each)]
+    if tree.timing.gave_up_on_pairs and keys:
         notes.append(
-            f"tp_overlap: best is slow to plan, so only the {tree.planned} most promising plans "
-            "were tried with it. Set it in the scenario to try it on all."
+            f"Overlapped pairs are slow to plan, so only the {tree.timing.planned} most "
+            f"promising plans were tried with them. Set {' or '.join(keys)} in the scenario to try "
+            "that on more."
         )
-    if tree.ranked_without_pairs:
+    if tree.timing.ranked_without_pairs:
         notes.append(
             "ep_overlap is slow to plan, so all but the most promising plans were chosen by their "
             "time without it. Fix pp or the schedule to try it on more of the rest."

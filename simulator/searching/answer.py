@@ -1,16 +1,21 @@
 """What a search hands back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.wording import duration, memory, percent, setting
+from pipeloom.simulator.results.choice import tight_offer
+from pipeloom.simulator.results.remedy import Remedy
 from pipeloom.simulator.results.result import Result
-from pipeloom.simulator.results.summary import expert_axes
-from pipeloom.simulator.results.verdict import shortfall
+from pipeloom.simulator.results.summary import budget_figures, expert_axes
+from pipeloom.simulator.results.verdict import excess, shortfall, tight_warning
 from pipeloom.simulator.searching.near_misses import NearMiss
 from pipeloom.simulator.spec.setup import Setup
 
 _SWITCHES = (
+    "cp_exchange",
     "recompute",
     "recompute_layers",
     "zero",
@@ -66,6 +71,10 @@ class Search:
     # Internal: these may change between releases.
     ranked: list[Ranked] = field(repr=False)
     ranked_frontier: list[Ranked] = field(repr=False)
+    ranked_tight: Ranked | None = field(default=None, repr=False)
+    find_larger: Callable[[], Result | None] = field(
+        default=lambda: None, repr=False, compare=False
+    )
 
     @property
     def results(self) -> list[Result]:
@@ -78,17 +87,38 @@ class Search:
         return [each.result for each in self.ranked_frontier]
 
     @property
+    def faster_tight(self) -> Result | None:
+        """The fastest plan that is tight, if it beats the best one, which is safe."""
+        return self.ranked_tight and self.ranked_tight.result
+
+    @cached_property
+    def _larger(self) -> Result | None:
+        """The best plan on the fewest GPUs that fit, unless changing a fixed key is enough."""
+        best = self.results[0]
+        return None if best.remedy and best.remedy.gpus == self.gpus else self.find_larger()
+
+    @property
     def verdict(self) -> str:
         best, *others = self.ranked
         result = best.result
         if not result.fits:
             where = "1 GPU" if self.gpus == 1 else f"{self.gpus:,} GPUs"
-            verdict = f"Nothing fits on {where}. At its leanest, {shortfall(result)}"
-            if result.remedy and result.remedy.gpus != self.gpus:
-                verdict += f" That takes {result.remedy.gpus:,} GPUs."
-            return verdict
+            if (larger := self._larger) is None:
+                return f"Nothing fits on {where}. At its leanest, {shortfall(result)}"
+            return (
+                f"Nothing fits on {where}. At its leanest, {excess(result)}. With "
+                f"{Ranked(larger, 0.0, False, None).label} it fits. That takes "
+                f"{larger.setup.gpus:,} GPUs."
+            )
         verdict = f"Launch {best.label}: {duration(result.step_ms)} a step"
+        if days := budget_figures(result).get("days"):
+            verdict += f" and {days} days"
         verdict += f", in {memory(max(result.peak_memory_gib))}." if result.mfu else "."
+        if result.fit == "tight":
+            verdict += f" {tight_warning(result)}"
+        if tight := self.ranked_tight:
+            figures = tight.result.step_ms, -tight.slowdown, tight.result.headroom_gib
+            verdict += f" {tight_offer(tight.label, *figures)}"
         ties = sum(other.tie for other in others)
         if ties and self.tie_margin:
             verdict += (
@@ -101,7 +131,8 @@ class Search:
         """Return what `pipeloom search --json` prints."""
         results = [each.to_dict() for each in self.ranked]
         if not (best := self.results[0]).fits:
-            results[0]["remedy"] = best.remedy and best.remedy._asdict()
+            remedy = _remedy_by(self._larger, best) if self._larger else best.remedy
+            results[0]["remedy"] = remedy and remedy._asdict()
         return {
             "verdict": self.verdict,
             "notes": self.notes,
@@ -110,7 +141,15 @@ class Search:
             "tie_margin": self.tie_margin,
             "results": results,
             "frontier": [each.to_dict() for each in self.ranked_frontier],
-            "near_misses": [miss._asdict() for miss in self.near_misses],
+            "faster_tight": self.ranked_tight and self.ranked_tight.to_dict(),
+            "near_misses": [miss._asdict() | {"fit": miss.fit} for miss in self.near_misses],
             "candidates": self.candidates,
             "scored": self.scored,
         }
+
+
+def _remedy_by(larger: Result, result: Result) -> Remedy:
+    """Return the changes that turn one result's scenario into the other's."""
+    old, new = result.scenario.to_dict(), larger.scenario.to_dict()
+    changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
+    return Remedy(changes, larger.step_ms, larger.setup.gpus)

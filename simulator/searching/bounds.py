@@ -5,30 +5,34 @@ None may exceed the true figure of any plan that it stands for, or the search co
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import ceil, inf
+from math import inf
 from typing import NamedTuple
 
-from pipeloom.simulator.base.limits import GIB
-from pipeloom.simulator.costs.blocks import BlockCost, block_costs
-from pipeloom.simulator.costs.resident_memory import parameter_bytes
 from pipeloom.simulator.costs.step import StepCosts
-from pipeloom.simulator.planning.overlap.pairs import may_pair
-from pipeloom.simulator.schedules.jobs import Kind
+from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.searching.outline import Outline, Tally, outline_of
 from pipeloom.simulator.searching.pairs import Savings
-from pipeloom.simulator.spec.models.parameters import shared_parameters
 from pipeloom.simulator.spec.setup import Setup
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
 _SHORT_STEP_GROUPS = 4
 
 
+class Want(NamedTuple):
+    """A kind of plan that the search still looks for."""
+
+    cap_gib: float
+    limit_ms: float = inf  # Per sequence.
+    mends: bool = False  # Whether it counts plans that would first have to be made to fit.
+
+
 class Bound(NamedTuple):
     ms: float
     gib: float
-    resident_gib: float = 0.0
+    resident_gib: float = 0.0  # No split and no recomputation needs less.
     activation_gib_ms: float = 0.0  # The mean rank's activations, summed over the step's time.
+    redo_ms: float = inf  # An estimate of what recomputing every layer would add.
 
     def ms_within(self, cap_gib: float) -> float:
         """With less room, fewer micro-batches are in flight, so the step takes longer."""
@@ -38,83 +42,13 @@ class Bound(NamedTuple):
             return self.ms
         return max(self.ms, self.activation_gib_ms / (cap_gib - self.resident_gib))
 
-
-def layout_bound(setup: Setup, share_saved: float = 1.0) -> Bound:
-    """Bound every schedule and split. At best, the ranks share the work and the memory evenly.
-
-    With pairs that hide less than all of the collectives, `share_saved`, it is an estimate.
-    """
-    if setup.model is None or setup.costs is not None:
-        return Bound(0.0, 0.0)
-    blocks, pp = block_costs(setup), setup.pp
-    hidden = share_saved if may_pair(setup) else 0.0
-
-    def least_ms(block: BlockCost, *ways: tuple[Kind, ...]) -> float:
-        return min(
-            sum(job.ms - hidden * job.collective_ms for job in map(block.jobs.__getitem__, way))
-            for way in ways
-        )
-
-    def busy_ms(block: BlockCost) -> float:
-        return least_ms(block, ("F", "B"), ("F", "I", "W"))
-
-    layers = blocks.least_layers.counts()
-    layer_ms, head_ms = [(busy_ms(layer), count) for layer, count in layers], busy_ms(blocks.head)
-    work_ms = busy_ms(blocks.embedding) + sum(ms * count for ms, count in layer_ms) + head_ms
-    work_ms += 2 * pp * blocks.job_overhead_ms
-    slowness = [*dict(setup.slow_ranks).values(), *[1.0] * (pp - len(setup.slow_ranks))]
-    busiest_ms = max(
-        work_ms / sum(1 / factor for factor in slowness),
-        _fullest_rank(layer_ms, pp, head_ms) * min(slowness),
-    )
-
-    # A layer's activations are held while their micro-batch goes through it and the later layers.
-    trips = blocks.least_layers.map(
-        lambda layer: (layer.activation_gib, least_ms(layer, ("F", "B"), ("F", "I")))
-    )
-    round_trip_ms = activation_gib = held_gib_ms = 0.0
-    for (gib, fastest_ms), count in trips.runs(reversed(trips.order)):
-        ms = fastest_ms * min(slowness)
-        held_gib_ms += count * gib * (round_trip_ms + ms * (count + 1) / 2)
-        round_trip_ms += count * ms
-        activation_gib += count * gib
-
-    def held_gib(block: BlockCost) -> float:
-        return _ROUNDING * sum(parameter_bytes(setup, block.parameters).values()) / GIB
-
-    ends = [blocks.head] if shared_parameters(setup.model) else [blocks.embedding, blocks.head]
-    held = [(held_gib(layer), layer.activation_gib, count) for layer, count in layers]
-    resident_gib = (sum(map(held_gib, ends)) + sum(gib * count for gib, _, count in held)) / pp
-    layer_gib = [(gib + activations, count) for gib, activations, count in held]
-    return Bound(
-        ms=_ROUNDING * max(setup.micro_batches * busiest_ms, round_trip_ms),
-        gib=max(
-            resident_gib + activation_gib / pp,
-            _fullest_rank(layer_gib, pp, held_gib(blocks.head)),
-        ),
-        resident_gib=resident_gib,
-        activation_gib_ms=setup.micro_batches * held_gib_ms / pp,
-    )
-
-
-def _fullest_rank(layers: Sequence[tuple[float, int]], pp: int, head: float) -> float:
-    """Return a load that some rank reaches, since layers are whole and one rank has the head.
-
-    `layers` are loads with their counts. Each gives a bound: leave out the lighter layers, and
-    take the heavier ones to weigh as much as it.
-    """
-
-    def if_alike(load: float, count: int) -> float:
-        if pp == 1:
-            return count * load + head
-        return min(
-            max(own * load + head, ceil((count - own) / (pp - 1)) * load)
-            for own in range(ceil(count / pp) + 1)
-        )
-
-    return max(
-        if_alike(load, sum(count for other, count in layers if other >= load)) for load, _ in layers
-    )
+    def ms_for(self, want: Want) -> float:
+        """A share of the activations is freed by recomputing that share of the layers."""
+        ms, room_gib = self.ms_within(want.cap_gib), want.cap_gib - self.resident_gib
+        if not want.mends or ms == self.ms or room_gib <= 0:
+            return ms
+        needed_gib = max(self.gib - self.resident_gib, self.activation_gib_ms / (self.ms or 1))
+        return min(ms, self.ms + self.redo_ms * (1 - room_gib / needed_gib))
 
 
 class Priced:
@@ -175,9 +109,7 @@ class Priced:
         """Most candidates are too large by the first rank's warm-up alone, which is soon known."""
         if not self._uses_order:
             return self.bound
-        # A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed.
-        count = min(self._shape.micro_batches, _SHORT_STEP_GROUPS * self._shape.pp)
-        outline = outline_of(schedule, self._shape._replace(micro_batches=count), 0)
+        outline = outline_of(schedule, short_step(self._shape), 0)
         gib = self._warm_up_gib(0, outline)
         return self.bound._replace(gib=max(self.bound.gib, _ROUNDING * gib))
 
@@ -227,6 +159,12 @@ class Priced:
 
     def _step_ms(self, finish_ms: Sequence[float]) -> float:
         return _ROUNDING * max(end + ms for end, ms in zip(finish_ms, self._closing_ms))
+
+
+def short_step(shape: Shape) -> Shape:
+    """A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed."""
+    pp, count, micro_batches = shape
+    return Shape(pp, count, min(micro_batches, _SHORT_STEP_GROUPS * pp))
 
 
 def _closing_ms(costs: StepCosts) -> list[float]:

@@ -4,21 +4,28 @@ The planner takes about a second on a large model, so a large search cannot run 
 candidate that its bound lets through. It orders them by an estimate, and runs it on the first few.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Hashable, Sequence
+from math import inf
+from typing import NamedTuple
 
 from pipeloom.simulator.costs.blocks import block_costs, stage_cost
-from pipeloom.simulator.engine.scorer import job_ends, score
+from pipeloom.simulator.costs.fit import memory_limits
+from pipeloom.simulator.costs.step import JobCost
+from pipeloom.simulator.engine.memory import held_gib
+from pipeloom.simulator.engine.scorer import OnePass
+from pipeloom.simulator.engine.step_end import time_closing
+from pipeloom.simulator.plan.collectives import closing_steps
+from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.plan.draft import Draft
-from pipeloom.simulator.schedules.jobs import Job, Kind
+from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
+from pipeloom.simulator.schedules.jobs import Job, Kind, make_job
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.setup import Setup
 
 Savings = list[dict[Kind, float]]  # Off a job that is in a pair, by stage and kind.
 
 # Ops cannot be split to fit under each other, so the planner gets about this much of the most.
-USUAL_SHARE_SAVED = 0.6
+_USUAL_SHARE_SAVED, _USUAL_EXPERT_SHARE_SAVED = 0.6, 0.9
 _PLANNER_JOBS = 100_000  # The most that the planner scores.
 _JOBS_PER_LAYER_SQUARED = 3_000  # Cutting two stages takes as long as scoring this many.
 
@@ -34,40 +41,90 @@ def planner_work(setup: Setup) -> int:
     return min(_PLANNER_JOBS, 2 * jobs**2) + _JOBS_PER_LAYER_SQUARED * layers**2
 
 
-def savings_ms(setup: Setup, stages: Sequence[Stage], share: float = 1.0) -> Savings:
-    """Return `share` of the most that a pair can save. A hidden collective still slows compute."""
-    alone, exposed = block_costs(setup), block_costs(replace(setup, tp_overlap="none"))
-    hidden_share = 1 / (1 + setup.device.overlap_slowdown)
-    slowness = dict(setup.slow_ranks)
+def share_saved(setup: Setup, estimates: bool) -> float:
+    if not estimates:
+        return 1.0
+    return _USUAL_EXPERT_SHARE_SAVED if setup.ep_overlap else _USUAL_SHARE_SAVED
+
+
+def expert_slowdown(setup: Setup) -> float:
+    return max(setup.device.overlap_slowdown, setup.framework.all_to_all_slowdown)
+
+
+def savings_ms(setup: Setup, stages: Sequence[Stage], estimates: bool = False) -> Savings:
+    """Return the most that a pair can save, or an estimate. Hidden collectives slow compute."""
+    share = share_saved(setup, estimates)
+    alone, paired = block_costs(setup), block_costs(as_paired(setup))
+    slowdowns = setup.device.overlap_slowdown, expert_slowdown(setup)
+    for_tp, slowness = pairs_for_tp(setup), dict(setup.slow_ranks)
+
+    def saved_ms(unpaired: JobCost, job: JobCost) -> float:
+        other_ms = for_tp * (job.collective_ms - job.expert_ms)
+        hidden_ms = other_ms, setup.ep_overlap * (other_ms + job.expert_ms)
+        most_ms = max(ms / (1 + slowdown) for ms, slowdown in zip(hidden_ms, slowdowns))
+        return max(0.0, unpaired.ms - job.ms + most_ms)
+
+    known: dict[Hashable, dict[Kind, float]] = {}  # Most stages are alike.
     savings = []
     for stage in stages:
-        unpaired, scale = stage_cost(alone, stage).jobs, share * slowness.get(stage.rank, 1.0)
-        savings.append(
-            {
-                kind: scale
-                * max(0.0, unpaired[kind].ms - job.ms + hidden_share * job.collective_ms)
-                for kind, job in stage_cost(exposed, stage).jobs.items()
-            }
-        )
+        scale = share * slowness.get(stage.rank, 1.0)
+        if (key := (alone.indexes(stage), stage.has_embedding, stage.has_head, scale)) not in known:
+            unpaired, jobs = stage_cost(alone, stage).jobs, stage_cost(paired, stage).jobs
+            known[key] = {kind: scale * saved_ms(unpaired[kind], jobs[kind]) for kind in jobs}
+        savings.append(known[key])
     return savings
 
 
-def likely_ms(draft: Draft, savings: Savings) -> float:
-    """Estimate the paired step. Only a forward whose input is there in time makes a good pair."""
-    ends, job_ms = job_ends(draft), draft.costs.job_ms
+class Likely(NamedTuple):
+    unpaired_ms: float
+    unpaired_gib: float
+    ms: float
+    gib: float
 
-    def saved_ms(backward: Job, forward: Job) -> float:
-        if draft.setup.ep_overlap and backward.kind == "F":  # The planner may swap the two.
+
+def likely(draft: Draft, savings: Savings) -> Likely:
+    """Time the step without pairs, and estimate it with them.
+
+    A good pair needs a forward whose input is there in time, and room for its activations.
+    """
+    setup, costs = draft.setup, draft.costs
+    ends: dict[Job, float] = {}
+
+    def record(job: Job, _start: float, end_ms: float, _departure: float, _free: float) -> None:
+        ends[job] = end_ms
+
+    closing = time_closing(closing_steps(setup, draft.stages), costs, OnePass(draft).run(record))
+    step_ms = max(spans[-1].end_ms for spans in closing)
+    levels = [[gib for gib, _ in held_gib(draft, rank)] for rank in range(setup.pp)]
+    peak_gib = max(map(max, levels))
+    limit_gib = next((limit for limit in memory_limits(setup) if peak_gib <= limit), inf)
+    job_ms = [{kind: job.ms for kind, job in stage.jobs.items()} for stage in costs.stages]
+
+    peaks_gib = {peak_gib}
+
+    def saved_ms(backward: Job, forward: Job, during_gib: float) -> float:
+        if setup.ep_overlap and backward.kind == "F":  # The planner may swap the two.
             backward, forward = forward, backward
-        if backward.kind not in "BI" or forward.kind != "F":
+        (stage, kind, _), (other, following, micro_batch) = backward, forward
+        if following != "F" or kind not in "BI":
             return 0.0
-        made_ms = ends.get(forward._replace(stage=forward.stage - 1), 0.0)
-        if made_ms > ends[backward] - job_ms(backward) / 2:
+        during_gib += 0.0 if setup.ep_overlap else costs.stages[other].activation_gib
+        if during_gib > limit_gib:
             return 0.0
-        return savings[backward.stage][backward.kind] + savings[forward.stage]["F"]
+        made_ms = ends.get(make_job((other - 1, "F", micro_batch)), 0.0)
+        if made_ms > ends[backward] - job_ms[stage][kind] / 2:
+            return 0.0
+        peaks_gib.add(during_gib)
+        return savings[stage][kind] + savings[other]["F"]
 
-    busy_ms = [sum(map(job_ms, jobs)) for jobs in draft.jobs]
-    paired_ms = [
-        ms - sum(saved_ms(*two) for two in pairwise(jobs)) for ms, jobs in zip(busy_ms, draft.jobs)
-    ]
-    return score(draft) - max(busy_ms) + max(paired_ms)
+    busy_ms = [sum(job_ms[stage][kind] for stage, kind, _ in jobs) for jobs in draft.jobs]
+    paired_ms = []
+    for ms, jobs, held in zip(busy_ms, draft.jobs, levels):
+        last_ms = 0.0
+        for job, following, during_gib in zip(jobs, jobs[1:], held):
+            # A job is in one pair at most.
+            last_ms = 0.0 if last_ms else saved_ms(job, following, during_gib)
+            ms -= last_ms
+        paired_ms.append(ms)
+    likely_ms = step_ms - max(busy_ms) + max(paired_ms)
+    return Likely(step_ms, round(peak_gib, 9), likely_ms, round(max(peaks_gib), 9))

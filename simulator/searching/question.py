@@ -1,7 +1,7 @@
 """What a search is asked: the GPUs, the keys that stay fixed, and what all candidates share."""
 
 from dataclasses import replace
-from math import gcd, lcm, prod
+from math import lcm, prod
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError, LimitError
@@ -50,20 +50,7 @@ def read_question(scenario: Scenario, gpus: int | None, framework: str | None) -
     slow = max((rank for rank, _ in base.slow_ranks + base.slow_links), default=0)
     if slow and "pp" not in fixed and base.costs is None:
         notes.append(f"Rank {slow} is named as slow, so pp is at least {slow + 1}.")
-    notes += _expert_notes(base, fixed, gpus)
     return Question(gpus, runner, base, fixed, batch, wants_auto, notes + base.pricing_notes)
-
-
-def _expert_notes(base: Setup, fixed: dict[str, Any], gpus: int) -> list[str]:
-    experts = base.model.experts if base.model and base.costs is None else None
-    most = gcd(experts or 1, gpus // fixed.get("pp", 1))
-    if "ep" in fixed or most == 1:
-        return []
-    sizes = ", ".join(str(size) for size in range(2, most + 1) if most % size == 0)
-    return [
-        f"The search does not choose ep, so in every plan a replica holds all {experts} experts. "
-        f"Expert parallelism saves memory and often time: search again with --ep, one of {sizes}."
-    ]
 
 
 def _global_batch(base: Setup, fixed: dict[str, Any], gpus: int) -> tuple[int | None, list[str]]:
@@ -133,6 +120,10 @@ def _base(scenario: Scenario, gpus: int) -> Setup:
         )
     later = ["global_batch_size", "micro_batches", "virtual_stages", "layer_split"]
     later += ["slow_ranks", "slow_links", "recompute_layers"]
+    # These need a degree that is yet to be chosen.
+    needs = {"cp_exchange": "cp", "ep_overlap": "ep", "expert_imbalance": "ep"}
+    waiting = {key: getattr(scenario, key) for key, axis in needs.items() if axis not in given}
+    scenario = scenario.replace(**dict.fromkeys(waiting))
     if "dp" not in given:  # Enough for any regrouping. Each candidate has its own.
         scenario = scenario.replace(dp=scenario.ep * (scenario.expert_tp or 1))
     if is_csv_name(scenario.schedule):  # The file is checked against these.
@@ -144,4 +135,5 @@ def _base(scenario: Scenario, gpus: int) -> Setup:
         recompute_layers=scenario.recompute_layers,
         slow_ranks=tuple(sorted(scenario.slow_ranks.items())),
         slow_links=tuple(sorted(scenario.slow_links.items())),
+        **waiting,
     )

@@ -20,6 +20,11 @@ def why_lost(found: Found, best: Found) -> str:
     if excess_gib > 0:
         speed = f"{percent(-loss)} faster, but" if loss < 0 else "It"
         return f"{speed} does not fit: {memory(excess_gib)} too much."
+    if loss < 0 and found.standing().fit != best.standing().fit:
+        return f"{percent(-loss)} faster, but tight: {memory(-excess_gib)} to spare."
+    if loss < 0 and found.gib > best.gib:
+        speed = percent(-loss) if loss <= -0.001 else "Under 0.1%"
+        return f"{speed} faster, but needs {memory(found.gib - best.gib)} more."
     if loss <= 0:
         more_gib = found.gib - best.gib
         return f"No slower, but needs {memory(more_gib)} more." if more_gib > 0 else "No slower."

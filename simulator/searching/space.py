@@ -8,16 +8,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from math import isqrt, prod
+from math import gcd, isqrt, prod
+from operator import getitem
 from typing import Any
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.wording import setting
-from pipeloom.simulator.costs.prices import price
+from pipeloom.simulator.costs.transfers import boundary_ms
+from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.planning.drafts import with_schedule
+from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
 from pipeloom.simulator.schedules import AUTO, SCHEDULES, stages_per_rank
 from pipeloom.simulator.schedules.stages import make_stages
+from pipeloom.simulator.searching.floors import Regrouping
+from pipeloom.simulator.searching.offered import lacked_keys
 from pipeloom.simulator.searching.question import Question
+from pipeloom.simulator.searching.sheet import Options
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.setup_checks import check_setup
 
@@ -40,32 +46,108 @@ class Space:
         self._base, self._fixed = question.base, question.fixed
         self._limits = question.framework
         self._refusal = ""
+        self._orders: dict[int, list[tuple[str, int]]] = {}  # By `pp`.
+        self._regroupings: dict[int, tuple[Regrouping, ...]] = {}  # By a pipeline rank's GPUs.
         self.clashes: dict[str, str] = {}  # Fixed keys that the framework sets otherwise, and why.
 
-    def layouts(self) -> Iterator[Setup]:
+    def sheets(self) -> Iterator[tuple[Setup, Options]]:
+        """Yield a layout of each way to share out the GPUs, with the choices that are left."""
         if self._base.costs is not None:  # Given times do not say what another layout would take.
-            yield self._base
+            yield self._base, Options.of(self._base)
             return
         for degrees in self.degrees:
-            for size, count in self.batches(degrees["dp"]):
-                shaped = replace(self._base, micro_batch_size=size, micro_batches=count, **degrees)
-                if any(self.plan(shaped, order) for order in self.orders(shaped)):
-                    switches = self.switches(shaped)
-                    for values in product(*switches.values()):
-                        yield replace(shaped, **dict(zip(switches, values)))
+            if not (batches := self.batches(degrees["dp"])):
+                continue
+            regroupings = self.regroupings(degrees)
+            # Every framework has the plainest regrouping, which is the experts' `tp`.
+            plainest = min(regroupings, key=lambda each: (each[1] != degrees["tp"], each[1] > 1))
+            spread = replace(self._base, **degrees, **self.regrouped(degrees["tp"], plainest))
+            shards = self.shards(spread)
+            shapes = [
+                shard | {"micro_batch_size": size, "micro_batches": count}
+                for size, count in batches
+                for shard in shards
+            ]
+            layouts = (replace(spread, **shape) for shape in reversed(shapes))
+            plans = (self.plan(each, order) for each in layouts for order in self.orders(each))
+            if plan := next(filter(None, plans), None):
+                switches = self.switches(spread)
+                # A framework that sets `tp_overlap` does so under every schedule.
+                layout = replace(spread, tp_overlap=plan.tp_overlap)
+                pairings = self.pairings(layout, any(ep > 1 for ep, _ in regroupings))
+                yield (
+                    layout,
+                    Options(shapes, regroupings, self.recomputes, switches["zero"], pairings),
+                )
+
+    def layout(self, sheet: Setup, options: Options, indexes: Sequence[int]) -> Setup | None:
+        """Return one combination of a sheet's options, unless they do not go together."""
+        if sheet.costs is not None:
+            return sheet
+        shape, regrouping, recompute, zero, pairing = map(getitem, options, indexes)
+        keys = shape | self.regrouped(sheet.tp, regrouping) | pairing
+        layout = replace(sheet, recompute=recompute, zero=zero, **keys)
+        return layout if layout.ep > 1 or not layout.ep_overlap else None
 
     @cached_property
     def degrees(self) -> list[dict[str, Any]]:
         """The ways to share out the GPUs that the model allows."""
-        gpus, found = self.question.gpus // self._base.cp, []
-        for tp in self._values("tp", _divisors(gpus)):
-            for pp in self._values("pp", _divisors(gpus // tp)):
-                dp = self._fixed.get("dp", gpus // (tp * pp))
-                if tp * pp * dp == gpus:
-                    with self._noting_refusals():
-                        check_setup(replace(self._base, tp=tp, pp=pp, dp=dp, **_SIMPLEST))
-                        found.append({"tp": tp, "pp": pp, "dp": dp})
+        gpus, found = self.question.gpus, []
+        for cp in self._values("cp", _divisors(gpus))[::-1]:  # The plainest gives the refusal.
+            for tp in self._values("tp", _divisors(gpus // cp)):
+                for pp in self._values("pp", _divisors(gpus // cp // tp or 1)):
+                    dp = self._fixed.get("dp", gpus // (cp * tp * pp))
+                    degrees = {"tp": tp, "cp": cp, "pp": pp, "dp": dp}
+                    if tp * cp * pp * dp != gpus or not (regroupings := self.regroupings(degrees)):
+                        continue
+                    keys = degrees | self.regrouped(tp, regroupings[0])
+                    if self.shards(replace(self._base, **keys)):
+                        found.append(degrees)
         return found
+
+    def regroupings(self, degrees: dict[str, int]) -> tuple[Regrouping, ...]:
+        """Return the values of `ep` and `expert_tp` that a pipeline rank's GPUs can take."""
+        model, tp = self._base.model, degrees["tp"]
+        if not (model and model.experts):
+            return ((self._base.ep, self._base.expert_tp or tp),)
+        if (gpus := tp * degrees["cp"] * degrees["dp"]) not in self._regroupings:
+            rank = replace(self._base, tp=1, cp=1, pp=1, dp=gpus, slow_ranks=(), slow_links=())
+            found = []
+            for ep in self._values("ep", _divisors(gcd(gpus, model.experts)))[::-1]:
+                for expert_tp in self._values("expert_tp", _divisors(gpus // ep or 1))[::-1]:
+                    if self._allows(rank, ep=ep, expert_tp=expert_tp):
+                        found.append((ep, expert_tp))
+            self._regroupings[gpus] = tuple(found[::-1])
+        return self._regroupings[gpus]
+
+    def regrouped(self, tp: int, regrouping: Regrouping) -> dict[str, Any]:
+        ep, expert_tp = regrouping
+        follows = expert_tp == tp and "expert_tp" not in self._fixed
+        return {"ep": ep, "expert_tp": None if follows else expert_tp}
+
+    def shards(self, setup: Setup) -> list[dict[str, Any]]:
+        """Return the ways in which the `tp` and `cp` peers can share a micro-batch."""
+        switches = self.switches(setup)
+        keys = ("cp_exchange", "sequence_parallel")
+        ways = (dict(zip(keys, values)) for values in product(*map(switches.get, keys)))
+        return [way for way in ways if self._allows(setup, **way)]
+
+    def pairings(self, setup: Setup, has_all_to_alls: bool) -> list[dict[str, Any]]:
+        """`paddle` never beats `best`, nor does `none` beat `weight_grad`."""
+        pairing = self._limits.framework.tp_pairing if self._limits else "any"
+        overlaps = (setup.tp_overlap, *(_PAIRINGS[pairing] if setup.tp > 1 else ()))
+        return [
+            {"tp_overlap": tp_overlap, "ep_overlap": ep_overlap}
+            for ep_overlap in self._values("ep_overlap", (False, True)[: 1 + has_all_to_alls])
+            for tp_overlap in self._values("tp_overlap", overlaps)
+        ]
+
+    @cached_property
+    def recomputes(self) -> Sequence[Any]:
+        """Recomputing flash attention alone saves nothing."""
+        base = self._base
+        selects = not base.flash_attention or base.framework.selective == "alternate_matmuls"
+        return self._values("recompute", ("none", *["selective"] * selects, "full"))
 
     def batches(self, dp: int) -> list[tuple[int, int]]:
         """Return the pairs of a micro-batch size and a number of micro-batches."""
@@ -86,21 +168,20 @@ class Space:
     def switches(self, setup: Setup) -> dict[str, Sequence[Any]]:
         """Return the values to try, the plainest first.
 
-        Turning `p2p_overlap`, `dp_overlap` or `weight_grad` off never saves time or memory, nor
-        does recomputing flash attention alone, and `paddle` never beats `best`. So
-        those are left to the scenario or the framework.
+        Turning `p2p_overlap` or `dp_overlap` off never saves time or memory, so those are left to
+        the scenario or the framework.
         """
-        sharded = setup.tp > 1
-        selects = not setup.flash_attention or setup.framework.selective == "alternate_matmuls"
-        # The pairs of `ep_overlap` hide the tensor-parallel collectives too.
-        pairing = "none" if setup.ep_overlap else "any"
-        if self._limits and not setup.ep_overlap:
-            pairing = self._limits.framework.tp_pairing
+        zeros: Sequence[int] = (0, 1, 2, 3)
+        if setup.dp * setup.cp == 1 and not (setup.tp > 1 and setup.model and setup.model.experts):
+            zeros = (0,)
+        elif setup.pp > 1:  # Under a pipeline, 2 is 1 with the gather hidden.
+            gains = setup.dp_overlap and not setup.framework.overlaps_weight_gather
+            zeros = (0, 1, 3) if not gains else zeros if self._limits else (0, 2, 3)
         options: dict[str, Sequence[Any]] = {
-            "recompute": ("none", *["selective"] * selects, "full"),
-            "zero": (0, 1)[: 1 + (setup.dp * setup.cp > 1)],
-            "sequence_parallel": (False, True)[: 1 + sharded],
-            "tp_overlap": ("weight_grad", *(_PAIRINGS[pairing] if sharded else ())),
+            "recompute": self.recomputes,
+            "zero": zeros,
+            "sequence_parallel": (False, True)[: 1 + (setup.tp > 1)],
+            "cp_exchange": ("ring", "all_to_all")[: 1 + (setup.cp > 1)],
         }
         return {key: self._values(key, values) for key, values in options.items()}
 
@@ -110,13 +191,19 @@ class Space:
         if "scatter_gather" in self._fixed or layout.costs is not None or not matters:
             return [layout]
         whole = replace(layout, scatter_gather=False)
+        work = workload_of(layout)
         ring = make_stages((*range(layout.pp), 0), (1,) * (layout.pp + 1))
-        times_ms = zip(*(price(setup, ring).transfer_ms for setup in (layout, whole)))
+        times_ms = zip(*(boundary_ms(setup, work, ring) for setup in (layout, whole)))
         faster = {whole_ms < scattered_ms for scattered_ms, whole_ms in times_ms}
         return [whole if choice else layout for choice in sorted(faster)]
 
     def orders(self, layout: Setup) -> list[tuple[str, int]]:
         """Return the pairs of a schedule and its stages per rank."""
+        if layout.pp not in self._orders:
+            self._orders[layout.pp] = self._list_orders(layout)
+        return self._orders[layout.pp]
+
+    def _list_orders(self, layout: Setup) -> list[tuple[str, int]]:
         allowed = self._limits.framework.schedules if self._limits else None
         names: Sequence[str] = allowed or tuple(SCHEDULES)
         counts = self._stage_counts(layout)
@@ -132,6 +219,18 @@ class Space:
         if layout.costs is not None or layout.pp == 1:
             return [layout.layer_split]
         return self._values("layer_split", ("balanced", "even"))
+
+    def may_mend(self, key: str) -> bool:
+        """Say whether `layer_split` or `recompute` may be tuned by stage, to make a plan safe."""
+        if self._base.costs is not None or key in self._fixed:
+            return False
+        return key == "layer_split" or self._limits is None  # No export has counts by stage.
+
+    def only_adds_pairs(self, setup: Setup) -> bool:
+        """Say whether the space also has the same candidate without its overlapped pairs."""
+        return (setup.ep_overlap and "ep_overlap" not in self._fixed) or (
+            pairs_for_tp(setup) and "tp_overlap" not in self._fixed
+        )
 
     def plan(self, layout: Setup, order: tuple[str, int]) -> Setup | None:
         """Return the layout under a schedule, as the framework would run it, if it can be run."""
@@ -151,11 +250,23 @@ class Space:
         except InputError as error:
             self._refusal = str(error)
 
+    def _allows(self, setup: Setup, **keys: Any) -> bool:
+        with self._noting_refusals():
+            check_setup(changed := replace(setup, **_SIMPLEST, **keys))
+            if changed.cp == 1 and changed.cp_exchange != "ring" and "expert_tp" not in keys:
+                raise InputError(f"cp_exchange: {changed.cp_exchange} needs cp above 1.")
+            return True
+        return False
+
     def _as_run(self, setup: Setup) -> Setup:
         if self._limits is None:
             return setup
         if reason := self._limits.refusal(setup):
             raise InputError(reason)
+        for keys in lacked_keys(self._limits, setup):
+            if not self._fixed.keys() >= {*keys}:  # What the user fixed is priced as it is.
+                lacked = " with ".join(setting(key, getattr(setup, key)) for key in keys)
+                raise InputError(f"{self._limits.title} does not run {lacked} in this layout.")
         for key, value, reason in self._limits.imposed(setup):
             if key in self._fixed:
                 self.clashes[key] = why = f"{self._limits.title} {reason}"

@@ -8,7 +8,7 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_GPUS
 from pipeloom.simulator.results.gpu_counts import fewest, gpu_counts, roundest
 from pipeloom.simulator.results.result import Result
-from pipeloom.simulator.searching import search
+from pipeloom.simulator.searching import best_plan, search
 from pipeloom.simulator.sizing.answer import meets
 from pipeloom.simulator.spec.mesh import AXES
 from pipeloom.simulator.spec.scenario import Scenario
@@ -37,8 +37,7 @@ class Counts:
             self._report(gpus)
             self.plans[gpus] = None
             try:
-                found = search(self._scenario, gpus, framework=self._framework, top=1).results[0]
-                self.plans[gpus] = found if found.fits else None
+                self.plans[gpus] = best_plan(self._scenario, gpus, framework=self._framework)
             except InputError as error:
                 self.refusals[gpus] = error
         return self.plans[gpus]

@@ -7,7 +7,7 @@ bound drops those that cannot beat simple alternation, which leaves a narrow ban
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from pipeloom.simulator.planning.overlap.streams import (
     OpLists,
     StreamOp,
     advancing,
-    issue,
     pauses,
     time_pair,
 )
@@ -37,6 +36,7 @@ _MOST_FORWARD_OPS = 3_000
 # When the compute stream, the backward and the forward are free; the last cuts on the way here,
 # backward then forward; and the state before those. A named tuple would take far longer to make.
 _State = tuple[float, float, float, tuple[int, int] | None, "_State | None"]
+_TIMES = itemgetter(0, 1, 2)
 Row = dict[int, list[_State]]  # By the number of forward ops issued.
 
 
@@ -102,6 +102,11 @@ class _Remaining(NamedTuple):
 
 
 class _Search:
+    """A state's floor is a time before which no continuation of it ends.
+
+    Its two loops are most of the planner's time, so the floor and `streams.issue` are written out.
+    """
+
     def __init__(self, lists: OpLists, width: int, ceiling_us: float) -> None:
         self._lists = lists
         self._ceiling_us = ceiling_us
@@ -136,25 +141,43 @@ class _Search:
     def _issue_backward(self, row: Row, start: int, stop: int) -> list[tuple[float, int, _State]]:
         """Return each state's floor, forward ops issued and successor, lowest floor first."""
         ops, slowdown = self._lists.backward[start:stop], self._lists.slowdown
+        own_compute, own_collective = (left[stop] for left in self._backward)
+        share, slowed = self._hidden_share, 1 + slowdown
         candidates: list[tuple[float, int, _State]] = []
         for issued, states in row.items():
             cut = (start, issued) if start else None
-            following: list[_State] = []
+            other_compute = self._forward.compute_us[issued]
+            other_collective = self._forward.collective_us[issued]
             for state in states:
                 compute_us, backward_us, forward_us, _, _ = state
-                for op in ops:
-                    compute_us, backward_us = issue(
-                        op, compute_us, backward_us, forward_us, slowdown
-                    )
+                for _, us, collective in ops:
+                    start_us = backward_us if backward_us > compute_us else compute_us
+                    if collective:
+                        backward_us = (forward_us if forward_us > start_us else start_us) + us
+                    elif forward_us > start_us:
+                        beside_us = (forward_us - start_us) / slowed
+                        lost_us = slowdown * (us if us < beside_us else beside_us)
+                        compute_us = backward_us = start_us + us + lost_us
+                    else:
+                        compute_us = backward_us = start_us + us
                 forward_us = forward_us if forward_us > compute_us else compute_us
-                following.append((compute_us, backward_us, forward_us, cut, state))
-            candidates += zip(self._floors_us(following, stop, issued), repeat(issued), following)
+                later_us = backward_us if backward_us > forward_us else forward_us
+                all_us = later_us + own_collective + other_collective
+                floor_us = max(
+                    compute_us + own_compute + other_compute + share * (all_us - compute_us),
+                    all_us,
+                    backward_us + own_compute + own_collective,
+                    forward_us + other_compute + other_collective,
+                )
+                following = compute_us, backward_us, forward_us, cut, state
+                candidates.append((floor_us, issued, following))
         return sorted(candidates, key=itemgetter(0))
 
     def issue_forward(self, row: Row, backward_issued: int, limit_us: float = inf) -> Row:
         """Add every state that more forward ops lead to, if its floor is within the limit."""
         limit_us, last = min(limit_us, self._ceiling_us), max(row, default=0)
-        forward, slowdown = self._lists.forward, self._lists.slowdown
+        forward, slowdown, share = self._lists.forward, self._lists.slowdown, self._hidden_share
+        own_compute, own_collective = (left[backward_issued] for left in self._backward)
         extended: Row = {}
         carried: list[_State] = []
         for issued in range(min(row, default=0), len(forward) + 1):
@@ -162,46 +185,44 @@ class _Search:
                 if issued > last:
                     break
                 continue
-            states = _unbeaten(row.get(issued, []) + carried)
-            floors_us = self._floors_us(states, backward_issued, issued)
-            states = [state for state, us in zip(states, floors_us) if us <= limit_us]
-            extended[issued], carried = states, []
-            for op in forward[issued : issued + 1]:
-                for compute_us, backward_us, forward_us, cut, before in states:
-                    free_us, end_us = issue(op, compute_us, forward_us, backward_us, slowdown)
-                    waits_us = backward_us if backward_us > free_us else free_us
-                    carried.append((free_us, waits_us, end_us, cut, before))
+            states = _unbeaten(row[issued] + carried if issued in row else carried)
+            other_compute = self._forward.compute_us[issued]
+            other_collective = self._forward.collective_us[issued]
+            _, us, collective = forward[min(issued, len(forward) - 1)]
+            kept, carried = [], []
+            for state in states:
+                compute_us, backward_us, forward_us, cut, before = state
+                later_us = backward_us if backward_us > forward_us else forward_us
+                communication_us = later_us + own_collective + other_collective
+                hidden_us = share * (communication_us - compute_us)
+                if (
+                    compute_us + own_compute + other_compute + hidden_us > limit_us
+                    or communication_us > limit_us
+                    or backward_us + own_compute + own_collective > limit_us
+                    or forward_us + other_compute + other_collective > limit_us
+                ):
+                    continue
+                kept.append(state)
+                start_us = forward_us if forward_us > compute_us else compute_us
+                if collective:
+                    end_us = (backward_us if backward_us > start_us else start_us) + us
+                else:
+                    end_us = start_us + us
+                    if backward_us > start_us:
+                        beside_us = (backward_us - start_us) / (1 + slowdown)
+                        end_us += slowdown * (us if us < beside_us else beside_us)
+                    compute_us = end_us
+                waits_us = backward_us if backward_us > compute_us else compute_us
+                carried.append((compute_us, waits_us, end_us, cut, before))
+            extended[issued] = kept
         return extended
-
-    def _floors_us(
-        self, states: list[_State], backward_issued: int, forward_issued: int
-    ) -> list[float]:
-        """Return, for each state, a time before which no continuation of it ends."""
-        own_compute = self._backward.compute_us[backward_issued]
-        own_collective = self._backward.collective_us[backward_issued]
-        other_compute = self._forward.compute_us[forward_issued]
-        other_collective = self._forward.collective_us[forward_issued]
-        floors_us = []
-        for compute_us, backward_us, forward_us, _, _ in states:
-            later_us = backward_us if backward_us > forward_us else forward_us
-            communication_us = later_us + own_collective + other_collective
-            hidden_us = self._hidden_share * (communication_us - compute_us)
-            floors_us.append(
-                max(
-                    compute_us + own_compute + other_compute + hidden_us,
-                    communication_us,
-                    backward_us + own_compute + own_collective,
-                    forward_us + other_compute + other_collective,
-                )
-            )
-        return floors_us
 
 
 def _unbeaten(states: list[_State]) -> list[_State]:
     if len(states) < 2:
         return states
     kept: list[_State] = []
-    for state in sorted(states, key=itemgetter(0, 1, 2)):
+    for state in sorted(states, key=_TIMES):
         backward_us, forward_us = state[1] + _TOLERANCE_US, state[2] + _TOLERANCE_US
         for other in kept:
             if other[1] <= backward_us and other[2] <= forward_us:

@@ -9,7 +9,8 @@ from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.engine.simulation import run_engine
 from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
 from pipeloom.simulator.planning.drafts import draft_schedule
-from pipeloom.simulator.searching.bounds import Priced, layout_bound
+from pipeloom.simulator.searching.bounds import Priced
+from pipeloom.simulator.searching.sheet import layout_bound
 from pipeloom.simulator.spec.models.parameters import parameter_count
 from pipeloom.simulator.spec.resolver import resolve
 

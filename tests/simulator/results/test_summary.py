@@ -69,10 +69,9 @@ def test_a_remedy_is_a_valid_scenario_that_fits(keys):
     assert mended.setup.zero >= keys.get("zero", 0)
 
 
-def test_a_search_says_that_it_leaves_ep_alone_and_prices_the_framework_that_it_is_for():
+def test_a_search_prices_the_framework_that_it_is_for():
     scenario = Scenario(model="tiny-moe", global_batch_size=4, tp=1, pp=1, micro_batch_size=1)
     found = search(scenario, 4, framework="torch")
-    assert any("--ep, one of 2, 4." in note for note in found.notes)
     assert found.results[0].scenario.framework == "torchtitan"
     found = search(scenario.replace(ep=4, framework="foundry"), 4, framework="torch")
     assert not found.notes and found.results[0].scenario.framework == "foundry"

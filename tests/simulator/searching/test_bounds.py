@@ -10,8 +10,9 @@ from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.searching.bounds import Priced, layout_bound
+from pipeloom.simulator.searching.bounds import Priced
 from pipeloom.simulator.searching.pairs import savings_ms
+from pipeloom.simulator.searching.sheet import layout_bound
 from pipeloom.simulator.spec.resolver import resolve
 from tests.mixed_models import mixed_setup
 from tests.random_scenarios import random_scenario

@@ -6,11 +6,14 @@ from itertools import product
 import pytest
 
 from pipeloom.simulator import InputError, Scenario
-from pipeloom.simulator.engine.memory import peak_memory_gib, usable_gib
+from pipeloom.simulator.costs.fit import fit_of
+from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.searching import search
+from pipeloom.simulator.searching import best_plan, search
+from pipeloom.simulator.searching.offered import lacked_keys
+from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
 from pipeloom.simulator.spec.resolver import resolve
 
@@ -22,17 +25,22 @@ EVERYTHING = {
     "order": [(name, n) for name, each in SCHEDULES.items() for n in each.virtual_stages[:3]],
     "layer_split": ["balanced", "even"],
     "recompute": ["none", "selective", "full"],
-    "zero": [0, 1],
+    "zero": [0, 1, 2, 3],
+    "cp": [1, 2, 4],
+    "cp_exchange": ["ring", "all_to_all"],
     "sequence_parallel": [False, True],
     "scatter_gather": [False, True],
     "p2p_overlap": [False, True],
     "dp_overlap": [False, True],
     "tp_overlap": ["none", "weight_grad", "paddle", "best"],
 }
+OF_EXPERTS = {"ep": [1, 2, 4], "expert_tp": [1, 2, 4], "ep_overlap": [False, True]}
 SWITCHES_ON = {"p2p_overlap": True, "dp_overlap": True, "scatter_gather": True}
-PLAIN = SWITCHES_ON | {"tp_overlap": "weight_grad"}
-ONE_LAYOUT = {"tp": 2, "pp": 2, "micro_batch_size": 2, "layer_split": "even", "zero": 0}
-FEW = PLAIN | {"micro_batch_size": 1, "layer_split": "even", "sequence_parallel": True}
+NO_CP = {"cp": 1, "cp_exchange": "ring"}
+UNPAIRED = SWITCHES_ON | {"tp_overlap": "weight_grad"}
+PLAIN = UNPAIRED | NO_CP
+ONE_LAYOUT = {"tp": 2, "pp": 2, "micro_batch_size": 2, "layer_split": "even", "zero": 0} | NO_CP
+FEW = UNPAIRED | {"micro_batch_size": 1, "layer_split": "even", "sequence_parallel": True}
 FEW |= {"recompute": "none"}
 EXPERTS = MODEL | {
     "experts": 4,
@@ -42,27 +50,43 @@ EXPERTS = MODEL | {
 }
 
 
+SMALL_MOE = FEW | {"model": EXPERTS, "ep_overlap": False}
+# Calibration may scale the parts of memory either way.
+CALIBRATED = {"base": "h100", "state_factor": 0.7, "activation_factor": 0.6, "logit_copies": 2}
+
+
+@pytest.fixture(autouse=True)
+def no_tuning_by_stage(monkeypatch):
+    """Those splits and counts are too many to try all, so other tests cover them."""
+    monkeypatch.setattr(Space, "may_mend", lambda *_: False)
+
+
 def every_plan(scenario, framework=None):
-    """Return (ms, gib, fits, family) for each combination of the open keys, fastest first."""
-    options = {key: values for key, values in EVERYTHING.items() if key not in scenario.to_dict()}
+    """Return (ms, gib, fit, family) for each combination of the open keys, fastest first."""
+    fixed = scenario.to_dict()
+    options = EVERYTHING | (OF_EXPERTS if "experts" in fixed["model"] else {})
+    options = {key: values for key, values in options.items() if key not in fixed}
+    base = resolve(Scenario(**{key: fixed[key] for key in ("model", "device") if key in fixed}))
     plans = []
     for values in product(*options.values()):
-        keys = scenario.to_dict() | dict(zip(options, values))
+        keys = fixed | dict(zip(options, values))
         schedule, stages = keys.pop("order")
-        dp, left_over = divmod(4, keys["tp"] * keys["pp"] * keys.get("cp", 1))
-        no_effect = (keys["zero"] and dp * keys.get("cp", 1) == 1) or (
-            keys["pp"] == 1 and schedule != "1F1B"
+        dp, left_over = divmod(4, keys["tp"] * keys["pp"] * keys["cp"])
+        unsharded = keys["pp"] == 4 or (dp * keys["cp"] == 1 and "ep" not in keys)
+        no_effect = (keys["zero"] and unsharded) or (
+            keys["pp"] == 1 and schedule != keys.get("schedule", "1F1B")
         )
         if left_over or no_effect or keys.setdefault("schedule", schedule) != schedule:
             continue
         with suppress(InputError):
-            setup = resolve(Scenario(**keys, dp=dp, virtual_stages=stages))
+            setup = resolve(Scenario(**keys, dp=dp, virtual_stages=stages), device=base.device)
             if framework and (framework.refusal(setup) or framework.imposed(setup)):
+                continue
+            if framework and lacked_keys(framework, setup):
                 continue
             draft = make_draft(setup)
             gib = max(peak_memory_gib(draft))
-            family = (setup.tp, setup.pp, schedule)
-            plans.append((score(draft), gib, gib <= usable_gib(draft), family))
+            plans.append((score(draft), gib, fit_of(setup, gib), (setup.tp, setup.pp, schedule)))
     return sorted(plans)
 
 
@@ -73,23 +97,42 @@ def every_plan(scenario, framework=None):
         (PLAIN | {"tp": 1, "sequence_parallel": False, "slow_ranks": {1: 1.7}}, None),
         (ONE_LAYOUT | SWITCHES_ON | {"recompute": "none", "sequence_parallel": True}, None),
         (ONE_LAYOUT | {"schedule": "ZBH1", "flash_attention": False, "gpus_per_node": 2}, None),
-        ({"tp": 1, "pp": 2, "schedule": "1F1B", "tp_overlap": "none", "micro_batch_size": 1}, None),
-        ({"tp": 2, "dp_overlap": True, "recompute": "none", "micro_batch_size": 1}, "megatron"),
+        (
+            {"tp": 1, "pp": 2, "schedule": "1F1B", "tp_overlap": "none", "micro_batch_size": 1}
+            | NO_CP,
+            None,
+        ),
+        (
+            {"tp": 2, "dp_overlap": True, "recompute": "none", "micro_batch_size": 1} | NO_CP,
+            "megatron",
+        ),
         (ONE_LAYOUT | {"dp_overlap": True, "recompute": "none"}, "paddle"),
         (ONE_LAYOUT | {"dp_overlap": True, "sequence_parallel": False}, "torch"),
         (FEW | {"cp": 2, "zero": 3, "fp8": True}, None),
-        (FEW | {"model": EXPERTS, "ep": 2, "recompute": "full", "recompute_layers": 1}, None),
-        (FEW | {"model": EXPERTS, "ep": 2, "tp": 1, "pp": 2, "zero": 1, "ep_overlap": True}, None),
+        (FEW | {"schedule": "1F1B", "seq_len": 16384, "memory_gib": 24, "gpus_per_node": 2}, None),
+        (FEW | {"schedule": "ZBH1", "device": CALIBRATED, "memory_gib": 9}, None),
+        (FEW | {"schedule": "1F1B", "tp_overlap": None, "seq_len": 8192}, "torch"),
+        (
+            SMALL_MOE | NO_CP | {"ep": 2, "recompute": "full", "recompute_layers": 1, "zero": 1},
+            None,
+        ),
+        (SMALL_MOE | NO_CP | {"ep": 2, "tp": 1, "pp": 2, "zero": 1, "ep_overlap": True}, None),
+        (SMALL_MOE | {"schedule": "1F1B", "sequence_parallel": None, "memory_gib": 12}, None),
+        (SMALL_MOE | NO_CP | {"pp": 1, "zero": 1, "ep_overlap": None, "tp_overlap": None}, None),
+        (SMALL_MOE | NO_CP | {"schedule": "1F1B", "ep_overlap": None, "tp": 1}, "megatron"),
     ],
 )
 def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, framework):
     scenario = Scenario(**{"model": MODEL, "global_batch_size": 8} | fixed)
     priced = scenario.replace(framework=framework and FRAMEWORKS[framework].framework.name)
-    best_by_family, frontier = {}, []
-    for ms, gib, fits, family in every_plan(priced, FRAMEWORKS.get(framework)):
-        if fits:
-            best_by_family.setdefault(family, ms)
-        if fits and (not frontier or gib <= 0.9 * frontier[-1][1]):
+    plans = every_plan(priced, FRAMEWORKS.get(framework))
+    safe = [plan for plan in plans if plan[2] == "safe"]
+    near = [plan for plan in safe if plan[0] <= 1.01 * safe[0][0]]
+    winner = min(near, key=lambda plan: round(plan[1], 6))
+    best_by_family, frontier = {}, [winner[:2]]
+    for ms, gib, _, family in [winner, *safe]:
+        best_by_family.setdefault(family, ms)
+        if gib <= 0.9 * frontier[-1][1]:
             frontier.append((ms, gib))
     found = search(scenario, 4, framework=framework, top=min(6, len(best_by_family)))
     assert [result.step_ms for result in found.results] == pytest.approx(
@@ -98,6 +141,11 @@ def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, f
     assert [(result.step_ms, max(result.peak_memory_gib)) for result in found.frontier] == [
         pytest.approx(point) for point in frontier
     ]
+    tight = [ms for ms, _, fit, _ in plans if fit == "tight" and ms < winner[0]]
+    assert (found.faster_tight and found.faster_tight.step_ms) == (
+        pytest.approx(tight[0]) if tight else None
+    )
+    assert best_plan(scenario, 4, framework=framework).step_ms == pytest.approx(winner[0])
 
 
 def test_when_nothing_fits_the_leanest_plan_is_shown_with_what_to_change():
@@ -110,6 +158,6 @@ def test_when_nothing_fits_the_leanest_plan_is_shown_with_what_to_change():
     )
     assert not result.fits and found.frontier == []
     assert found.verdict.startswith("Nothing fits on 4 GPUs") and "it fits" in found.verdict
-    assert "fixes recompute" in found.notes[-1]
+    assert "fixes cp, recompute" in found.notes[-1]
     gpus = found.to_dict()["results"][0]["remedy"]["gpus"]
     assert gpus > 4 and found.verdict.endswith(f"That takes {gpus} GPUs.")

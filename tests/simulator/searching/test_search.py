@@ -6,7 +6,7 @@ import pytest
 from pipeloom.cli.main import main
 from pipeloom.simulator import InputError, Scenario, load_plan, simulate
 from pipeloom.simulator.formats.targets import export
-from pipeloom.simulator.searching import search
+from pipeloom.simulator.searching import best_plan, search
 
 SMALL = Scenario(model="llama3-8b", seq_len=2048, global_batch_size=16, tp_overlap="weight_grad")
 
@@ -23,14 +23,17 @@ def test_every_result_is_whole_and_simulates_to_the_same_time(found):
         assert again.items() <= entry.items() and "jobs" not in entry
         assert entry["fits"]
     times = [entry["step_ms"] for entry in document["results"]]
-    assert times == sorted(times) and len(times) == 10
+    assert times[1:] == sorted(times[1:]) and times[0] <= 1.01 * times[1] and len(times) == 10
 
 
 def test_ties_are_the_plans_within_the_cost_models_error(found):
     best, *others = found.to_dict()["results"]
     limit_ms = best["step_ms"] * (1 + found.results[0].typical_error)
     assert [entry["tie"] for entry in others] == [entry["step_ms"] <= limit_ms for entry in others]
-    assert best["why_lost"] is None and all("slower" in entry["why_lost"] for entry in others)
+    assert best["why_lost"] is None
+    for entry in others:
+        is_faster = entry["step_ms"] < best["step_ms"]
+        assert ("faster, but needs" if is_faster else "slower") in entry["why_lost"]
 
 
 def test_a_near_miss_is_what_its_change_would_give(found):
@@ -129,6 +132,20 @@ def test_a_large_search_plans_pairs_for_its_most_promising_candidates():
         best.step_ms
         < search(scenario.replace(tp_overlap="weight_grad"), 16, top=1).results[0].step_ms
     )
+
+
+def test_pairs_at_pp_1_are_found_where_there_is_room_for_them():
+    scenario = Scenario(model="llama3-8b", tp=2, seq_len=8192, global_batch_size=64)
+    best = best_plan(scenario, 16)
+    assert best.setup.pp == 1 and best.scenario.tp_overlap == "best" and best.step_ms < 3554
+
+
+def test_a_plan_is_tuned_by_stage_where_that_beats_recomputing_every_layer():
+    scenario = SMALL.replace(tp=1, cp=1, pp=1, zero=3, micro_batch_size=2, seq_len=8192)
+    best = best_plan(scenario.replace(memory_gib=60), 8)
+    assert best.fit == "safe" and 0 < best.setup.recompute_layers[0] < 32
+    assert simulate(best.scenario).step_ms == pytest.approx(best.step_ms)
+    assert best.step_ms < simulate(best.scenario.replace(recompute_layers=None)).step_ms
 
 
 def test_progress_only_rises_and_can_stop_the_search():

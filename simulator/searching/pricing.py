@@ -1,0 +1,122 @@
+"""The middle levels of the search: a layout's stages are split and priced, under one schedule."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from pipeloom.simulator.costs.prices import price
+from pipeloom.simulator.costs.step import StepCosts
+from pipeloom.simulator.plan.draft import Draft
+from pipeloom.simulator.planning.drafts import draft_schedule
+from pipeloom.simulator.planning.layer_split import split_layers
+from pipeloom.simulator.planning.overlap.pairs import may_pair
+from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.schedules.stages import Stage, make_stages
+from pipeloom.simulator.searching.bounds import Bound, Priced
+from pipeloom.simulator.searching.branches import Branch, Level
+from pipeloom.simulator.searching.pairs import savings_ms
+from pipeloom.simulator.searching.space import Space
+from pipeloom.simulator.searching.timing import FREED_BY_SPLIT, Timing
+from pipeloom.simulator.spec.setup import Setup
+
+
+class _Candidate(NamedTuple):
+    setup: Setup
+    placement: tuple[int, ...]
+    # The candidates of one layout and placement share their splits and prices, with pairs or not.
+    alike: Hashable
+    bound: Bound
+
+
+class Pricing:
+    def __init__(self, space: Space, timing: Timing, estimates: bool) -> None:
+        self._space, self._timing, self._estimates = space, timing, estimates
+        self._variants = lru_cache(maxsize=256)(partial(_variants, space))
+        self._splits: dict[Hashable, tuple[int, ...]] = {}
+        self._prices: dict[Hashable, tuple[tuple[Stage, ...], StepCosts]] = {}
+        self._priced: dict[Hashable, Priced] = {}
+
+    def place(self, layout: Setup, order: tuple[str, int], wider: Bound) -> Iterator[Branch]:
+        rules = self._space.splits(layout)
+        for variant, unpaired in self._variants(layout):
+            if (setup := self._space.plan(variant, order)) is None:
+                continue
+            if setup.own_jobs is not None:
+                for rule in rules:
+                    draft = draft_schedule(replace(setup, layer_split=rule))
+                    yield from self._timing.time(draft, wider)
+                continue
+            placement = SCHEDULES[setup.schedule].placement(setup.shape)
+            candidate = _Candidate(setup, placement, (unpaired, placement), wider)
+            yield (first := self._split(candidate, rules[0]))
+            for rule in rules[1:]:
+                yield from self._other_split(candidate, rule, rules[0], first)
+
+    def _other_split(
+        self, candidate: _Candidate, rule: Any, first_rule: Any, first: Branch
+    ) -> Iterator[Branch]:
+        own, other = self._layers(candidate, rule), self._layers(candidate, first_rule)
+        if own == other:
+            return
+        if not self._estimates:
+            yield self._split(candidate, rule)
+            return
+        # An even split is seldom faster, so it waits its turn behind the balanced one.
+        assert isinstance(first.bound, Bound)
+        pp = candidate.setup.pp
+        gib = first.bound.gib * min(1.0, sum(own[::pp]) / max(1, sum(other[::pp])))
+        bound = first.bound._replace(gib=max(gib, candidate.bound.gib))
+        yield first._replace(bound=bound, open=lambda: iter([self._split(candidate, rule)]))
+
+    def _layers(self, candidate: _Candidate, rule: Any) -> tuple[int, ...]:
+        if (split := self._splits.get(key := (candidate.alike, rule))) is None:
+            setup = replace(candidate.setup, layer_split=rule)
+            split = self._splits[key] = split_layers(setup, candidate.placement)
+        return split
+
+    def _split(self, candidate: _Candidate, rule: Any) -> Branch:
+        setup, split = candidate.setup, self._layers(candidate, rule)
+        key, estimates = (candidate.alike, split), self._timing.estimates_pairs
+        if (priced := self._priced.get((key, setup.tp_overlap, setup.ep_overlap))) is None:
+            if key not in self._prices:
+                stages = make_stages(candidate.placement, split)
+                self._prices[key] = stages, price(setup, stages)
+            stages, costs = self._prices[key]
+            savings = savings_ms(setup, stages, estimates) if may_pair(setup) else None
+            priced = Priced(setup, stages, costs, savings, estimates)
+            self._priced[key, setup.tp_overlap, setup.ep_overlap] = priced
+        bound = _tightened(candidate, priced.warm_up_bound(setup.schedule))
+        opening = partial(self._outline, candidate, rule, priced)
+        return self._timing.branch(Level.PLACED, setup, bound, opening)
+
+    def _outline(self, candidate: _Candidate, rule: Any, priced: Priced) -> Iterator[Branch]:
+        setup = candidate.setup
+        needs_pairs = self._space.only_adds_pairs(setup) and not setup.ep_overlap
+        if not needs_pairs or priced.can_pair(setup.schedule):
+            bound = _tightened(candidate, priced.schedule_bound(setup.schedule))
+            opening = partial(self._draft, setup, rule, priced, bound)
+            yield self._timing.branch(Level.PLACED, setup, bound, opening)
+
+    def _draft(self, setup: Setup, rule: Any, priced: Priced, bound: Bound) -> Iterator[Branch]:
+        if rule == "fit":
+            return self._timing.time(draft_schedule(setup), bound)
+        draft = Draft(replace(setup, layer_split=rule), priced.stages, (), priced.costs)
+        return self._timing.time(draft, bound, priced.savings_ms)
+
+
+def _variants(space: Space, layout: Setup) -> list[tuple[Setup, Setup]]:
+    """Return each way to send, with a setup whose jobs cost the same outside pairs."""
+    overlap = "weight_grad" if layout.tp_overlap == "best" else layout.tp_overlap
+    return [
+        (each, replace(each, ep_overlap=False, tp_overlap=overlap) if may_pair(each) else each)
+        for each in space.transfers(layout)
+    ]
+
+
+def _tightened(candidate: _Candidate, bound: Bound) -> Bound:
+    """Add what the layout's bound knows: the least memory, and what freeing some costs."""
+    wider, gib = candidate.bound, bound.gib
+    if candidate.setup.layer_split == "fit":  # `bound` is for the split from which that starts.
+        gib *= 1 - 2 * FREED_BY_SPLIT
+    return Bound(max(bound.ms, wider.ms), max(gib, wider.gib), *wider[2:])
