@@ -19,7 +19,7 @@ def expert_config(model: Model) -> dict[str, Any]:
     """Return the keys to lay over those that every Llama-style config has."""
     family, mlps = family_of(model), [layer.mlp for layer in model.layer_specs]
     spec = next(mlp for mlp in mlps if isinstance(mlp, ExpertMlp))
-    config = {
+    config: dict[str, Any] = {
         "model_type": family,
         "architectures": [f"{_CLASSES[family]}ForCausalLM"],
         "num_experts_per_tok": spec.experts_per_token,

@@ -86,7 +86,10 @@ class RoutedExperts:
         if is_new := index not in context.routes:
             choices = choose(scores, self.layer.router.choice_bias, spec)
             context.routes[index] = Route(
-                choices, spec.experts, self.build.experts, balance and balance.add_imbalance
+                choices,
+                spec.experts,
+                self.build.experts,
+                balance.add_imbalance if balance else None,
             )
         route = context.routes[index]
         gates = gates_of(scores, route.choices, spec.router)

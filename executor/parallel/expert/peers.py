@@ -18,8 +18,9 @@ from pipeloom.executor.parallel.axes import ParameterAxes
 from pipeloom.executor.parallel.tensor.peers import InFlight
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axis
-from pipeloom.simulator.spec.models.modules import EXPERT_PARALLEL
 from pipeloom.simulator.spec.setup import Setup
+
+_SPLITTING: tuple[Axis, ...] = ("ep", "expert_tp")
 
 
 class ExpertPeers:
@@ -45,7 +46,7 @@ class ExpertPeers:
         self._ep = group("ep", use="ep")
         self._tp = group("expert_tp", use="expert_tp") if self.exchanges else None
         # Counts have their own channel, or they would queue behind another micro-batch's rows.
-        self._counts = group(*EXPERT_PARALLEL, use="expert_counts") if self.exchanges else None
+        self._counts = group(*_SPLITTING, use="expert_counts") if self.exchanges else None
         sequence: tuple[Axis, ...] = ("cp",) if self.replicated else ("cp", "tp")
         self._sequence = group(*sequence, use="sequence_counts")
         self.sequence_peers = mesh.size(sequence)  # Those that each route a part of a sequence.
@@ -55,7 +56,7 @@ class ExpertPeers:
 
     def axes(self, split_inside: bool = True) -> ParameterAxes:
         """Return how the experts' parameters lie on the mesh."""
-        return ParameterAxes(EXPERT_PARALLEL if split_inside else ("ep",), self._replicas)
+        return ParameterAxes(_SPLITTING if split_inside else ("ep",), self._replicas)
 
     def start_counts(self, counts: Tensor) -> InFlight:
         """Gather each peer's rows for each expert: [ep, expert_tp, experts]."""
@@ -99,7 +100,7 @@ class ExpertPeers:
 
 def joins_replicas(setup: Setup) -> bool:
     """Say whether rows pass between data-parallel replicas, which must then run the same passes."""
-    return bool(setup.tp * setup.cp % setup.mesh.size(EXPERT_PARALLEL))
+    return bool(setup.tp * setup.cp % setup.mesh.size(_SPLITTING))
 
 
 def expert_peers(

@@ -60,5 +60,6 @@ def test_overlapped_all_to_alls_keep_one_order():
 
 def test_experts_decode():
     source = scenario(SPARSE, device="h100", dtype="bf16", dp=2, ep=2)
-    for _, greedy, _, ops in run_on_fake_cuda(2, _decode, source):
-        assert greedy == [[1, 1]] * 3 and "_grouped_mm" in ops
+    _, greedy, _, ops = zip(*run_on_fake_cuda(2, _decode, source))
+    assert greedy == ([[1, 1]] * 3,) * 2
+    assert "_grouped_mm" in ops[0]  # A single token's fake choices are the first rank's experts.
