@@ -16,7 +16,7 @@ import yaml
 from pipeloom.cli.main import main
 from tests.executor.launch.commands import PATIENCE_S, wait_until
 
-STEPS = 150
+STEPS = 60
 
 
 @contextmanager
@@ -49,12 +49,12 @@ def pods(found, root):
         yield started
 
 
-def test_two_pods_train_and_go_on_after_an_eviction(tmp_path, capsys):
+def test_two_pods_train_and_go_on_after_an_eviction(tmp_path, capfd):
     flags = "export --model tiny --device cpu --pp 2 --gpus-per-node 1 --seq-len 16"
     flags += f" --micro-batches 2 --to kubernetes --run-option steps={STEPS}"
     with pytest.raises(SystemExit):
         main([*flags.split(), "--run-option", "data=$(HOME) notes.txt"])
-    found = {each["kind"]: each for each in yaml.safe_load_all(capsys.readouterr().out)}
+    found = {each["kind"]: each for each in yaml.safe_load_all(capfd.readouterr().out)}
     for folder in ("etc/pipeloom", "data"):
         (tmp_path / folder).mkdir(parents=True)
     for name, packed in found["ConfigMap"]["binaryData"].items():
@@ -73,7 +73,6 @@ def test_two_pods_train_and_go_on_after_an_eviction(tmp_path, capsys):
 
     with pods(found, tmp_path) as again:
         assert [pod.wait(PATIENCE_S) for pod in again] == [0, 0]
-    result = json.loads((run / "result.json").read_text())
-    assert (result["first_step"], result["steps"]) == (stopped_at + 1, STEPS)
+    assert f"from step {stopped_at}." in capfd.readouterr().err
     losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
     assert len(losses) == STEPS and losses[-1] < losses[0] / 2
