@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Group
@@ -17,9 +17,11 @@ from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.results.summary import budget_figures, outlook, switch_words
 from pipeloom.simulator.schedules import AUTO
-from pipeloom.simulator.searching import Progress, Search, search
-from pipeloom.simulator.searching.answer import Ranked, schedule_label
 from pipeloom.simulator.spec.setup import Setup
+
+if TYPE_CHECKING:  # Searching loads NumPy, which `--help` should not wait for.
+    from pipeloom.simulator.searching import Progress, Search
+    from pipeloom.simulator.searching.answer import Ranked
 
 _CHOSEN_KEYS = (
     *("tp", "pp", "dp", "schedule", "virtual_stages", "micro_batch_size", "layer_split"),
@@ -46,9 +48,11 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest layout, schedule and settings for a number of GPUs."""
+    from pipeloom.simulator.searching import search
+
     with progress_bar("Searching") as show:
 
-        def report(now: Progress) -> None:
+        def report(now: "Progress") -> None:
             show(now.share, _progress_words(now))
 
         found = search(source.scenario(), gpus, framework=runs_on, top=top, progress=report)
@@ -60,12 +64,12 @@ def command(
         say(f"\nTo save it: {_plan_command(source, found.results[0].setup)}")
 
 
-def _progress_words(now: Progress) -> str:
+def _progress_words(now: "Progress") -> str:
     best = "" if now.best_ms is None else f", best {duration(now.best_ms)}"
     return f"{now.total:,} candidates, {now.scored:,} scored{best}"
 
 
-def _print_search(found: Search) -> None:
+def _print_search(found: "Search") -> None:
     out, setup = console(), found.results[0].setup
     what = setup.model_name or ("Inline model" if setup.model else "Given costs")
     say(f"{what} on {found.gpus:,} × {setup.device.name}", "bold")
@@ -100,7 +104,9 @@ def _print_search(found: Search) -> None:
         say(f"Recomputed layers per stage: {', '.join(map(str, setup.recompute_layers))}")
 
 
-def _plans_table(plans: list[Ranked], numbered: bool) -> Table:
+def _plans_table(plans: list["Ranked"], numbered: bool) -> Table:
+    from pipeloom.simulator.searching.answer import schedule_label
+
     # `cp` and `ep` have a column only where some plan uses them.
     axes = [
         axis

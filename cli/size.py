@@ -1,7 +1,7 @@
 """`pipeloom size`."""
 
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Group
@@ -11,10 +11,12 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, log, print_json, say, table
 from pipeloom.cli.results import budget_titles, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
-from pipeloom.simulator import InputError, Sizing, size
+from pipeloom.simulator import InputError
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.results.summary import budget_figures
-from pipeloom.simulator.sizing.answer import label_of
+
+if TYPE_CHECKING:  # Searching loads NumPy, which `--help` should not wait for.
+    from pipeloom.simulator import Sizing
 
 
 @takes_scenario("A scenario file. Its keys, and those given as flags, stay fixed.")
@@ -35,6 +37,9 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fewest GPUs that fit or meet a deadline, and the days and cost on each count."""
+    from pipeloom.simulator import size
+    from pipeloom.simulator.sizing.answer import label_of
+
     found = size(
         source.scenario(),
         None if gpus is None else _counts(gpus),
@@ -65,7 +70,7 @@ def _counts(text: str) -> list[int]:
     return list(map(int, words))
 
 
-def _sizes_table(found: Sizing) -> Table:
+def _sizes_table(found: "Sizing") -> Table:
     budget = budget_titles(found.sizes[0])
     shown = table("GPUs", "Batch", "Step", "Tokens/s", "MFU", *budget, "Peak memory", "Fit")
     for result in found.sizes:
