@@ -95,7 +95,7 @@ class _Rates(NamedTuple):
 
 
 class _Block(NamedTuple):
-    count: int
+    copies: int
     floor: Floor
     rates: _Rates  # Of all its parameters.
     forward_ms: Array  # Outside any pair.
@@ -160,7 +160,7 @@ class _Sheet:
         busy_gib = reduce(np.minimum, (b.rates.in_flight_gib + b.floor.remade_gib for b in layers))
         resident_gib = held_gib + busy_gib * max(1, pp - 2) / pp
         saved_gib = _total(layers, lambda block: block.floor.saved_gib) / pp
-        layer_gib = [(b.rates.resident_gib + b.floor.saved_gib, b.count) for b in layers]
+        layer_gib = [(b.rates.resident_gib + b.floor.saved_gib, b.copies) for b in layers]
         gib = np.maximum(
             resident_gib + saved_gib, _fullest_rank(layer_gib, pp, head.rates.resident_gib)
         )
@@ -183,13 +183,13 @@ class _Sheet:
 
     def _usual_extra_gib(self) -> Array:
         """Return what a rank with the most common layers holds beside its share and activations."""
-        setup, layer = self._setup, max(self._layers, key=attrgetter("count"))
+        setup, layer = self._setup, max(self._layers, key=attrgetter("copies"))
         spec = self._model.layer_specs.distinct[[*map(id, self._layers)].index(id(layer))]
         has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch
         has_scratch = has_scratch and not setup.lora_rank
         matrices = _held(self._model, spec, setup.tp, ((1, 1),), False)
         # With two layers, FSDP also holds a neighbour's weights and the gradient being made.
-        in_flight_gib = layer.rates.in_flight_gib * (1.5 if layer.count >= 2 * setup.pp else 1)
+        in_flight_gib = layer.rates.in_flight_gib * (1.5 if layer.copies >= 2 * setup.pp else 1)
         workspace_gib = np.maximum(
             layer.floor.remade_gib, self._head.floor.saved_gib * (setup.pp == 1)
         )
@@ -209,7 +209,7 @@ class _Sheet:
         overhead_ms = 2 * setup.device.job_overhead_us / 1e3
         fsdp_ms, edge_ms = self._fsdp_ms(forward_ms, backward_ms)
         work_ms = forward_ms + backward_ms + fsdp_ms + overhead_ms - saving_ms
-        layer_ms = [(layer.ms, layer.count) for layer in self._layers]
+        layer_ms = [(layer.ms, layer.copies) for layer in self._layers]
         busiest_ms = _fullest_rank(layer_ms, pp, self._head.ms) + overhead_ms
         closing_ms = update_ms * (least := min(self._slowness))
         busiest_ms = count * least * busiest_ms + closing_ms
@@ -232,7 +232,7 @@ class _Sheet:
         gathers = [self._gathered * self._collective_ms(each.rates.gather_ms) for each in blocks]
         reduces = [self._sharded * self._collective_ms(each.rates.reduce_ms) for each in blocks]
         gather_ms, reduce_ms = (
-            sum(block.count * ms for block, ms in zip(blocks, times)) / setup.pp
+            sum(block.copies * ms for block, ms in zip(blocks, times)) / setup.pp
             for times in (gathers, reduces)
         )
         # A job's first gather and last reduction have nothing beside them.
@@ -255,7 +255,7 @@ class _Sheet:
         bound_ms = (
             2 * gather_ms + reduce_ms + self._sharded * contending_ms - forward_ms - backward_ms
         )
-        usual = max(range(len(blocks)), key=lambda index: blocks[index].count)
+        usual = max(range(len(blocks)), key=lambda index: blocks[index].copies)
         edge_ms = (2 * gathers[usual] + reduces[usual]) * (1 - self._stays) * setup.dp_overlap
         # Where the links are the limit, more stages only move their time.
         is_hidden = 2 * gather_ms + reduce_ms < forward_ms + backward_ms - contending_ms
@@ -308,7 +308,9 @@ class _Sheet:
         experts = _held(model, spec, 1, regroupings, True)
         per_dense, per_expert = self._per_parameter
         pairs = zip(per_dense[:-1], per_expert[:-1])
-        return _Rates(*(dense * own + experts * other for own, other in pairs), self._latency_ms)
+        return _Rates._make(
+            [*(dense * own + experts * other for own, other in pairs), self._latency_ms]
+        )
 
     @cached_property
     def _latency_ms(self) -> Array:
@@ -317,7 +319,8 @@ class _Sheet:
 
     def _collective_ms(self, traffic_ms: Array) -> Array:
         """As `Group.collective_us`. Several collectives take no less than one over all."""
-        return np.square(np.sqrt(traffic_ms) + (traffic_ms > 0) * np.sqrt(self._latency_ms))
+        root: Array = np.sqrt(traffic_ms) + (traffic_ms > 0) * np.sqrt(self._latency_ms)
+        return root * root
 
     @cached_property
     def _per_parameter(self) -> tuple[_Rates, _Rates]:
@@ -383,7 +386,7 @@ def along(axis: int, values: Sequence[float]) -> Array:
 
 
 def _total(blocks: Sequence[_Block], figure: Callable[[_Block], Array]) -> Array:
-    return reduce(np.add, (block.count * figure(block) for block in blocks))
+    return reduce(np.add, (block.copies * figure(block) for block in blocks))
 
 
 def _fullest_rank(layers: Sequence[tuple[Array, int]], pp: int, head: Array) -> Array:

@@ -129,7 +129,7 @@ class Space:
         """Return the ways in which the `tp` and `cp` peers can share a micro-batch."""
         switches = self.switches(setup)
         keys = ("cp_exchange", "sequence_parallel")
-        ways = (dict(zip(keys, values)) for values in product(*map(switches.get, keys)))
+        ways = (dict(zip(keys, values)) for values in product(*map(switches.__getitem__, keys)))
         return [way for way in ways if self._allows(setup, **way)]
 
     def pairings(self, setup: Setup, has_all_to_alls: bool) -> list[dict[str, Any]]:
