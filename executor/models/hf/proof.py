@@ -22,7 +22,8 @@ _SAMPLE_STARTS = (0, 5, _TOKENS)
 _SMALL_MODEL = 2_000_000  # Parameters. Such a model is its own miniature.
 _LARGEST_MINIATURE = 400_000_000
 _NOISE = 0.02  # Weights that start at 0 or 1 would hide a path.
-_TOLERANCE = 1e-3  # Of a tensor's largest value.
+# Shares of a tensor's largest value: for the same ops on both sides, and for reordered sums.
+_SAME, _ROUNDED = 1e-5, 1e-3
 
 
 class Cut(NamedTuple):
@@ -66,7 +67,7 @@ def _prove(keys: Keys, flash_attention: bool, parts: Sequence[Stage]) -> Cut:
         start = _SAMPLE_STARTS[1]
         if not _agree(whole(input_ids=tokens[:, :start]).logits, logits[:, :start]):
             raise CannotCutError("its tokens attend to later ones: it is no causal model")
-        return Cut(structure, _isolates_samples(whole, stages, tokens))
+    return Cut(structure, _isolates_samples(whole, stages, tokens))
 
 
 def _miniature(keys: Keys, flash_attention: bool) -> tuple[Keys, Any, Tensor]:
@@ -99,7 +100,7 @@ def _compare(whole: Any, stages: Sequence[TransformersStage], tokens: Tensor) ->
     expected.loss.backward()
     torch.set_rng_state(state)
     output = _through(stages, tokens)
-    if not _agree(output if isinstance(output, Tensor) else output.logits, expected.logits):
+    if not _agree(output if isinstance(output, Tensor) else output.logits, expected.logits, _SAME):
         raise CannotCutError("its layers depend on more than the hidden state that passes on")
     total, count = token_loss(output, torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORED))
     if not torch.isclose(total / count, expected.loss, rtol=1e-5):
@@ -112,7 +113,9 @@ def _compare(whole: Any, stages: Sequence[TransformersStage], tokens: Tensor) ->
     largest = max(float(grad.abs().max()) for grad in grads.values() if grad.numel())
     for name, parameter in whole.named_parameters():
         # A gradient that is 0 but for rounding, such as a key's bias has, is no measure.
-        if parameter.grad is not None and not _agree(grads[name], parameter.grad, 1e-3 * largest):
+        if parameter.grad is not None and not _agree(
+            grads[name], parameter.grad, least=1e-3 * largest
+        ):
             raise CannotCutError(f"the stages would give {name} another gradient")
 
 
@@ -120,11 +123,17 @@ def _isolates_samples(whole: Any, stages: Sequence[TransformersStage], tokens: T
     samples = [tokens[:, start:stop] for start, stop in pairwise(_SAMPLE_STARTS)]
     alone = torch.cat([whole(input_ids=sample).logits for sample in samples], 1)
     positions = torch.cat([torch.arange(sample.size(1)) for sample in samples]).expand_as(tokens)
+    embedded: list[Tensor] = []
+    embedding = stages[0].model.get_input_embeddings()
     try:
-        packed = _through([stage.eval() for stage in stages], tokens, positions)
+        with embedding.register_forward_hook(lambda _, args, output: embedded.append(output)):
+            packed = _through([stage.eval() for stage in stages], tokens, positions)
     except (TypeError, ValueError, RuntimeError):  # It takes no positions, or others.
         return False
-    return _agree(packed, alone)
+    # A weak path between the samples would pass for rounding, but its gradient is not 0.
+    start = _SAMPLE_STARTS[1]
+    [grad] = torch.autograd.grad(packed[:, start:].square().sum(), embedded[:1])
+    return _agree(packed, alone) and not grad[:, :start].any()
 
 
 def _through(
@@ -135,6 +144,6 @@ def _through(
     return values
 
 
-def _agree(found: Tensor, expected: Tensor, least: float = 0.0) -> bool:
+def _agree(found: Tensor, expected: Tensor, share: float = _ROUNDED, least: float = 0.0) -> bool:
     scale = max(float(expected.detach().abs().max()), least) if expected.numel() else 0.0
-    return torch.allclose(found, expected, rtol=0, atol=_TOLERANCE * scale)
+    return torch.allclose(found, expected, rtol=0, atol=share * scale)

@@ -80,6 +80,17 @@ def test_packing_is_refused_for_a_family_that_ignores_positions():
         first(batch()[0], positions=torch.zeros(4, 7, dtype=torch.long))
 
 
+def test_packing_is_refused_where_samples_touch_only_weakly(monkeypatch):
+    from transformers.models.olmo2 import modeling_olmo2
+
+    plain = modeling_olmo2.Olmo2MLP.forward
+    monkeypatch.setattr(
+        modeling_olmo2.Olmo2MLP, "forward", lambda self, x: plain(self, x + 1e-6 * x.cumsum(1))
+    )
+    with pytest.raises(InputError, match="--pack does not go"):
+        transformers_model(plan_of("olmo2", pp=2)).check_packs()
+
+
 def test_seeded_weights_depend_on_the_seed_and_not_on_the_layout(tmp_path):
     path = bare_config(tmp_path, "granite", initializer_range=0.5)
 
