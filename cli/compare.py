@@ -12,7 +12,7 @@ from rich.console import Group
 
 from pipeloom.cli.chart import LEGEND, timeline_chart
 from pipeloom.cli.flags import JsonFlag, takes_scenario
-from pipeloom.cli.output import console, log, say
+from pipeloom.cli.output import console, log, say, with_input_notes
 from pipeloom.cli.progress import progress_bar
 from pipeloom.cli.results import heading, results_table, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
@@ -70,7 +70,7 @@ def _progress(title: str, scenario: Scenario) -> Iterator[Callable[[int, int], N
 
 def _print_json(comparison: Comparison) -> None:
     """Print `to_dict()`, with the names of only one result's jobs in memory at a time."""
-    document = comparison.to_dict(jobs=False)
+    document = with_input_notes(comparison.to_dict(jobs=False))
     for entry, result in zip(document["results"], comparison.results):
         entry["jobs"] = result
     print(json.dumps(document, allow_nan=False, default=attrgetter("jobs")))

@@ -17,6 +17,13 @@ from pipeloom.simulator.spec.run_options import RunOptions, flag_of, group_of
 from pipeloom.simulator.spec.scenario import Scenario
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document to stdout.")]
+ApproximateFlag = Annotated[
+    bool,
+    typer.Option(
+        "--approximate",
+        help="In another framework's file, price what can be priced, and list the rest in notes.",
+    ),
+]
 
 _SWITCHES = [key for key, field in Scenario.model_fields.items() if field.annotation is bool]
 _TABLES = ("costs", "slow_ranks", "slow_links")
@@ -32,14 +39,15 @@ def takes_scenario(
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def with_source(file: Path | None, **options: Any) -> None:
+        def with_source(file: Path | None, approximate: bool, **options: Any) -> None:
             typed = {key: options.pop(key) for key in keys}
             flags = {key: _parse(key, text) for key, text in typed.items() if text is not None}
-            command(ScenarioInput(file, flags), **options)
+            command(ScenarioInput(file, flags, approximate), **options)
 
         _, *own = inspect.signature(command).parameters.values()
         file = _parameter("file", Annotated[Path | None, typer.Argument(help=file_help)])
-        return _with_parameters(with_source, [file, *own, *map(_scenario_flag, keys)])
+        approximate = _parameter("approximate", ApproximateFlag).replace(default=False)
+        return _with_parameters(with_source, [file, *own, approximate, *map(_scenario_flag, keys)])
 
     return decorate
 

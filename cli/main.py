@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from pipeloom.cli.flags import fold_boolean_values
+from pipeloom.cli.output import input_notes
 from pipeloom.cli.streams import discard_output, print_last, reporting_full_disk
 from pipeloom.simulator.base.errors import InputError, LimitError, RunError, exit_status
 
@@ -40,6 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # With torch loaded, the last garbage collection would take a second.
         atexit.register(gc.freeze)
     arguments = fold_boolean_values(sys.argv[1:] if arguments is None else arguments)
+    input_notes.clear()
     try:
         _run(arguments)
     except (InputError, RunError) as error:

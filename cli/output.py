@@ -2,7 +2,8 @@
 
 import json
 import sys
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from rich import box
 from rich.console import Console
@@ -10,9 +11,24 @@ from rich.table import Table
 
 _PIPED_WIDTH = 120
 
+input_notes: list[str] = []  # On the running command's input file. Its JSON lists them too.
+
+
+def add_input_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        if note not in input_notes:
+            input_notes.append(note)
+            log(note)
+
+
+def with_input_notes(document: dict[str, Any]) -> dict[str, Any]:
+    notes = list(dict.fromkeys([*input_notes, *document.get("notes", ())]))
+    return document | {"notes": notes} if input_notes else document
+
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, allow_nan=False))
+    noted = with_input_notes(document) if isinstance(document, dict) else document
+    print(json.dumps(noted, allow_nan=False))
 
 
 def console(stream: Literal["stdout", "stderr"] = "stdout") -> Console:

@@ -5,9 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeloom.cli.output import log
+from pipeloom.cli.output import add_input_notes
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.formats.scenario_file import load_scenario_or_plan
+from pipeloom.simulator.formats.importing import ImportOptions
+from pipeloom.simulator.formats.scenario_file import load_file
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import make_plan
 from pipeloom.simulator.spec.run_options import flag_of
@@ -18,16 +19,24 @@ from pipeloom.simulator.spec.scenario import Scenario
 class ScenarioInput:
     file: Path | None
     flags: dict[str, Any]  # Scenario keys that were given as flags.
+    approximate: bool = False
+    any_gpus: bool = False  # The command chooses the GPU count, in place of an imported file's.
 
     @cached_property
     def content(self) -> Scenario | Plan:
-        """The file as it is, without the flags."""
-        return Scenario() if self.file is None else load_scenario_or_plan(self.file, log)
+        """The saved plan as it is, or the scenario with the flags applied."""
+        given = Scenario(**self.flags)  # A bad flag is not the file's fault.
+        if self.file is None:
+            return given
+        options = ImportOptions(self.approximate, self.flags, self.any_gpus)
+        content, notes = load_file(self.file, options)
+        add_input_notes(notes)
+        return content
 
     def scenario(self) -> Scenario:
         """Return the file's scenario, or its plan's, with the flags applied."""
         content = self.content
-        return (content.scenario if isinstance(content, Plan) else content).replace(**self.flags)
+        return content.scenario.replace(**self.flags) if isinstance(content, Plan) else content
 
     @property
     def is_inference(self) -> bool:

@@ -1,10 +1,11 @@
 """Megatron's flags as a scenario. An absent flag means Megatron's default, not Pipeloom's."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_STAGES
+from pipeloom.simulator.formats.importing import Imported, ImportOptions, overridden
 from pipeloom.simulator.formats.megatron_flags import (
     notes_on_unread,
     refuse_misspelt,
@@ -20,14 +21,10 @@ _LAYERS_PER_STAGE = "--num-layers-per-virtual-pipeline-stage"
 _STAGES_PER_RANK = "--num-virtual-stages-per-pipeline-rank"
 
 
-class Imported(NamedTuple):
-    scenario: Scenario
-    notes: list[str]  # Sentences for the user. They name the flags that were left out.
-
-
-def read_megatron(text: str) -> Imported:
+def read_megatron(text: str, options: ImportOptions | None = None) -> Imported:
     """Read a launch script or bare flags. Raise `InputError` for a flag that cannot be priced."""
-    flags = Flags(text)
+    flags, options = Flags(text), options or ImportOptions()
+    gpus, per_node = _gpus(flags)
     refuse_unpriced(flags)
     tp = flags.count("--tensor-model-parallel-size")
     pp = flags.count("--pipeline-model-parallel-size")
@@ -41,7 +38,7 @@ def read_megatron(text: str) -> Imported:
         model=model,
         tp=tp,
         pp=pp,
-        **_replicas(flags, (tp or 1) * (pp or 1)),
+        gpus_per_node=per_node,
         schedule="Interleaved1F1B" if interleaved else None,
         virtual_stages=len(split) // (pp or 1) if interleaved else None,
         layer_split="even" if len(set(split)) == 1 else split,
@@ -56,7 +53,7 @@ def read_megatron(text: str) -> Imported:
         **_switches(flags),
     )
     refuse_misspelt(flags)
-    return Imported(scenario, [*flags.notes, *notes_on_unread(flags)])
+    return overridden(scenario, gpus, options, [*flags.notes, *notes_on_unread(flags)])
 
 
 def _layer_split(flags: Flags, layers: int, pp: int) -> tuple[int, ...]:
@@ -105,7 +102,7 @@ def _share(layers: int, parts: int, what: str) -> int:
     return layers // (parts or 1)
 
 
-def _replicas(flags: Flags, gpus_per_replica: int) -> dict[str, int]:
+def _gpus(flags: Flags) -> tuple[int | None, int | None]:
     """Megatron has no flag for dp. It follows from the number of GPUs that the launcher starts."""
     counted = re.compile("[1-9][0-9]{0,8}")
     per_node, nodes = flags.peek("--nproc-per-node"), flags.peek("--nnodes") or "1"
@@ -114,19 +111,10 @@ def _replicas(flags: Flags, gpus_per_replica: int) -> dict[str, int]:
     # Slurm starts the ranks itself. A single task per node is most likely a launcher.
     if not per_node and not world_size and tasks_per_node != "1":
         per_node, nodes = tasks_per_node, flags.variables.get("SLURM_NNODES", "")
-    keys = {}
     if counted.fullmatch(per_node) and counted.fullmatch(nodes):
         flags.asked |= {"--nproc-per-node", "--nnodes"}
-        gpus = int(per_node) * int(nodes)
-        keys = {"gpus_per_node": int(per_node)} if nodes != "1" else {}
-    elif counted.fullmatch(world_size):
-        gpus = int(world_size)
-    else:
-        flags.notes.append("The flags do not say how many GPUs there are, so dp is 1 unless set.")
-        return {}
-    if gpus % gpus_per_replica:
-        raise InputError(f"{gpus} GPUs are not a multiple of tp × pp = {gpus_per_replica}.", "dp")
-    return keys | {"dp": gpus // gpus_per_replica}
+        return int(per_node) * int(nodes), int(per_node) if nodes != "1" else None
+    return int(world_size) if counted.fullmatch(world_size) else None, None
 
 
 def _recompute(flags: Flags, most_layers: int) -> str | None:

@@ -1,9 +1,10 @@
 """Reads a scenario from its file, and tells a scenario's file from a plan's."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 from pipeloom.simulator.base.documents import (
@@ -15,6 +16,7 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_PLAN_JSON, MAX_SETTINGS_BYTES
 from pipeloom.simulator.base.schema import input_errors
 from pipeloom.simulator.base.text import StrPath, check_size
+from pipeloom.simulator.formats.importing import Imported, ImportOptions
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_script import is_megatron_script
 from pipeloom.simulator.plan.plan import Plan
@@ -24,33 +26,59 @@ from pipeloom.simulator.spec.scenario import Scenario
 _PATH_KEYS = ("model", "device", "framework", "schedule")
 
 
-def load_scenario(path: StrPath) -> Scenario:
-    """Read a scenario from YAML, JSON or TOML, from a saved plan, or from Megatron's flags."""
-    found = load_scenario_or_plan(path)
+class Loaded(NamedTuple):
+    content: Scenario | Plan  # A scenario has the overrides applied. A plan is as it was saved.
+    notes: list[str]  # On a file of another framework.
+
+
+def load_scenario(path: StrPath, *, approximate: bool = False) -> Scenario:
+    """Read a scenario from YAML, JSON or TOML, a saved plan, or another framework's file.
+
+    With `approximate`, what cannot be priced is left out instead of refused. Each note on
+    another framework's file is a warning.
+    """
+    found, notes = load_file(path, ImportOptions(approximate))
+    for note in notes:
+        warn(note, stacklevel=2)
     return found.scenario if isinstance(found, Plan) else found
 
 
-def load_scenario_or_plan(path: StrPath, tell: Callable[[str], object] = warn) -> Scenario | Plan:
-    """`tell` is called with each note on a Megatron script, such as its ignored flags."""
+def load_file(path: StrPath, options: ImportOptions) -> Loaded:
     with input_errors(str(path)):
-        text = read_document_text(path)
-        if '"programs"' not in text:  # Only a plan may be large.
-            check_size(len(text), MAX_SETTINGS_BYTES, str(path))
-        if format_of(path) is None and is_megatron_script(text):
-            imported = read_megatron(text)
-            for note in imported.notes:
-                tell(note)
-            return imported.scenario
-        document = parse_document(text, str(path), MAX_PLAN_JSON)
-        if document is None:
-            raise InputError("the file is empty. Give it a key, such as 'pp: 4'.")
-        if not isinstance(document, Mapping):
-            raise InputError("a scenario is keys with values, such as 'pp: 4'.")
-        if "format_version" in document:
-            del text  # A large plan needs the room.
-            return plan_from_dict(document)
-        check_size(len(text), MAX_SETTINGS_BYTES, str(path))
-        return scenario_in(document, Path(path).parent)
+        options = replace(options, folder=Path(path).expanduser().parent)
+        return read_scenario(read_document_text(path), str(path), options)
+
+
+def read_scenario(text: str, name: str, options: ImportOptions) -> Loaded:
+    """Read the text of any file that holds a scenario. The name's ending tells its format."""
+    if '"programs"' not in text:  # Only a plan may be large.
+        check_size(len(text), MAX_SETTINGS_BYTES, name)
+    if imported := _import_text(text, name, options):
+        return Loaded(*imported)
+    document = parse_document(text, name, MAX_PLAN_JSON)
+    if document is None:
+        raise InputError("the file is empty. Give it a key, such as 'pp: 4'.")
+    if not isinstance(document, Mapping):
+        raise InputError("a scenario is keys with values, such as 'pp: 4'.")
+    if "format_version" in document:
+        del text  # A large plan needs the room.
+        return Loaded(plan_from_dict(document), [])
+    check_size(len(text), MAX_SETTINGS_BYTES, name)
+    if imported := _import_document(document, options):
+        return Loaded(*imported)
+    return Loaded(scenario_in(document, options.folder or Path()).replace(**options.overrides), [])
+
+
+def _import_text(text: str, name: str, options: ImportOptions) -> Imported | None:
+    """Read a launch script or a command line, if the text is one."""
+    if format_of(name) is None and is_megatron_script(text):
+        return read_megatron(text, options)
+    return None
+
+
+def _import_document(document: Mapping[str, Any], options: ImportOptions) -> Imported | None:
+    """Read another framework's YAML, TOML or JSON config, if the document is one."""
+    return None
 
 
 def scenario_in(document: Mapping[str, Any], folder: Path) -> Scenario:

@@ -100,7 +100,7 @@ def test_absent_flags_mean_megatrons_defaults():
     scenario, notes = read_megatron(flags)
     assert (scenario.dtype, scenario.micro_batches, scenario.model.dropout) == ("fp32", 1, 0.1)
     assert not (scenario.p2p_overlap or scenario.dp_overlap or scenario.flash_attention)
-    assert "dp is 1" in notes[0] and "unfused" in notes[1]
+    assert "with dp 1" in notes[-1] and "unfused" in notes[0]
 
 
 def test_scenarios_are_not_taken_for_flags():
