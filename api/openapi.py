@@ -35,6 +35,13 @@ TRACE_BODY = {
         },
     }
 }
+UPLOAD_BODY = {
+    "requestBody": {
+        "required": True,
+        "description": "The file, within the `max_file_bytes` of /v1/presets.",
+        "content": {"application/octet-stream": {"schema": _BINARY}},
+    }
+}
 FILE_RESPONSE: Responses = {
     200: {
         "description": "The file, under the name in Content-Disposition.",
@@ -70,6 +77,10 @@ def json_body(model: type[BaseModel] | None, examples: Examples) -> dict[str, An
         },
     }
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+def binary_response(media_type: str, description: str) -> Responses:
+    return {200: {"description": description, "content": {media_type: {"schema": _BINARY}}}}
 
 
 def links_to(parameter: str, *operations: str) -> dict[str, Any]:

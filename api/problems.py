@@ -40,7 +40,7 @@ KINDS: dict[Kind, tuple[int, str]] = {
     "foreign-origin": (403, "Another site's page sent the request"),
     "not-found": (404, "Not found"),
     "slow-body": (408, "The body did not arrive"),
-    "conflict": (409, "Not possible in the run's present state"),
+    "conflict": (409, "Not possible in the present state"),
     "body-too-large": (413, "The body is too large"),
     "unsupported-body": (415, "The body has the wrong form"),
     "invalid-input": (422, "The input is not valid"),

@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.base.limits import MAX_AMOUNT, MIB
 from pipeloom.simulator.spec.run_options import LauncherName
 
 TOKEN_VARIABLE = "PIPELOOM_TOKEN"
@@ -23,8 +24,15 @@ class Settings:
     time_limit_s: float = 120.0
     launcher: LauncherName = "local"
     sbatch_options: tuple[str, ...] = ()
+    upload_limit_mib: float = 4096.0  # For each file.
+
+    @property
+    def max_file_bytes(self) -> int:
+        return int(self.upload_limit_mib * MIB)
 
     def __post_init__(self) -> None:
+        if not 0 <= self.upload_limit_mib <= MAX_AMOUNT:
+            raise InputError("--upload-limit should be a number of MiB, or 0 for no uploads.")
         if self.token is None and not is_loopback(self.host):
             raise InputError(
                 f"--host '{self.host}' lets other machines in, so it needs a bearer token. "

@@ -41,6 +41,9 @@ def command(
     time_limit: Annotated[
         float, typer.Option(min=0.1, help="Seconds of work after which a request is stopped.")
     ] = Settings.time_limit_s,
+    upload_limit: Annotated[
+        float, typer.Option(min=0, metavar="MIB", help="The largest file that a client may upload.")
+    ] = Settings.upload_limit_mib,
     launcher: LauncherFlag = "local",
     sbatch_option: SbatchOptionFlag = None,
     as_json: JsonFlag = False,
@@ -49,7 +52,7 @@ def command(
     names = tuple(name.lower() for name in allow_host or ())
     limits = (workers, queue_limit, time_limit)
     launching = parse_launcher(launcher, sbatch_option)
-    settings = Settings(data_dir, host, port, token, names, *limits, *launching)
+    settings = Settings(data_dir, host, port, token, names, *limits, *launching, upload_limit)
     from pipeloom.api.server import serve
 
     def announce(serving: "Serving") -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
 from math import inf
 from typing import Annotated, Any
 
@@ -29,17 +30,33 @@ async def _service(request: Request) -> Service:
 ServiceDep = Annotated[Service, Depends(_service)]
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
-    too_large = ProblemError("body-too-large", f"the limit here is {max_bytes / MIB:g} MiB.")
+async def stream_body(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+    """Yield a body that may take any time to arrive, as long as it never pauses for too long."""
     if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+        raise too_large(max_bytes)
+    chunks, size = request.stream(), 0
+    while True:
+        try:
+            chunk = await asyncio.wait_for(anext(chunks, None), MAX_BODY_WAIT_S)
+        except TimeoutError:
+            raise ProblemError("slow-body", f"nothing came for {MAX_BODY_WAIT_S} s.") from None
+        if chunk is None:
+            return
+        if (size := size + len(chunk)) > max_bytes:  # A chunked body states no length.
+            raise too_large(max_bytes)
+        yield chunk
+
+
+def too_large(max_bytes: int) -> ProblemError:
+    return ProblemError("body-too-large", f"the limit here is {max_bytes / MIB:g} MiB.")
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(MAX_BODY_WAIT_S):
-            async for chunk in request.stream():
+            async for chunk in stream_body(request, max_bytes):
                 body += chunk
-                if len(body) > max_bytes:  # A chunked body states no length.
-                    raise too_large
     except TimeoutError:
         raise ProblemError("slow-body", f"send it within {MAX_BODY_WAIT_S} s.") from None
     return bytes(body)

@@ -156,7 +156,9 @@ async def analyze(
 @router.get("/presets", response_model=Presets)
 async def presets(service: ServiceDep, pools: PoolsDep) -> Response:
     """List the names that a scenario can use, and what this machine can run."""
-    return await pools.quick.respond(tasks.presets, service.machine)
+    return await pools.quick.respond(
+        tasks.presets, service.machine, service.settings.max_file_bytes
+    )
 
 
 @router.post(

@@ -1,4 +1,4 @@
-"""Routes that store plans, and read them back."""
+"""Routes that store plans, read them back and delete them."""
 
 from fastapi import APIRouter, Response
 
@@ -41,6 +41,12 @@ async def get_plan(plan_id: str, service: ServiceDep) -> Response:
     # The file may be many megabytes, so it is spliced in unparsed.
     body = b"".join([tasks.encode(summary).removesuffix(b"}"), b',"plan":', file, b"}"])
     return Response(body, media_type="application/json")
+
+
+@router.delete("/{plan_id}", status_code=204)
+async def delete_plan(plan_id: str, service: ServiceDep) -> None:
+    """Delete a stored plan, once its runs have been deleted."""
+    await service.usage.delete_plan(plan_id)
 
 
 @router.get("/{plan_id}/timeline", response_model=TimelineDocument)

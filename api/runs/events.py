@@ -9,6 +9,9 @@ import json
 import time
 from collections.abc import AsyncIterator
 
+from pipeloom.api.data_folder import DataFolder
+from pipeloom.api.problems import ProblemError
+from pipeloom.api.runs.record import run_records
 from pipeloom.api.store.runs import Runs
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.results.run_folder import RunFolder
@@ -19,19 +22,25 @@ _KEEP_ALIVE_S = 15.0
 
 
 async def run_events(
-    runs: Runs, run_id: str, folder: RunFolder, after_step: int, closed: asyncio.Event
+    runs: Runs, run_id: str, data: DataFolder, after_step: int, closed: asyncio.Event
 ) -> AsyncIterator[str]:
     """Yield the steps past `after_step` and each new status, up to the final one."""
+    folder = RunFolder(data.run_dir(run_id))
     new_steps, last_state, last_sent_s = _NewSteps(folder, after_step), None, time.monotonic()
     while True:
         is_last_round = closed.is_set()
-        run = await runs.get(run_id)  # Before the steps, so that a final status follows them all.
+        try:  # Before the steps, so that a final status follows them all.
+            run = await runs.get(run_id)
+        except ProblemError:  # It ended and was deleted between two rounds.
+            return
         steps = await asyncio.to_thread(new_steps.events)
         if run.has_ended:
-            yield steps + _event("status", run._asdict(), LAST_ID)
+            [record] = await run_records(data, run)
+            yield steps + _event("status", record, LAST_ID)
             return
         state = (run.status, run.job_id, run.reason)
-        news = (_event("status", run._asdict()) if state != last_state else "") + steps
+        records = await run_records(data, run) if state != last_state else []
+        news = "".join(_event("status", record) for record in records) + steps
         if news or time.monotonic() - last_sent_s > _KEEP_ALIVE_S:
             yield news or ": waiting\n\n"
             last_state, last_sent_s = state, time.monotonic()

@@ -65,7 +65,7 @@ class RunProcess:
 
     async def poll(self) -> RunOutcome:
         try:
-            return await self._run(await self._launcher.plans.file(self._request.plan_id))
+            return await self._run(await self._launcher.plans.file(self._request.own_plan_id))
         finally:
             self._launcher.taken.difference_update(self._devices)
 

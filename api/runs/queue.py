@@ -15,9 +15,9 @@ from pipeloom.api.problems import ProblemError, internal_problem
 from pipeloom.api.runs.admission import Need
 from pipeloom.api.runs.launcher import LaunchedRun, Launcher, Submission
 from pipeloom.api.runs.request import RunRequest, input_paths
+from pipeloom.api.runs.usage import Usage
 from pipeloom.api.settings import Settings
-from pipeloom.api.store.plans import Plans
-from pipeloom.api.store.runs import Run, RunOutcome, Runs, RunState
+from pipeloom.api.store.runs import Run, RunOutcome, RunState
 from pipeloom.simulator.base.errors import DiskFullError, InputError
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.models.model import Model
@@ -40,16 +40,15 @@ class RunQueue:
         settings: Settings,
         folder: DataFolder,
         launchers: Iterable[Launcher],
-        plans: Plans,
-        runs: Runs,
+        usage: Usage,
     ) -> None:
         self._folder, self._limit = folder, settings.queue_limit
         # An earlier server may have chosen another, and its runs stay with that.
         self._launchers = {launcher.name: launcher for launcher in launchers}
         self._launcher = self._launchers[settings.launcher]
-        self._plans, self._runs = plans, runs
+        self._plans, self._runs = usage.plans, usage.runs
         self._active: dict[str, _ActiveRun] = {}
-        self._lock = asyncio.Lock()  # Held from reading a status to acting on it.
+        self._lock = usage.lock
         self._retry: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -88,7 +87,7 @@ class RunQueue:
                         "Use a new key for a new run.",
                     )
                 return earlier
-            need = await self._admit(request)
+            need = await self.admit(request)
             if (waiting := len(await self._runs.with_status("queued"))) >= self._limit:
                 raise ProblemError("busy", f"{waiting} runs are waiting. Cancel one, or try later.")
             run = await self._runs.add(request.changed(), need.ranks, idempotency_key)
@@ -113,13 +112,15 @@ class RunQueue:
             raise ProblemError("conflict", f"run {run_id} has already ended as {run.status}.")
         return run
 
-    async def _admit(self, request: RunRequest) -> Need:
+    async def admit(self, request: RunRequest) -> Need:
+        """Return what the run needs, or raise with why it cannot start."""
+        request.check_options()
         if request.resume is not None:
             self._check_resumable(await self._runs.get(request.resume))
-        plan = await self._plans.summary(request.plan_id)
+        plan = await self._plans.summary(request.own_plan_id)
         self._folder.check_scenario(Scenario.parse(plan["scenario"]))
         input_paths(self._folder, request)
-        if not request.rehearse and (model := await self._plans.model(request.plan_id)):
+        if not request.rehearse and (model := await self._plans.model(request.own_plan_id)):
             check_model_runs(Model.parse(model), Scenario.parse(plan["scenario"]))
         return self._launcher.admit(plan, request)
 
@@ -156,7 +157,7 @@ class RunQueue:
                 continue
             try:  # Again, since the machine and its files may have changed during the wait.
                 request = RunRequest.parse(run.request)
-                need = await self._admit(request)
+                need = await self.admit(request)
             except (InputError, ProblemError) as refusal:
                 await self._runs.end(run.id, RunOutcome("failed", str(refusal)))
                 continue

@@ -99,9 +99,9 @@ class SlurmRun:
 
     async def _submit(self) -> None:
         launcher, request = self._launcher, self._request
-        plan_file = await launcher.plans.file(request.plan_id)
-        device = await launcher.plans.device(request.plan_id)
-        plan = await launcher.plans.summary(request.plan_id)
+        plan_file = await launcher.plans.file(request.own_plan_id)
+        device = await launcher.plans.device(request.own_plan_id)
+        plan = await launcher.plans.summary(request.own_plan_id)
         node_size = plan["scenario"].get("gpus_per_node", device["gpus_per_node"])
         need = launcher.admit(plan, request)
 

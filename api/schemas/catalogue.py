@@ -34,6 +34,8 @@ class Presets(Reply):
     schedules: list[str]
     exports: list[str]
     machine: MachineReply
+    max_file_bytes: int
+    """Of one upload."""
 
 
 class ConvertedConfig(Reply):

@@ -1,4 +1,4 @@
-"""Stored plans and runs."""
+"""Stored files, plans and runs."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -10,6 +10,14 @@ from pipeloom.api.store.runs import Status
 from pipeloom.simulator.costs.fit import Fit
 from pipeloom.simulator.spec.run_options import LauncherName
 from pipeloom.simulator.spec.scenario import Scenario
+
+
+class FileReply(Reply):
+    name: str
+    """By which scenarios and runs refer to it."""
+    bytes: int
+    sha256: str
+    created_at: datetime
 
 
 class StoredPlan(Prediction):
@@ -46,6 +54,7 @@ class RunResult(Reply):
     step_ms: list[float] | None = None
     val_losses: list[tuple[int, float | None]] | None = None
     """Pairs of a step and the validation loss after it."""
+    trainable_parameters: int | None = None
     tokens_per_s: float | None = None
     mfu: float | None = None
     data: dict[str, float | None] | None = None
@@ -76,14 +85,29 @@ class RunResult(Reply):
     error: str | None = None
 
 
-class RunReply(Reply):
+class RunCheck(Reply):
+    ranks: int
+    steps: int | None
+    """The step to reach. Null while the data or the resumed run decides it."""
+    expected_s: float | None
+    """How long a rehearsal's steps will take. Starting the ranks adds to it."""
+
+
+class RunReply(RunCheck):
     id: str
+    name: str | None
     plan_id: str
     schedule: str
-    """The plan's."""
+    """The plan's, as are the next four."""
+    scenario: Scenario
+    """Resolved, with the request's LoRA keys, and valid as input."""
+    model: str | None
+    """Its name, or `inline`. Null for job times that were given directly."""
+    layout: dict[str, int]
+    """`pp`, `dp`, `cp`, `tp` and `ep`."""
+    global_batch_size: int
     status: Status
     request: RunRequest
-    ranks: int
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -96,11 +120,19 @@ class RunReply(Reply):
     """Slurm's, once it has taken the job."""
     reason: str | None
     """Why it waits, in Slurm's words, or that the controller does not answer."""
+    has_checkpoint: bool
+    """Whether another run can resume it."""
+    has_model: bool
+    """Whether /v1/runs/{id}/model has one."""
 
 
 class _Page(Reply):
     next_cursor: int | None
     """The `cursor` of the next page; null on the last."""
+
+
+class FilePage(_Page):
+    items: list[FileReply]
 
 
 class PlanPage(_Page):

@@ -1,1 +1,1 @@
-"""Plans and runs in SQLite. Whatever a method wrote is on the disk when it returns."""
+"""Plans, runs and uploads in SQLite. What a method wrote is on the disk when it returns."""

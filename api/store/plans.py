@@ -10,6 +10,7 @@ from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 PlanSummary = dict[str, Any]  # A `schemas.stored.StoredPlan`, as JSON.
 
 _SELECT = "SELECT position, id, created_at, summary FROM plans"
+_SELECT_POSTED = f"SELECT * FROM ({_SELECT} WHERE base_id IS NULL)"
 _SELECT_PART = (
     "SELECT CASE WHEN json_valid(CAST(file AS TEXT)) "
     "THEN json_quote(json_extract(CAST(file AS TEXT), '$.{}')) END FROM plans"
@@ -27,6 +28,21 @@ class Plans:
             *(new_id(), now(), summary, file),
         )
         return self._summary(row)
+
+    async def add_variant(self, plan_id: str, base_id: str, file: bytes, summary: bytes) -> None:
+        """Store a plan that a run's keys made of another. It is deleted with that."""
+        await self.database.query(
+            "INSERT OR IGNORE INTO plans (id, base_id, created_at, summary, file) "
+            "SELECT ?, id, ?, ?, ? FROM plans WHERE id = ?",
+            *(plan_id, now(), summary, file, base_id),
+        )
+
+    async def delete(self, plan_id: str) -> None:
+        await self.database.query("DELETE FROM plans WHERE id = ?", plan_id)
+
+    async def check_posted(self, plan_id: str) -> None:
+        """Refuse the id of a variant too."""
+        await self._row(_SELECT_POSTED, plan_id)
 
     async def summary(self, plan_id: str) -> PlanSummary:
         return self._summary(await self._row(_SELECT, plan_id))
@@ -46,7 +62,7 @@ class Plans:
         return await self._part(plan_id, "device")
 
     async def page(self, paging: Paging) -> Page[PlanSummary]:
-        return await self.database.page(_SELECT, {}, paging, self._summary)
+        return await self.database.page(_SELECT_POSTED, {}, paging, self._summary)
 
     async def _part(self, plan_id: str, key: str) -> Any:
         return self.database.parse_json((await self._row(_SELECT_PART.format(key), plan_id))[0])

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from pipeloom.api.problems import ProblemError
+from pipeloom.api.runs.request import lora_keys, own_plan_id
 from pipeloom.api.store.database import Database, Page, Paging, new_id, now
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled", "interrupted"]
 
+_OF_PLAN = "(SELECT json_extract(CAST(summary AS TEXT), '$.{}') FROM plans WHERE id = plan_id)"
 _COLUMNS = (
     "position, id, plan_id, status, request, ranks, created_at, started_at, finished_at, error, "
-    "launcher, job_id, reason, "
-    "(SELECT json_extract(CAST(summary AS TEXT), '$.schedule') FROM plans WHERE id = plan_id) "
-    "AS schedule"
+    f"launcher, job_id, reason, {_OF_PLAN.format('schedule')} AS schedule, "
+    f"{_OF_PLAN.format('scenario')} AS scenario, {_OF_PLAN.format('step_ms')} AS plan_step_ms"
 )
 _SELECT = f"SELECT {_COLUMNS}, result FROM runs"
 _WITHOUT_STEPS = "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms') AS result"
@@ -38,6 +39,12 @@ class Run(NamedTuple):
     launcher: str | None
     job_id: str | None
     reason: str | None
+    scenario: dict[str, Any]  # The plan's, with the request's LoRA keys.
+    plan_step_ms: float
+
+    @property
+    def own_plan_id(self) -> str:
+        return own_plan_id(self.request)
 
     @property
     def has_ended(self) -> bool:
@@ -87,6 +94,10 @@ class Runs:
             *(now(), run_id),
         )
 
+    async def delete(self, run_id: str) -> None:
+        await self.database.query("DELETE FROM runs WHERE id = ?", run_id)
+        self.unsaved.pop(run_id, None)
+
     async def save_outcomes(self) -> None:
         for run_id, outcome in list(self.unsaved.items()):
             await self.end(run_id, outcome)
@@ -96,6 +107,10 @@ class Runs:
         for run in await self._where("id", run_id):
             return run
         raise ProblemError("not-found", f"there is no run '{run_id[:80]}'. See GET /v1/runs.")
+
+    async def first_of_plan(self, plan_id: str) -> str | None:
+        rows = await self.database.query("SELECT id FROM runs WHERE plan_id = ? LIMIT 1", plan_id)
+        return rows[0]["id"] if rows else None
 
     async def with_key(self, idempotency_key: str) -> Run | None:
         return next(iter(await self._where("idempotency_key", idempotency_key)), None)
@@ -121,8 +136,11 @@ class Runs:
 
     def _run(self, row: sqlite3.Row) -> Run:
         run, parse = Run(*(row[name] for name in Run._fields)), self.database.parse_json
+        request = parse(row["request"])
         run = run._replace(
-            request=parse(row["request"]), result=row["result"] and parse(row["result"])
+            request=request,
+            result=row["result"] and parse(row["result"]),
+            scenario=parse(row["scenario"]) | lora_keys(request),
         )
         outcome = self.unsaved.get(run.id)
         return run._replace(**outcome._asdict()) if outcome else run

@@ -29,7 +29,10 @@ from pipeloom.simulator.engine.timeline_file import timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target
 from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
+from pipeloom.simulator.planning.drafts import draft_jobs
+from pipeloom.simulator.planning.lowering import lower
 from pipeloom.simulator.planning.memory_warning import draft_warnings, memory_warnings
+from pipeloom.simulator.planning.overlap.pairs import add_pairs
 from pipeloom.simulator.planning.planner import draft_of, make_draft
 from pipeloom.simulator.results.overlap_report import overlap_report
 from pipeloom.simulator.results.result import simulate_draft
@@ -90,8 +93,22 @@ def layout_search(scenario: Scenario, gpus: int | None, framework: str | None, t
     return encode(search(scenario, gpus, framework=framework, top=top).to_dict())
 
 
-def new_plan(scenario: Scenario) -> NewPlan:
-    result = simulate(scenario)
+def plan_with_lora(plan_file: bytes, keys: Mapping[str, Any]) -> NewPlan:
+    """Keep the plan's layout, split and job order."""
+    plan = _plan_of(plan_file)
+    given = plan.setup
+    setup = resolve(
+        plan.scenario.replace(**keys),
+        model=given.model,
+        device=given.device,
+        framework=given.framework,
+        jobs=plan.jobs,
+    )
+    return new_plan(lower(add_pairs(draft_jobs(setup, plan.placement, plan.jobs))))
+
+
+def new_plan(source: Scenario | Plan) -> NewPlan:
+    result = simulate(source)
     return NewPlan(encode(plan_to_dict(result.plan)), encode(result.to_dict(jobs=False)))
 
 
@@ -138,7 +155,7 @@ def inline_model(config: object) -> bytes:
     return encode({"model": table, "parameters": parameter_count(model)})
 
 
-def presets(machine: Machine) -> bytes:
+def presets(machine: Machine, max_file_bytes: int) -> bytes:
     models = {name: preset_model(name).model_dump(mode="json") for name in preset_names()}
     shown = {"memory_gib", "gpus_per_node", "inter_node_gbit_s", "default_dtype"}
     devices = {name: load_device(name).model_dump(include=shown) for name in device_names()}
@@ -150,7 +167,8 @@ def presets(machine: Machine) -> bytes:
     }
     names = {"schedules": [*SCHEDULES, AUTO], "exports": ["plan", *TARGETS]}
     names["frameworks"] = list(framework_names())
-    return encode({"models": models, "devices": devices, **names, "machine": offer})
+    service = {"machine": offer, "max_file_bytes": max_file_bytes}
+    return encode({"models": models, "devices": devices, **names, **service})
 
 
 def dashboard_view(

@@ -32,7 +32,7 @@ from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of, make_plan
 from pipeloom.simulator.results.run_folder import RunFolder
-from pipeloom.simulator.spec.run_options import RunOptions
+from pipeloom.simulator.spec.run_options import DEFAULT_REHEARSAL_STEPS, DEFAULT_STEPS, RunOptions
 from pipeloom.simulator.spec.runnable import check_runnable
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
@@ -40,9 +40,6 @@ from pipeloom.simulator.spec.transformers_limits import (
     check_transformers_keys,
     runs_through_transformers,
 )
-
-_DEFAULT_STEPS = 10
-_DEFAULT_REHEARSAL_STEPS = 5
 
 
 def resolve_run(
@@ -59,7 +56,7 @@ def resolve_run(
     if options.rehearse:
         plan = source if isinstance(source, Plan) else make_plan(source)
         run = RunConfig(
-            plan, options, TrainingSettings(), Progress(), options.steps or _DEFAULT_REHEARSAL_STEPS
+            plan, options, TrainingSettings(), Progress(), options.steps or DEFAULT_REHEARSAL_STEPS
         )
     else:
         run = _resolve_with_model(source, options, bar, elsewhere)
@@ -193,7 +190,7 @@ def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Data
         one_pass = -(-len(dataset) // setup.global_batch_size)
         return min(options.steps or one_pass, one_pass)
     if not start.step:
-        return options.steps or _DEFAULT_STEPS
+        return options.steps or DEFAULT_STEPS
     last_step = options.steps or _resumed_folder(options).record().steps
     may_be_done = options.export or options.auto_resume
     if last_step < start.step or (last_step == start.step and not may_be_done):

@@ -17,6 +17,8 @@ from pipeloom.simulator.base.schema import AS_NUMBER, AS_WORD, Amount, Schema
 # Where this is set, ranks take every SIGTERM and SIGUSR1 as the same request to save and stop.
 ONE_SIGNAL_VARIABLE = "PIPELOOM_IGNORE_SECOND_SIGNAL"
 
+DEFAULT_STEPS, DEFAULT_REHEARSAL_STEPS = 10, 5
+
 LauncherName = Literal["local", "slurm"]
 RunKind = Literal["training", "evaluation", "rehearsal"]
 LrSchedule = Annotated[Literal["constant", "linear", "cosine"], AS_WORD]

@@ -11,6 +11,7 @@ from pipeloom.api.runs.admission import Need, admit, free_devices
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.cli.flags import takes_run_options, takes_scenario
 from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.spec.lora import LORA_KEYS
 from pipeloom.simulator.spec.run_options import CommonOptions, RunOptions
 
 LAPTOP = Machine(cores=2, memory_gib=8)
@@ -64,9 +65,9 @@ def test_a_run_that_cannot_use_its_settings_is_refused():
 
 def test_a_request_takes_every_flag_of_run_but_those_that_name_code_or_a_folder():
     flags = set(RunOptions.model_fields)
-    left_out = {"stages", "out", "export", "overwrite", "auto_resume"}
+    left_out = {"stages", "out", "overwrite", "auto_resume"}
     assert flags - set(RunRequest.model_fields) == left_out
-    assert set(RunRequest.model_fields) - flags == {"plan_id"}
+    assert set(RunRequest.model_fields) - flags == {"plan_id", "name", *LORA_KEYS}
 
 
 def test_no_common_option_is_a_path_or_free_text():
