@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.base.wording import duration, percent
 from pipeloom.simulator.engine.memory import usable_gib
@@ -24,6 +25,7 @@ from pipeloom.web.views.inputs import WindowOptions, from_panel
 from pipeloom.web.views.table import breakdown_parts, result_row
 
 _CLASSICS = ("1F1B", "Eager1F1B", "FThenB")
+_MANY_FORWARDS = 2_000
 _DESCRIPTIONS = {name: known.description for name, known in SCHEDULES.items()} | {
     AUTO: AUTO_DESCRIPTION
 }
@@ -34,6 +36,7 @@ class _CompareOptions(Schema):
     """The schedules whose timelines to draw."""
 
 
+@gc_paused()
 def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
     """`own` is the scenario's plan, if it has been made: Auto may not find the same one twice."""
     show = _CompareOptions.parse(options).show
@@ -43,17 +46,20 @@ def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | Non
     if show is None:
         show = shown_by_default(comparison, setup.schedule)
     summary = comparison_summary(comparison)
+    # The table of a large scenario does not wait for its timelines: the page asks for each.
+    is_large = setup.pp * setup.micro_batches >= _MANY_FORWARDS
     charts = []
     # Copies, so that only one result's plan and timeline are in memory at a time.
     for row, result in zip(summary["rows"], map(copy, comparison.results)):
         row["scenario"] = result.scenario.to_dict()
-        row["refusals"] = {target: refusal(result.plan, target) for target in TARGETS}
-        if result.schedule in show:
+        row["refusals"] = _refusals(result)
+        if result.schedule in show and not is_large:
             charts.append(result_chart(result))
     resolved = setup.to_scenario().to_dict() | {"global_batch_size": setup.global_batch_size}
-    return summary | {"resolved": resolved, "charts": charts}
+    return summary | {"resolved": resolved, "charts": charts, "shown": show}
 
 
+@gc_paused()
 def timeline_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
     """One more timeline for the stack, or a window of a large one."""
     window = WindowOptions.parse(options).window
@@ -111,6 +117,13 @@ def result_chart(
 def _compare_with(own: Plan, scenario: Scenario) -> Comparison:
     named = compare(scenario, [name for name in SCHEDULES if name != own.setup.schedule])
     return Comparison(ranked([*named.results, simulate(own)]), named.skipped)
+
+
+def _refusals(result: Result) -> dict[str, str | None]:
+    """No refusal turns on a plan's transfers, and adding those takes longer than the comparison."""
+    draft = result.draft
+    jobs_alone = Plan(draft.setup, draft.stages, tuple(map(tuple, draft.jobs)), draft.pairs)
+    return {target: refusal(jobs_alone, target) for target in TARGETS}
 
 
 def _layers(split: Sequence[int]) -> str:
