@@ -1,36 +1,42 @@
 """Step times of Pipeloom's executor and of torch.distributed.pipelining, on the same modules.
 
     python benchmarks/executor.py [--only tiny|transformer|split|recording] [--rounds N]
+                                  [--release COMMIT]
 
 Two ranks run every runner in turn, round after round, and each figure is the median of the
-rounds' ratios. It uses the GPUs if there are any. Exit status 1 means that a target was missed.
+rounds' ratios. With `--release`, that commit's executor takes its turns too. It uses the GPUs if
+there are any. Exit status 1 means that a target was missed.
 """
 
 import argparse
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
-from statistics import median
-from time import perf_counter
+from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
+from races import (
+    RANKS,
+    TORCH_SCHEDULES,
+    Runner,
+    TorchRunner,
+    best_against_best,
+    compared,
+    report,
+    run_parts,
+    time_in_turns,
+)
 from torch import nn
-from torch.distributed import pipelining
 
-from pipeloom.executor import Pipeline
 from pipeloom.executor.launch import launch
 from pipeloom.executor.runtime.recording import Recording
-from pipeloom.simulator import Scenario, make_plan
 
-RANKS = 2
 NOISE = 0.02  # Allowed on a target of "no slower".
-TORCH_SCHEDULES = {
-    "1F1B": pipelining.Schedule1F1B,
-    "Interleaved1F1B": pipelining.ScheduleInterleaved1F1B,
-    "InterleavedZeroBubble": pipelining.ScheduleInterleavedZeroBubble,
-    "ZBV": pipelining.ScheduleZBVZeroBubble,
-}
+RELEASED = "pipeloom_released"
 loss_fn = nn.functional.mse_loss
 
 
@@ -64,54 +70,31 @@ TRANSFORMER = Workload(
 )
 
 
-class Figure(NamedTuple):
-    name: str
-    ratio: float
-    target: float
-    detail: str
+def prepared(work, schedule, device, package="pipeloom"):
+    """Return a plan, its stages' builder, the loss and a batch."""
+    simulator = import_module(f"{package}.simulator")
+    keys = {"pp": RANKS, "micro_batches": work.micro_batches, "schedule": schedule}
+    plan = simulator.make_plan(simulator.Scenario(**keys))
 
-
-class Runner:
-    """One way to run a workload's step. `modules` holds this rank's stages."""
-
-    def __init__(self, work, schedule, device, pp=RANKS):
-        self.plan = make_plan(Scenario(pp=pp, micro_batches=work.micro_batches, schedule=schedule))
-        self.work, self.device = work, device
-        rows, *rest = work.micro_batch_shape
-        torch.manual_seed(0)
-        self.inputs, self.targets = torch.randn(2, work.micro_batches * rows, *rest).to(device)
-        self.modules = {}
-
-    def build_stage(self, index):
+    def build_stage(index):
         torch.manual_seed(index)
-        self.modules[index] = self.work.build_stage(len(self.plan.stages)).to(self.device)
-        return self.modules[index]
+        return work.build_stage(len(plan.stages)).to(device)
 
-    def timed_step_ms(self):
-        for module in self.modules.values():
-            module.zero_grad()
-        self.barrier()
-        start = perf_counter()
-        self.step()
-        self.barrier()
-        return 1000 * (perf_counter() - start)
-
-    def barrier(self):
-        dist.all_reduce(torch.zeros(1, device=self.device))
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-
-    def grads(self):
-        return [p.grad for module in self.modules.values() for p in module.parameters()]
+    rows, *rest = work.micro_batch_shape
+    torch.manual_seed(0)
+    batch = torch.randn(2, work.micro_batches * rows, *rest).to(device).unbind()
+    return plan, build_stage, loss_fn, batch
 
 
 class PipeloomRunner(Runner):
-    def __init__(self, work, schedule, device, **options):
-        super().__init__(work, schedule, device)
-        self.pipeline = Pipeline(self.plan, self.build_stage, loss_fn, **options)
+    def __init__(self, work, schedule, device, package="pipeloom", **options):
+        super().__init__(device)
+        *arguments, self.batch = prepared(work, schedule, device, package)
+        self.pipeline = import_module(f"{package}.executor").Pipeline(*arguments, **options)
+        self.modules = self.pipeline.stages
 
     def step(self):
-        self.pipeline.step(self.inputs, self.targets)
+        self.pipeline.step(*self.batch)
 
 
 class Unrecorded(PipeloomRunner):
@@ -126,70 +109,45 @@ class Unrecorded(PipeloomRunner):
         Recording.mark = mark
 
 
-class TorchRunner(Runner):
-    def __init__(self, work, schedule, device):
-        super().__init__(work, schedule, device)
-        count = len(self.plan.stages)
-        stages = [
-            pipelining.PipelineStage(self.build_stage(index), index, count, device)
-            for index, rank in enumerate(self.plan.placement)
-            if rank == dist.get_rank()
-        ]
-        own = stages[0] if schedule == "1F1B" else stages
-        self.schedule = TORCH_SCHEDULES[schedule](own, work.micro_batches, loss_fn=loss_fn)
-        self.arguments = (self.inputs,) if 0 in self.modules else ()
-        self.keywords = {"target": self.targets} if count - 1 in self.modules else {}
-
-    def step(self):
-        self.schedule.step(*self.arguments, **self.keywords, return_outputs=False)
-
-
-def time_in_turns(runners, rounds):
-    """Return each runner's step times. The order alternates, so that none always goes first."""
-    times = {name: [] for name in runners}
-    for number in range(-2, rounds):
-        for name in list(runners)[:: -1 if number % 2 else 1]:
-            step_ms = runners[name].timed_step_ms()
-            times[name] += [step_ms] * (number >= 0)
-    return times
-
-
-def compared(name, times, ours, theirs, target):
-    ratio = median(a / b for a, b in zip(times[ours], times[theirs]))
-    detail = f"{ours} {median(times[ours]):.1f} ms, {theirs} {median(times[theirs]):.1f} ms"
-    return Figure(name, ratio, target, detail)
-
-
-def time_against_torch(work, ours, torchs, device, rounds):
+def time_against_torch(work, ours, torchs, device, rounds, release):
     runners = {f"our {name}": PipeloomRunner(work, name, device) for name in ours}
-    runners |= {f"torch's {name}": TorchRunner(work, name, device) for name in torchs}
-    times = time_in_turns(runners, rounds)
+    for name in torchs:
+        runners[f"torch's {name}"] = TorchRunner(*prepared(work, name, device), device)
+    if release:
+        sys.path.append(release)
+        for name in ours:
+            runners[f"the release's {name}"] = PipeloomRunner(work, name, device, RELEASED)
+    times = time_in_turns(dict(sorted(runners.items(), key=lambda e: e[0].split()[-1])), rounds)
     for name in set(ours) & set(torchs):  # The times compare only if both did the same work.
-        grads = (runners[f"{whose} {name}"].grads() for whose in ("our", "torch's"))
+        grads = (
+            [p.grad for module in runner.modules.values() for p in module.parameters()]
+            for runner in (runners[f"our {name}"], runners[f"torch's {name}"])
+        )
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-5)
     return times
 
 
-def tiny(device, rounds):
-    targets = {"1F1B": 0.90, "Interleaved1F1B": 0.75, "ZBV": 0.75}
-    times = time_against_torch(TINY, targets, targets, device, 4 * rounds)
+def against_torch_and_release(title, times, targets):
     for name, target in targets.items():
-        yield compared(f"Tiny stages, {name}", times, f"our {name}", f"torch's {name}", target)
+        yield compared(f"{title}, {name}", times, f"our {name}", f"torch's {name}", target)
+        if (released := f"the release's {name}") in times:
+            yield compared("  against the release", times, f"our {name}", released, 1 + NOISE)
 
 
-def transformer(device, rounds):
-    ours = ("1F1B", "ZBH1", "ZBH2", "InterleavedZeroBubble", "ZBV")
-    times = time_against_torch(TRANSFORMER, ours, TORCH_SCHEDULES, device, rounds)
-    for name, target in (("1F1B", 1.0 + NOISE), ("ZBV", 0.85)):
-        yield compared(f"Transformer, {name}", times, f"our {name}", f"torch's {name}", target)
-    best = (
-        min((name for name in times if name.startswith(whose)), key=lambda n: median(times[n]))
-        for whose in ("our", "torch's")
-    )
-    yield compared("Transformer, best against best", times, *best, 0.93)
+def tiny(device, rounds, release):
+    targets = {"1F1B": 0.90, "Interleaved1F1B": 0.75, "ZBV": 0.75}
+    times = time_against_torch(TINY, targets, targets, device, 4 * rounds, release)
+    yield from against_torch_and_release("Tiny stages", times, targets)
 
 
-def split(device, rounds):
+def transformer(device, rounds, release):
+    ours = ("1F1B", "ZBH1", "InterleavedZeroBubble", "ZBV")
+    times = time_against_torch(TRANSFORMER, ours, TORCH_SCHEDULES, device, rounds, release)
+    yield from against_torch_and_release("Transformer", times, {"1F1B": 1 + NOISE, "ZBV": 0.85})
+    yield best_against_best("Transformer, best against best", times, 0.93)
+
+
+def split(device, rounds, _):
     """The jobs' own times, from measured timelines of the same stages."""
     runners = {
         "I + W": PipeloomRunner(TRANSFORMER, "ZBH1", device),
@@ -205,7 +163,7 @@ def split(device, rounds):
     yield compared("Split backward", times, "I + W", "B", 1.05)
 
 
-def recording(device, rounds):
+def recording(device, rounds, _):
     """Tiny stages are the worst case: the recording's cost per job is the same for any stage."""
     runners = {
         "recorded": PipeloomRunner(TINY, "1F1B", device),
@@ -217,23 +175,28 @@ def recording(device, rounds):
 PARTS = {part.__name__: part for part in (tiny, transformer, split, recording)}
 
 
-def run_parts(world, names, rounds) -> tuple[str, list[Figure]]:
-    figures = [figure for name in names for figure in PARTS[name](world.device, rounds)]
-    return str(world.backend), figures
+def extract_release(commit, folder):
+    """Write the commit's source under another package name, so that one process can run both."""
+    package = Path(folder) / RELEASED
+    package.mkdir()
+    run = partial(subprocess.run, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    archive = run(["git", "archive", commit, "simulator", "executor"]).stdout
+    run(["tar", "-x", "-C", package], input=archive)
+    for file in package.rglob("*.py"):
+        file.write_text(file.read_text().replace("pipeloom.", f"{RELEASED}."))
+    return folder
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--release", metavar="COMMIT")
     options = parser.parse_args()
-    arguments = (options.only or [*PARTS], options.rounds)
-    backend, figures = launch(run_parts, arguments, mesh=[("pp", RANKS)])
-    print(f"torch {torch.__version__}, {RANKS} ranks on {backend}")
-    for name, ratio, target, detail in figures:
-        verdict = "met" if ratio <= target else "MISSED"
-        print(f"{name:<32}{ratio:6.3f}  target ≤ {target:.2f}  {verdict:<7}{detail}")
-    return any(figure.ratio > figure.target for figure in figures)
+    parts = [PARTS[name] for name in options.only or PARTS]
+    with tempfile.TemporaryDirectory() as folder:
+        release = options.release and extract_release(options.release, folder)
+        return report(*launch(run_parts, (parts, options.rounds, release), mesh=[("pp", RANKS)]))
 
 
 if __name__ == "__main__":
