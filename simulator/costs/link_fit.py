@@ -11,29 +11,23 @@ from pipeloom.simulator.spec.mesh import CollectiveKind
 
 _ROUNDS = 24
 
+LinkKind = CollectiveKind | Literal["message"]
+
 
 class LinkSample(NamedTuple):
-    kind: CollectiveKind | Literal["message"]
+    kind: LinkKind
     ranks: int
     size_bytes: int  # Of the whole, unsharded tensor.
     us: float
 
 
-def link_constants(samples: Sequence[LinkSample], nodes: int = 1) -> dict[str, float]:
-    """Return the device file's keys for the tier that samples over this many nodes cross."""
+def link_constants(samples: Sequence[LinkSample]) -> dict[str, float]:
+    """Return the device file's keys for samples that were timed inside one node."""
     latency_us, bytes_per_us = _fit(samples)
-    if nodes == 1:
-        return {
-            "intra_node_gb_s": bytes_per_us / 1e3,
-            "intra_node_efficiency": 1.0,
-            "intra_node_latency_us": latency_us,
-        }
-    # The GPUs of a node pool their network rates in a collective, but not in a message.
-    pooled = 1 if samples[0].kind == "message" else samples[0].ranks // nodes
     return {
-        "inter_node_gbit_s": 8 * bytes_per_us / 1e3 / pooled,
-        "inter_node_efficiency": 1.0,
-        "inter_node_latency_us": latency_us / (nodes - 1).bit_length(),  # Per level of a tree.
+        "intra_node_gb_s": bytes_per_us / 1e3,
+        "intra_node_efficiency": 1.0,
+        "intra_node_latency_us": latency_us,
     }
 
 
