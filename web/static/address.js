@@ -1,7 +1,7 @@
 // The page's state lives in the URL's fragment, so a link reopens what its sender saw:
 // #view=compare&model=llama3-70b&pp=4&slow_ranks={"2":1.3}
 
-const PAGE_KEYS = ["view", "plan", "show", "run", "over", "gpus", "framework", "keep"];
+const PAGE_KEYS = ["view", "plan", "show", "run", "over", "gpus", "framework", "keep", "pin", "days"];
 
 /** Returns {scenario, view, plan, ...}. Any key that is not the page's own is the scenario's. */
 export function readAddress() {

@@ -1,37 +1,34 @@
-// The dashboard: a side panel that edits the state, and views that show it.
+// The dashboard: one state, held in the URL, a side panel that edits it, and views that show it.
 //
-// A view is {title, element, refresh(state, signal)}. It is refreshed after every change of state,
-// and leaves what it shows alone until it has a good reply.
+// The app says "change" when the state has changed, and "drawn" when the open view has caught up.
 
 import { addressOf, readAddress } from "./address.js";
-import { el, fill, prose } from "./dom.js";
+import { button, el, fill, prose } from "./dom.js";
 import { Latest, wasAborted } from "./latest.js";
 import { Panel } from "./panel.js";
 import { Plans } from "./plans.js";
+import { connection, pause, untilAnswered } from "./recovery.js";
+import { withValues } from "./scenario.js";
 import { Problem, requestView } from "./service.js";
 import { themeButton } from "./theme.js";
-import { compareView } from "./views/compare.js";
-import { overlapView } from "./views/overlap.js";
-import { runsView } from "./views/runs.js";
-import { searchView } from "./views/search.js";
-import { sweepView } from "./views/sweep.js";
+import { VIEWS } from "./views/index.js";
 
-const VIEWS = { compare: compareView, overlap: overlapView, search: searchView, sweep: sweepView, runs: runsView };
 const TYPING_PAUSE_MS = 120;
 const [main, nav, banner] = ["main", "nav", "#problem"].map((selector) => document.querySelector(selector));
 
-class App {
-  plans = new Plans();
+class App extends EventTarget {
+  state = { scenario: {} };
   #views;
   #tabs;
   #panel;
   #refreshing = new Latest();
-  #timer;
 
   constructor(choices) {
+    super();
     this.choices = choices;
+    this.plans = new Plans(this);
     this.#panel = new Panel(choices, (scenario, { afresh } = {}) =>
-      afresh ? this.open(scenario, { view: this.state.view }) : this.update({ scenario }, TYPING_PAUSE_MS),
+      afresh ? this.open(scenario, { view: this.state.view }) : this.type({ scenario }),
     );
     this.#views = new Map(Object.entries(VIEWS).map(([name, make]) => [name, make(this)]));
     this.#tabs = new Map([...this.#views].map(([name, { title }]) => [name, el("a", {}, title)]));
@@ -42,24 +39,31 @@ class App {
     this.#followAddress();
   }
 
-  /** Changes part of the state, in place in the browser's history. */
+  /** Changes part of the state, in place in the browser's history. `undefined` removes a key. */
   update(changes, afterMs = 0) {
-    this.state = { ...this.state, ...changes };
-    history.replaceState(null, "", addressOf(this.state));
-    const name = this.state.view;
-    for (const [each, tab] of this.#tabs) {
-      tab.href = addressOf({ ...this.state, view: each });
-      tab.setAttribute("aria-current", each === name && "page");
-      this.#views.get(each).element.hidden = each !== name;
-    }
-    this.#showPanel();
+    this.#setState({ ...this.state, ...changes });
+    showProblem(null);
     main.setAttribute("aria-busy", true);
-    const signal = this.#refreshing.start();
-    clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#refresh(this.#views.get(name), signal), afterMs);
+    this.#refresh(afterMs, this.#refreshing.start());
   }
 
-  /** Goes to another scenario, as a step that the Back button undoes. */
+  /** As `update`, for each keystroke: results go stale at once, and are asked for after a pause. */
+  type(changes) {
+    this.update(changes, TYPING_PAUSE_MS);
+  }
+
+  /** As `update`, but as a step that the Back button undoes. */
+  go(changes) {
+    history.pushState(null, "", location.hash);
+    this.update(changes);
+  }
+
+  /** Sets keys of the scenario, as a step that the Back button undoes. */
+  edit(values, page = {}) {
+    this.go({ ...page, scenario: withValues(this.state.scenario, values) });
+  }
+
+  /** Goes to another scenario, and keeps nothing of the state. The Back button undoes it. */
   open(scenario, page = {}) {
     history.pushState(null, "", addressOf({ view: "compare", ...page, scenario }));
     this.#followAddress();
@@ -75,38 +79,59 @@ class App {
   }
 
   #followAddress() {
-    const { view, scenario, ...page } = readAddress();
-    this.state = { view: this.#views.has(view) ? view : "compare", ...page };
+    const { scenario, ...page } = readAddress();
+    this.state = page;
     main.scrollTop = 0;
     this.update({ scenario: Object.keys(scenario).length ? scenario : this.choices.example });
   }
 
-  async #refresh(view, signal) {
+  #setState(state) {
+    const applying = [...this.#views].filter(([, { appliesTo = isTraining }]) => appliesTo(state)).map(([name]) => name);
+    const view = applying.includes(state.view) ? state.view : (applying[0] ?? "compare");
+    this.state = { ...state, view };
+    history.replaceState(null, "", addressOf(this.state));
+    for (const [name, tab] of this.#tabs) {
+      Object.assign(tab, { href: addressOf({ ...this.state, view: name }), hidden: !applying.includes(name) });
+      tab.setAttribute("aria-current", name === view && "page");
+      this.#views.get(name).element.hidden = name !== view;
+    }
+    this.#showPanel();
+    this.dispatchEvent(new Event("change"));
+  }
+
+  async #refresh(afterMs, signal) {
+    const view = this.#views.get(this.state.view);
     let problem = null;
     try {
-      await view.refresh(this.state, signal);
+      await pause(afterMs, signal);
+      await untilAnswered(() => view.refresh(this.state, signal), signal);
     } catch (error) {
       problem = error;
     }
     if (signal.aborted) return;
     main.setAttribute("aria-busy", false);
-    // A view that has never had a good reply has nothing to show.
-    view.element.classList.toggle("stale", problem !== null);
-    if (!problem) view.element.classList.add("loaded");
     this.#showPanel();
     this.#panel.showProblem(problem?.key, problem?.message);
-    showProblem(problem, view.element.classList.contains("loaded") && "Below is the last good result.");
+    if (!problem) return this.dispatchEvent(new CustomEvent("drawn", { detail: view.element }));
+    const isInput = problem.status === 422;
+    showProblem(problem, !isInput && button(".link", "Try again", () => this.update({})));
   }
 
   #showPanel() {
-    this.#panel.show(this.state.scenario, this.plans.summary?.resolved);
+    this.#panel.show(this.state.scenario, this.plans.last?.resolved);
   }
 }
 
-function showProblem(error, remark) {
-  fill(banner, error && prose(error.message), remark && el("span.muted", {}, remark)).hidden = !error;
+function isTraining({ scenario }) {
+  return !/^inference$/i.test(scenario.mode);
+}
+
+function showProblem(error, ...actions) {
+  fill(banner, error && prose(error.message), actions).hidden = !error;
   if (error && !(error instanceof Problem)) reportError(error); // A bug, not bad input.
 }
 
-document.querySelector("header").append(themeButton());
-requestView("choices", {}, {}).then((choices) => new App(choices)).catch(showProblem);
+const offline = el("span.badge.bad", { role: "status", id: "offline", hidden: true }, "The service does not answer. Reconnecting…");
+connection.addEventListener("change", () => (offline.hidden = !connection.lost));
+document.querySelector("header").append(offline, themeButton());
+untilAnswered(() => requestView("choices", {}, {})).then((choices) => new App(choices)).catch(showProblem);

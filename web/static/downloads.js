@@ -13,7 +13,7 @@ export function downloadMenu(app) {
   toggle.popoverTargetElement = menu;
 
   function open() {
-    const row = app.plans.chosen(app.state);
+    const row = app.plans.chosen(app.plans.current);
     const item = (target) => {
       const refusal = row.refusals[target.name];
       const lines = [el("strong", {}, target.name), el("span.muted", {}, refusal ?? target.summary)];
@@ -25,7 +25,7 @@ export function downloadMenu(app) {
   }
 
   async function download({ name, file_name }, row) {
-    const id = app.plans.storedId(row);
+    const id = row.plan_id;
     const [path, json] = id ? [`v1/plans/${id}/export`] : ["v1/export", row.scenario];
     const response = await request(`${path}?to=${name}`, { json });
     const href = URL.createObjectURL(await response.blob());
@@ -36,5 +36,5 @@ export function downloadMenu(app) {
     if (!sentences.length) menu.hidePopover();
   }
 
-  return el("div", {}, toggle, menu);
+  return app.plans.guard(el("div", {}, toggle, menu));
 }

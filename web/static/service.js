@@ -2,29 +2,37 @@
 
 import { askForToken, storedToken } from "./token.js";
 
+const GATEWAY_STATUSES = [502, 503, 504]; // What a proxy says while the service is away.
+
 /** A refusal by the service. `key` names the scenario key at fault, when there is one. */
 export class Problem extends Error {
-  constructor({ detail, key = null, commands = {} }) {
+  constructor({ detail, key = null, commands = {}, status = null }) {
     super(detail);
-    Object.assign(this, { key, commands });
+    Object.assign(this, { key, commands, status });
   }
 }
 
-/** A GET, or a POST of `json` or `body`. Paths are relative, so a proxy may add a prefix. */
-export async function request(path, { json, body, signal, headers = {} } = {}) {
+/** No answer came from the service itself, so the same request is worth another try. */
+class Unreachable extends Problem {
+  unreachable = true;
+
+  constructor() {
+    super({ detail: "The service does not answer. Is pipeloom serve still running?" });
+  }
+}
+
+/** Without `method`, a GET, or a POST of `json` or `body`. Paths are relative, so a proxy may add a prefix. */
+export async function request(path, { json, body, method, signal, headers = {} } = {}) {
   const payload = json === undefined ? body : JSON.stringify(json);
   const type = payload instanceof FormData || payload === undefined ? {} : { "Content-Type": "application/json" };
   for (;;) {
     const token = storedToken();
     const response = await fetch(path, {
-      method: payload === undefined ? "GET" : "POST",
+      method: method ?? (payload === undefined ? "GET" : "POST"),
       headers: { ...type, ...headers, ...(token && { Authorization: `Bearer ${token}` }) },
       body: payload,
       signal,
-    }).catch(() => {
-      signal?.throwIfAborted();
-      throw new Problem({ detail: "The service does not answer. Is pipeloom serve still running?" });
-    });
+    }).catch(() => cutOff(signal));
     if (response.ok) return response;
     if (response.status !== 401) throw await problemIn(response, signal);
     if (token === storedToken()) await askForToken();
@@ -32,7 +40,7 @@ export async function request(path, { json, body, signal, headers = {} } = {}) {
 }
 
 export async function requestJson(path, options = {}) {
-  const reply = await (await request(path, options)).json();
+  const reply = await (await request(path, options)).json().catch(() => cutOff(options.signal));
   options.signal?.throwIfAborted();
   return reply;
 }
@@ -42,21 +50,12 @@ export function requestView(name, scenario, options, signal, plan_id) {
   return requestJson(`v1/views/${name}`, { json: { scenario, options, plan_id }, signal });
 }
 
-/** Returns `requestView` for one view, which repeats its last reply while the request is unchanged. */
-export function remembering(name) {
-  let last = null;
-  return async (scenario, options, signal) => {
-    const question = JSON.stringify([scenario, options]);
-    if (question !== last?.question) last = { question, reply: await requestView(name, scenario, options, signal) };
-    return last.reply;
-  };
-}
-
 /** Yields server-sent events as {name, data}. EventSource could not send the token. */
 export async function* requestEvents(path, signal) {
   const reader = (await request(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(() => cutOff(signal));
   let unread = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+  for (let chunk = await read(); !chunk.done; chunk = await read()) {
     const events = (unread + chunk.value).split("\n\n");
     unread = events.pop();
     for (const event of events) {
@@ -67,8 +66,15 @@ export async function* requestEvents(path, signal) {
   }
 }
 
+function cutOff(signal) {
+  signal?.throwIfAborted();
+  throw new Unreachable();
+}
+
 async function problemIn(response, signal) {
   const document = await response.json().catch(() => ({}));
   signal?.throwIfAborted();
-  return new Problem({ detail: `The service answered with status ${response.status}.`, ...document });
+  const { status } = response;
+  if (!document.detail && GATEWAY_STATUSES.includes(status)) return new Unreachable();
+  return new Problem({ detail: `The service answered with status ${status}.`, ...document, status });
 }

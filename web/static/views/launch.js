@@ -2,7 +2,7 @@
 
 import { button, el, fill, prose } from "../dom.js";
 import { downloadMenu } from "../downloads.js";
-import { planPicker, storePlan } from "../plans.js";
+import { planPicker, storedPlan } from "../plans.js";
 import { requestJson } from "../service.js";
 
 const TRAINS_ANYWHERE = { model: "tiny", device: "cpu", pp: 2, micro_batches: 8 };
@@ -14,21 +14,20 @@ export function launcher(app) {
   const verify = el("input", { type: "checkbox" });
   const refusal = el("section.card.padded.column.refusal", { role: "alert", hidden: true });
   const downloads = downloadMenu(app);
-  const rehearse = button(".primary", "Rehearse", () => start({ rehearse: true }), {
+  const rehearse = app.plans.action(".primary", "Rehearse", (reply) => start(reply, { rehearse: true }), {
     title: "Real ranks and real messages, with a sleep in place of each job",
-    disabled: true,
   });
-  const train = button("", "Train", () => start({ verify: verify.checked }), { disabled: true });
+  const train = app.plans.action("", "Train", (reply) => start(reply, { verify: verify.checked }), {
+    title: "Train the model on seeded tokens",
+    refusal: (reply) => !app.plans.chosen(reply).scenario.model && "Training needs a model",
+  });
 
-  async function start(settings) {
-    rehearse.disabled = train.disabled = true;
+  async function start(reply, settings) {
     try {
-      const row = app.plans.chosen(app.state);
-      const plan_id = app.plans.storedId(row) ?? (await storePlan(row.scenario));
+      const plan_id = await storedPlan(app.plans.chosen(reply));
       const run = await requestJson("v1/runs", { json: { plan_id, steps: steps.value, ...settings } });
       app.update({ run: run.id });
     } catch ({ message, commands = {} }) {
-      show();
       const elsewhere = Object.entries(commands).flatMap(([name, text]) => [el("h3", {}, name), el("pre", {}, text)]);
       // The rest of that message repeats the commands, for those who read it in a script.
       const reason = elsewhere.length ? `${message.split(". ")[0]}. Download the plan, and start it elsewhere:` : message;
@@ -37,13 +36,10 @@ export function launcher(app) {
     }
   }
 
-  function show() {
-    picker.show();
-    facts.textContent = app.plans.summary.facts.join(" · ");
+  function show(reply) {
+    picker.show(reply);
+    facts.textContent = reply.facts.join(" · ");
     refusal.hidden = true;
-    rehearse.disabled = false;
-    train.disabled = !app.plans.chosen(app.state).scenario.model;
-    train.title = train.disabled ? "Training needs a model" : "Train the model on seeded tokens";
   }
 
   const tiny = button(".link", "Try a tiny model", () => app.open(TRAINS_ANYWHERE, { view: "runs" }));
@@ -55,7 +51,7 @@ export function launcher(app) {
     el(
       "div.toolbar",
       {},
-      picker.element,
+      app.plans.guard(picker.element),
       el("label.inline", {}, "Steps", steps),
       rehearse,
       train,

@@ -2,18 +2,22 @@
 
 import { button, el, fill } from "../dom.js";
 import { planPicker } from "../plans.js";
-import { withValue } from "../scenario.js";
-import { remembering } from "../service.js";
+import { Result } from "../result.js";
+import { requestView } from "../service.js";
 import { Stack } from "../stack.js";
 import { figureColumn, table } from "../table.js";
 import { Verdict } from "../verdict.js";
 
 export function overlapView(app) {
-  const fetchOverlap = remembering("overlap");
+  const overlap = new Result(
+    app,
+    ({ scenario, plan }) => ({ scenario, plan }),
+    async (_, signal) => requestView("overlap", app.plans.chosen(await app.plans.load(signal)).scenario, {}, signal),
+  );
   const picker = planPicker(app);
   const [verdict, policies] = [new Verdict(picker.element), el("section.card")];
   const [whole, closeUp] = ["The whole pair", "Close up"].map((title) => new Stack({ title, ofJobs: false }));
-  const use = ({ policy }) => app.open(withValue(app.state.scenario, "tp_overlap", policy));
+  const use = ({ policy }) => app.edit({ tp_overlap: policy }, { view: "compare" });
   const columns = [
     { title: "Overlap", cell: (row) => el("span.name", {}, row.title) },
     figureColumn("Pair", "pair", "One backward and the next forward"),
@@ -25,9 +29,8 @@ export function overlapView(app) {
   let shown = null;
 
   async function refresh(state, signal) {
-    await app.plans.load(state, signal);
-    const reply = await fetchOverlap(app.plans.chosen(state).scenario, {}, signal);
-    picker.show();
+    const reply = await overlap.load(signal);
+    picker.show(await app.plans.load(signal));
     if (reply === shown) return;
     shown = reply;
     verdict.show(reply);
@@ -37,5 +40,5 @@ export function overlapView(app) {
   }
 
   const element = el("div.column", {}, verdict.element, policies, closeUp.element, whole.element);
-  return { title: "Overlap", element, refresh };
+  return { title: "Overlap", element: el("div.column", {}, overlap.guard(element)), refresh };
 }

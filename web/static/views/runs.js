@@ -61,11 +61,10 @@ export function runsView(app) {
   async function refresh(state, signal) {
     const [newest] = await keepListing(state.run, signal);
     detail.watch(state.run ?? newest?.id);
-    await app.plans.load(state, signal);
-    launch.show();
+    launch.show(await app.plans.load(signal));
   }
 
   const top = el("div.run-top", {}, launch.element, trace.dropZone);
-  const element = el("div.column.always", {}, top, launch.refusal, trace.element, list, detail.element);
+  const element = el("div.column", {}, top, launch.refusal, trace.element, list, detail.element);
   return { title: "Runs", element, refresh };
 }

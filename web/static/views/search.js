@@ -3,7 +3,8 @@
 import { listed } from "../address.js";
 import { button, el, fill, option } from "../dom.js";
 import { Plot } from "../plot.js";
-import { remembering } from "../service.js";
+import { Result } from "../result.js";
+import { requestView } from "../service.js";
 import { resultColumns, table } from "../table.js";
 import { Verdict } from "../verdict.js";
 
@@ -18,7 +19,11 @@ const KEEPABLE = {
 };
 
 export function searchView(app) {
-  const fetchSearch = remembering("search");
+  const search = new Result(
+    app,
+    ({ scenario, gpus, framework, keep }) => [scenario, { gpus, framework, keep: listed(keep) }],
+    (question, signal) => requestView("search", ...question, signal),
+  );
   let shown = null;
   const open = ({ scenario, schedule }) => app.open(scenario, { plan: schedule });
   const plot = new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].customdata]) } });
@@ -49,7 +54,7 @@ export function searchView(app) {
     Object.assign(gpus, { value: options.gpus ?? "", placeholder: pp * tp * cp * dp || "" });
     framework.value = options.framework ?? "";
     for (const box of keep) box.checked = options.keep?.includes(box.value);
-    const reply = await fetchSearch(state.scenario, options, signal);
+    const reply = await search.load(signal);
     if (reply === shown) return;
     const { rows, figure } = (shown = reply);
     const columns = [
@@ -71,5 +76,5 @@ export function searchView(app) {
 
   const caption = el("p.hint", {}, "Each plan on the line is the fastest that needs clearly less memory. Click a plan to open it.");
   const frontier = el("section.card.padded", {}, plot.element, caption);
-  return { title: "Search", element: el("div.column", {}, controls, verdict.element, frontier, results), refresh };
+  return { title: "Search", element: el("div.column", {}, controls, search.guard(el("div.column", {}, verdict.element, frontier, results))), refresh };
 }

@@ -2,24 +2,28 @@
 
 import { button, el, fill } from "../dom.js";
 import { Plot } from "../plot.js";
-import { withValue } from "../scenario.js";
-import { remembering } from "../service.js";
+import { Result } from "../result.js";
+import { requestView } from "../service.js";
 import { figureColumn, table } from "../table.js";
 import { Verdict } from "../verdict.js";
 
 const AXES = { micro_batches: "Micro-batches", link: "Link speed" };
 
 export function sweepView(app) {
-  const fetchSweep = remembering("sweep");
+  const sweep = new Result(
+    app,
+    ({ scenario, over }) => [scenario, { over }],
+    (question, signal) => requestView("sweep", ...question, signal),
+  );
   let shown = null;
-  const open = ({ value }) => app.open(withValue(app.state.scenario, shown.key, value));
+  const open = ({ value }) => app.edit({ [shown.key]: value }, { view: "compare" });
   const plot = new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].x]) } });
   const [verdict, winners] = [new Verdict(), el("section.card")];
   const axes = Object.entries(AXES).map(([over, title]) => button("", title, () => app.update({ over }), { value: over }));
 
-  async function refresh({ scenario, over = "micro_batches" }, signal) {
+  async function refresh({ over = "micro_batches" }, signal) {
     for (const axis of axes) axis.setAttribute("aria-pressed", axis.value === over);
-    const reply = await fetchSweep(scenario, { over }, signal);
+    const reply = await sweep.load(signal);
     if (reply === shown) return;
     const { title, baseline, rows, figure } = (shown = reply);
     const columns = [
@@ -37,5 +41,5 @@ export function sweepView(app) {
   const controls = el("div.toolbar.controls", {}, "Sweep over", el("div.joined", {}, axes));
   const caption = el("p.hint", {}, "Grey lines never win, and a hollow marker does not fit in memory. Click a point to compare the schedules there.");
   const curves = el("section.card.padded", {}, plot.element, caption);
-  return { title: "Sweep", element: el("div.column", {}, controls, verdict.element, curves, winners), refresh };
+  return { title: "Sweep", element: el("div.column", {}, controls, sweep.guard(el("div.column", {}, verdict.element, curves, winners))), refresh };
 }
