@@ -1,7 +1,6 @@
 """Builds drafts: places the stages, splits the layers and prices the jobs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 from pipeloom.simulator.base.errors import InputError
@@ -57,8 +56,8 @@ def with_schedule(setup: Setup, schedule: str, virtual_stages: int | None = None
             raise InputError(f"changing the number of stages under {keys[0]} needs a model.")
         costs = recut(costs, setup.stage_count, setup.pp * virtual_stages)
     own_jobs = setup.own_jobs if schedule == setup.schedule else None
-    changed = replace(
-        setup, schedule=schedule, virtual_stages=virtual_stages, costs=costs, own_jobs=own_jobs
+    changed = setup.replace(
+        schedule=schedule, virtual_stages=virtual_stages, costs=costs, own_jobs=own_jobs
     )
     check_setup(changed)
     return changed

@@ -1,7 +1,6 @@
 """How many layers each stage gets. Only the first and last stages may get none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pipeloom.simulator.costs.blocks import Blocks, block_costs, stage_cost
 from pipeloom.simulator.planning.balance import Loads, balance
@@ -19,7 +18,7 @@ def split_layers(setup: Setup, placement: Sequence[int]) -> tuple[int, ...]:
     if setup.layer_split == "even":
         return split_evenly(setup.model.layers, len(placement))
     # One split serves every `tp_overlap`, so that `best` cannot lose to the others through it.
-    blocks = block_costs(replace(setup, tp_overlap="weight_grad"))
+    blocks = block_costs(setup.replace(tp_overlap="weight_grad"))
     layers = blocks.layers.map(lambda layer: layer.ms)
     loads = Loads(layers, blocks.embedding.ms, blocks.head.ms, 2 * blocks.job_overhead_ms)
     split = balance(loads, tuple(placement), setup.slow_ranks)

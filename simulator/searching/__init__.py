@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from math import prod
 
@@ -154,7 +153,7 @@ def _with_auto(space: Space, plans: list[Found]) -> list[Found]:
     keys = {"schedule": AUTO, "auto_budget_s": space.question.fixed.get("auto_budget_s", 0.0)}
     if space.may_mend("layer_split"):  # It keeps Auto's orders safe.
         keys["layer_split"] = "fit"
-    drafts = (make_draft(replace(found.outline.setup, **keys)) for found in plans)
+    drafts = (make_draft(found.outline.setup.replace(**keys)) for found in plans)
     return in_order(map(Found.of, drafts), Found.standing)
 
 

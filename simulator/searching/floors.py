@@ -4,6 +4,7 @@ Attention does not depend on how the experts are laid out, and the routed expert
 tokens. So a few thousand parts, priced by the cost model's own ops, bound millions of layouts.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from math import prod
@@ -38,6 +39,8 @@ from pipeloom.simulator.spec.setup import Setup
 
 Array = NDArray[np.float64]
 Regrouping = tuple[int, int]  # `ep` and `expert_tp`.
+
+_ANCHOR_BATCHES = (1, *(4 * 8**power for power in range(9)))  # The last is above any batch.
 
 
 class Floor(NamedTuple):
@@ -77,8 +80,8 @@ class Blocks(NamedTuple):
 class Floors:
     """Keeps the parts of one search, in which equal degrees always cross the same links."""
 
-    def __init__(self, recomputes: Sequence[Any]) -> None:
-        self._recomputes = recomputes
+    def __init__(self, recomputes: Sequence[Any], interpolates: bool = False) -> None:
+        self._recomputes, self._interpolates = recomputes, interpolates
         self._known: dict[Hashable, Array] = {}
         self._numbers: dict[Hashable, int] = {}
         self._hardware: dict[Regrouping, Hardware] = {}
@@ -87,6 +90,19 @@ class Floors:
         self, setup: Setup, works: Sequence[Workload], regroupings: tuple[Regrouping, ...]
     ) -> Blocks:
         """`works` differ from the setup's in the batch, the exchange and sequence parallelism."""
+        if not self._interpolates:
+            return self._blocks(setup, works, regroupings)
+        anchors, weights = _between_anchors(works)
+        embedding, layers, head = self._blocks(setup, anchors, regroupings)
+
+        def mixed(table: Array) -> Array:
+            return np.einsum("wa,a...->w...", weights, table)
+
+        return Blocks(mixed(embedding), [*map(mixed, layers)], mixed(head))
+
+    def _blocks(
+        self, setup: Setup, works: Sequence[Workload], regroupings: tuple[Regrouping, ...]
+    ) -> Blocks:
         model, hardware = works[0].model, hardware_of(setup)
         # Without a table of measured shapes, only attention can tell sequences from tokens.
         flat = works if setup.device.ops else [*map(_as_tokens, works)]
@@ -158,13 +174,13 @@ class Floors:
         def routed(work: Workload, regrouping: Regrouping) -> Array:
             ep, expert_tp = regrouping
             if regrouping not in self._hardware:
-                self._hardware[regrouping] = hardware_of(replace(setup, ep=ep, expert_tp=expert_tp))
+                self._hardware[regrouping] = hardware_of(setup.replace(ep=ep, expert_tp=expert_tp))
             assert isinstance(layer.mlp, ExpertMlp)
             work = work._replace(ep=ep, expert_tp=expert_tp)
             nodes = in_part("experts", routed_nodes(layer.mlp, work))
             links = self._hardware[regrouping]
             if work.tp > 1:
-                links = hardware_of(replace(setup, ep=ep, expert_tp=expert_tp))
+                links = hardware_of(setup.replace(ep=ep, expert_tp=expert_tp))
             return self._in_layer(work, links, layer, nodes)
 
         def each(work: Workload, regrouping: Regrouping) -> Array:
@@ -215,6 +231,24 @@ class Floors:
         return _priced(
             work, hardware, nodes, lambda run: [regions(run, each) for each in self._recomputes]
         )
+
+
+def _between_anchors(works: Sequence[Workload]) -> tuple[list[Workload], Array]:
+    """Return a few workloads to price, and the weights by which they add up to each of `works`.
+
+    A block's times and sizes are all but linear in the batch.
+    """
+    anchors: dict[Hashable, tuple[int, Workload]] = {}
+    weights = np.zeros((len(works), 2 * len(works)))
+    for row, work in zip(weights, works):
+        index = bisect_right(_ANCHOR_BATCHES, work.batch)
+        low, high = _ANCHOR_BATCHES[index - 1 : index + 1]
+        share = (work.batch - low) / (high - low)
+        for batch, weight in ((low, 1 - share), (high, share))[: 1 + bool(share)]:
+            if (key := (work.cp_exchange, work.sequence_parallel, batch)) not in anchors:
+                anchors[key] = len(anchors), work._replace(batch=batch)
+            row[anchors[key][0]] = weight
+    return [work for _, work in anchors.values()], weights[:, : len(anchors)]
 
 
 def _as_tokens(work: Workload) -> Workload:

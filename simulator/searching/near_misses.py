@@ -1,7 +1,6 @@
 """How the plans that are one change away from the best would do."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
         # Planning pairs for each is slow, so the others are compared with the plan without them.
         shared = {"ep_overlap": False} if setup.ep_overlap else {}
         shared |= {"tp_overlap": "weight_grad"} if pairs_for_tp(setup) else {}
-        unpaired = Found.of(make_draft(replace(best.outline.setup, **shared)))
+        unpaired = Found.of(make_draft(best.outline.setup.replace(**shared)))
         misses.append(_near_miss(shared, {}, unpaired, best))
         notes.append(
             f"The other near misses have {' and '.join(starmap(setting, shared.items()))}, and are "
@@ -53,7 +52,7 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
     setup = best.outline.setup
     for changes in _single_changes(space, setup):
         undone = _untuned(space, setup, changes)
-        layout = replace(setup, **changes | undone)
+        layout = setup.replace(**changes | undone)
         changed = space.plan(layout, (layout.schedule, layout.virtual_stages))
         if changed is None:
             continue

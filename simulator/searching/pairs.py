@@ -26,6 +26,9 @@ Savings = list[dict[Kind, float]]  # Off a job that is in a pair, by stage and k
 
 # Ops cannot be split to fit under each other, so the planner gets about this much of the most.
 _USUAL_SHARE_SAVED, _USUAL_EXPERT_SHARE_SAVED = 0.6, 0.9
+# A pair needs its forward's input before its own gradient has left. Only these schedules warm up
+# deeply enough for that. ZBV's jobs must first be swapped, which only `ep_overlap` does.
+_ROOMY_SCHEDULES = ("Eager1F1B", "Interleaved1F1B", "ZBH2", "DualPipeV")
 _PLANNER_JOBS = 100_000  # The most that the planner scores.
 _JOBS_PER_LAYER_SQUARED = 3_000  # Cutting two stages takes as long as scoring this many.
 
@@ -41,6 +44,13 @@ def planner_work(setup: Setup) -> int:
     return min(_PLANNER_JOBS, 2 * jobs**2) + _JOBS_PER_LAYER_SQUARED * layers**2
 
 
+def gains_from_pairs(setup: Setup, schedule: str) -> bool:
+    """Estimate it. Under the other schedules, pairs help only a rank that is the slowest by far."""
+    if setup.pp == 1 or setup.slow_ranks or setup.own_jobs is not None:
+        return True
+    return schedule in _ROOMY_SCHEDULES or (schedule == "ZBV" and setup.ep_overlap)
+
+
 def share_saved(setup: Setup, estimates: bool) -> float:
     if not estimates:
         return 1.0
@@ -54,6 +64,7 @@ def expert_slowdown(setup: Setup) -> float:
 def savings_ms(setup: Setup, stages: Sequence[Stage], estimates: bool = False) -> Savings:
     """Return the most that a pair can save, or an estimate. Hidden collectives slow compute."""
     share = share_saved(setup, estimates)
+    share *= not estimates or gains_from_pairs(setup, setup.schedule)
     alone, paired = block_costs(setup), block_costs(as_paired(setup))
     slowdowns = setup.device.overlap_slowdown, expert_slowdown(setup)
     for_tp, slowness = pairs_for_tp(setup), dict(setup.slow_ranks)

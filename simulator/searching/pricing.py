@@ -1,7 +1,6 @@
 """The middle levels of the search: a layout's stages are split and priced, under one schedule."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.stages import Stage, make_stages
 from pipeloom.simulator.searching.bounds import Bound, Priced
 from pipeloom.simulator.searching.branches import Branch, Level
-from pipeloom.simulator.searching.pairs import savings_ms
+from pipeloom.simulator.searching.pairs import gains_from_pairs, savings_ms
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.searching.timing import FREED_BY_SPLIT, Timing
 from pipeloom.simulator.spec.setup import Setup
@@ -44,7 +43,7 @@ class Pricing:
                 continue
             if setup.own_jobs is not None:
                 for rule in rules:
-                    draft = draft_schedule(replace(setup, layer_split=rule))
+                    draft = draft_schedule(setup.replace(layer_split=rule))
                     yield from self._timing.time(draft, wider)
                 continue
             placement = SCHEDULES[setup.schedule].placement(setup.shape)
@@ -71,21 +70,22 @@ class Pricing:
 
     def _layers(self, candidate: _Candidate, rule: Any) -> tuple[int, ...]:
         if (split := self._splits.get(key := (candidate.alike, rule))) is None:
-            setup = replace(candidate.setup, layer_split=rule)
+            setup = candidate.setup.replace(layer_split=rule)
             split = self._splits[key] = split_layers(setup, candidate.placement)
         return split
 
     def _split(self, candidate: _Candidate, rule: Any) -> Branch:
         setup, split = candidate.setup, self._layers(candidate, rule)
         key, estimates = (candidate.alike, split), self._timing.estimates_pairs
-        if (priced := self._priced.get((key, setup.tp_overlap, setup.ep_overlap))) is None:
+        pairing = setup.tp_overlap, setup.ep_overlap, gains_from_pairs(setup, setup.schedule)
+        if (priced := self._priced.get((key, pairing))) is None:
             if key not in self._prices:
                 stages = make_stages(candidate.placement, split)
                 self._prices[key] = stages, price(setup, stages)
             stages, costs = self._prices[key]
             savings = savings_ms(setup, stages, estimates) if may_pair(setup) else None
             priced = Priced(setup, stages, costs, savings, estimates)
-            self._priced[key, setup.tp_overlap, setup.ep_overlap] = priced
+            self._priced[key, pairing] = priced
         bound = _tightened(candidate, priced.warm_up_bound(setup.schedule))
         opening = partial(self._outline, candidate, rule, priced)
         return self._timing.branch(Level.PLACED, setup, bound, opening)
@@ -101,7 +101,7 @@ class Pricing:
     def _draft(self, setup: Setup, rule: Any, priced: Priced, bound: Bound) -> Iterator[Branch]:
         if rule == "fit":
             return self._timing.time(draft_schedule(setup), bound)
-        draft = Draft(replace(setup, layer_split=rule), priced.stages, (), priced.costs)
+        draft = Draft(setup.replace(layer_split=rule), priced.stages, (), priced.costs)
         return self._timing.time(draft, bound, priced.savings_ms)
 
 
@@ -109,7 +109,7 @@ def _variants(space: Space, layout: Setup) -> list[tuple[Setup, Setup]]:
     """Return each way to send, with a setup whose jobs cost the same outside pairs."""
     overlap = "weight_grad" if layout.tp_overlap == "best" else layout.tp_overlap
     return [
-        (each, replace(each, ep_overlap=False, tp_overlap=overlap) if may_pair(each) else each)
+        (each, each.replace(ep_overlap=False, tp_overlap=overlap) if may_pair(each) else each)
         for each in space.transfers(layout)
     ]
 

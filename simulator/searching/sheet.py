@@ -6,8 +6,7 @@ experts' regrouping, `recompute`, `zero`, and the pairing.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, partial, reduce
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -66,8 +65,9 @@ def layout_bound(setup: Setup) -> Bound:
     return Bound(*(float(np.min(figure)) for figure in bound))
 
 
-def floors_for(setup: Setup, recomputes: Sequence[Any]) -> Floors:
-    return Floors(recomputes if setup.recompute_layers is None else ["none", "full"])
+def floors_for(setup: Setup, recomputes: Sequence[Any], estimates: bool = False) -> Floors:
+    recomputes = recomputes if setup.recompute_layers is None else ["none", "full"]
+    return Floors(recomputes, interpolates=estimates and not setup.device.ops)
 
 
 def bound_layouts(
@@ -114,8 +114,8 @@ class _Sheet:
         self._setup, self._model, self._options = setup, setup.model, options
         self._estimates = estimates
         self._stays = setup.device.overlap_slowdown / (1 + setup.device.overlap_slowdown)
-        self._pairings = [replace(setup, **keys) for keys in options.pairings]
-        self._zeros = [replace(setup, zero=zero) for zero in options.zeros]
+        self._pairings = [setup.replace(**keys) for keys in options.pairings]
+        self._zeros = [setup.replace(zero=zero) for zero in options.zeros]
         work = workload_of(setup)
         works = [
             work._replace(
@@ -326,58 +326,80 @@ class _Sheet:
     def _per_parameter(self) -> tuple[_Rates, _Rates]:
         setup, zeros = self._setup, tuple(self._options.zeros)
         # All that the rates depend on, so that other layouts share them.
-        plain = replace(
-            setup, micro_batches=1, micro_batch_size=1, cp_exchange="ring", sequence_parallel=False
+        plain = setup.replace(
+            micro_batches=1, micro_batch_size=1, cp_exchange="ring", sequence_parallel=False
         )
-        dense = _parameter_rates(replace(plain, cp=1, dp=setup.dp * setup.cp), None, zeros)
+        dense = _parameter_rates(plain.replace(cp=1, dp=setup.dp * setup.cp), None, zeros)
         width = setup.tp * setup.cp * setup.dp
-        spread = replace(plain, tp=1, cp=1, dp=width, ep=1, expert_tp=None)
+        spread = plain.replace(tp=1, cp=1, dp=width, ep=1, expert_tp=None)
         regroupings = self._options.regroupings if self._model.experts else ((1, 1),)
         return dense, _parameter_rates(spread, regroupings, zeros)
 
 
-@lru_cache(maxsize=256)
 def _held(
     model: Model, spec: BlockSpec, tp: int, regroupings: tuple[Regrouping, ...], of_experts: bool
 ) -> Array:
     """Count a block's dense parameters on one GPU, or its routed experts', by regrouping."""
-    held = (block_parameters(model, spec, tp, *regrouping) for regrouping in regroupings)
-    return along(
-        1, [sum(n for axes, n in each.items() if ("ep" in axes) == of_experts) for each in held]
-    )
+    count = _counter(model, spec, tp, of_experts)
+    return along(1, [*map(count, regroupings)])
 
 
 @lru_cache(maxsize=256)
+def _counter(
+    model: Model, spec: BlockSpec, tp: int, of_experts: bool
+) -> Callable[[Regrouping], int]:
+    @cache
+    def count(regrouping: Regrouping) -> int:
+        held = block_parameters(model, spec, tp, *regrouping)
+        return sum(n for axes, n in held.items() if ("ep" in axes) == of_experts)
+
+    return count
+
+
 def _parameter_rates(
     setup: Setup, regroupings: tuple[Regrouping, ...] | None, zeros: tuple[int, ...]
 ) -> _Rates:
     """Return a dense parameter's, or with `regroupings` an expert's, on the best-placed rank."""
-    sharding = EXPERT_PARALLEL if regroupings else TENSOR_PARALLEL
+    rates = _rates_of(setup, EXPERT_PARALLEL if regroupings else TENSOR_PARALLEL, zeros)
+    rows = [*map(rates, regroupings or [(setup.ep, setup.expert_tp or setup.tp)])]
+    return _Rates(*np.concatenate(rows).T.reshape(len(_Rates._fields), 1, -1, 1, len(zeros), 1))
+
+
+@lru_cache(maxsize=256)
+def _rates_of(
+    setup: Setup, sharding: Sharding, zeros: tuple[int, ...]
+) -> Callable[[Regrouping], Array]:
+    return cache(partial(_regrouped_rates, setup, sharding, zeros))
+
+
+def _regrouped_rates(
+    setup: Setup, sharding: Sharding, zeros: tuple[int, ...], regrouping: Regrouping
+) -> Array:
+    """Return a row of `_Rates`' fields for each `zero`."""
     one = Counter[Sharding]({sharding: 1})
+    grouped = setup.replace(ep=regrouping[0], expert_tp=regrouping[1])
+    ranks = [replicas_of(grouped, rank) for rank in range(min(setup.pp, setup.gpus_per_node))]
+    group = max((each.of(sharding) for each in ranks), key=attrgetter("bytes_per_us"))
+    ms_per_byte = (1 - 1 / group.size) / group.bytes_per_us / 1e3
+    latency_us = min(each.of(sharding).latency_us for each in ranks)
     rows = []
-    for ep, expert_tp in regroupings or [(setup.ep, setup.expert_tp or setup.tp)]:
-        grouped = replace(setup, ep=ep, expert_tp=expert_tp)
-        ranks = [replicas_of(grouped, rank) for rank in range(min(setup.pp, setup.gpus_per_node))]
-        group = max((each.of(sharding) for each in ranks), key=attrgetter("bytes_per_us"))
-        ms_per_byte = (1 - 1 / group.size) / group.bytes_per_us / 1e3
-        latency_us = min(each.of(sharding).latency_us for each in ranks)
-        for each in (replace(grouped, zero=zero) for zero in zeros):
-            zero, weight, gradient = zero_of(each), weight_bytes(each), gradient_bytes(each)
-            gradient *= not each.lora_rank  # The model's own weights are frozen.
-            weight *= zero.gradients or not each.lora_rank
-            in_flight = (group.size > 1) * (zero.weights * weight + zero.gradients * gradient)
-            share = RankShare([], [], [], one, 0, 0, ranks[0])
-            rows.append(
-                (
-                    sum(parameter_bytes(each, one).values()) / GIB,
-                    in_flight / GIB,
-                    weight * ms_per_byte,
-                    gradient * ms_per_byte * (1 if each.zero else 2),
-                    optimizer_ms(each, workload_of(each), share),
-                    latency_us / 1e3,
-                )
+    for each in (grouped.replace(zero=zero) for zero in zeros):
+        zero, weight, gradient = zero_of(each), weight_bytes(each), gradient_bytes(each)
+        gradient *= not each.lora_rank  # The model's own weights are frozen.
+        weight *= zero.gradients or not each.lora_rank
+        in_flight = (group.size > 1) * (zero.weights * weight + zero.gradients * gradient)
+        share = RankShare([], [], [], one, 0, 0, ranks[0])
+        rows.append(
+            (
+                sum(parameter_bytes(each, one).values()) / GIB,
+                in_flight / GIB,
+                weight * ms_per_byte,
+                gradient * ms_per_byte * (1 if each.zero else 2),
+                optimizer_ms(each, workload_of(each), share),
+                latency_us / 1e3,
             )
-    return _Rates(*np.array(rows).T.reshape(len(_Rates._fields), 1, -1, 1, len(zeros), 1))
+        )
+    return np.array(rows)
 
 
 def along(axis: int, values: Sequence[float]) -> Array:

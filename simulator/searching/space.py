@@ -5,7 +5,6 @@ A layout is a setup with everything chosen but the schedule, the stages per rank
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from math import gcd, isqrt, prod
@@ -61,19 +60,19 @@ class Space:
             regroupings = self.regroupings(degrees)
             # Every framework has the plainest regrouping, which is the experts' `tp`.
             plainest = min(regroupings, key=lambda each: (each[1] != degrees["tp"], each[1] > 1))
-            spread = replace(self._base, **degrees, **self.regrouped(degrees["tp"], plainest))
+            spread = self._base.replace(**degrees, **self.regrouped(degrees["tp"], plainest))
             shards = self.shards(spread)
             shapes = [
                 shard | {"micro_batch_size": size, "micro_batches": count}
                 for size, count in batches
                 for shard in shards
             ]
-            layouts = (replace(spread, **shape) for shape in reversed(shapes))
+            layouts = (spread.replace(**shape) for shape in reversed(shapes))
             plans = (self.plan(each, order) for each in layouts for order in self.orders(each))
             if plan := next(filter(None, plans), None):
                 switches = self.switches(spread)
                 # A framework that sets `tp_overlap` does so under every schedule.
-                layout = replace(spread, tp_overlap=plan.tp_overlap)
+                layout = spread.replace(tp_overlap=plan.tp_overlap)
                 pairings = self.pairings(layout, any(ep > 1 for ep, _ in regroupings))
                 yield (
                     layout,
@@ -86,7 +85,7 @@ class Space:
             return sheet
         shape, regrouping, recompute, zero, pairing = map(getitem, options, indexes)
         keys = shape | self.regrouped(sheet.tp, regrouping) | pairing
-        layout = replace(sheet, recompute=recompute, zero=zero, **keys)
+        layout = sheet.replace(recompute=recompute, zero=zero, **keys)
         return layout if layout.ep > 1 or not layout.ep_overlap else None
 
     @cached_property
@@ -101,7 +100,7 @@ class Space:
                     if tp * cp * pp * dp != gpus or not (regroupings := self.regroupings(degrees)):
                         continue
                     keys = degrees | self.regrouped(tp, regroupings[0])
-                    if self.shards(replace(self._base, **keys)):
+                    if self.shards(self._base.replace(**keys)):
                         found.append(degrees)
         return found
 
@@ -111,7 +110,7 @@ class Space:
         if not (model and model.experts):
             return ((self._base.ep, self._base.expert_tp or tp),)
         if (gpus := tp * degrees["cp"] * degrees["dp"]) not in self._regroupings:
-            rank = replace(self._base, tp=1, cp=1, pp=1, dp=gpus, slow_ranks=(), slow_links=())
+            rank = self._base.replace(tp=1, cp=1, pp=1, dp=gpus, slow_ranks=(), slow_links=())
             found = []
             for ep in self._values("ep", _divisors(gcd(gpus, model.experts)))[::-1]:
                 for expert_tp in self._values("expert_tp", _divisors(gpus // ep or 1))[::-1]:
@@ -190,7 +189,7 @@ class Space:
         matters = min(layout.tp, layout.pp) > 1 and not layout.sequence_parallel
         if "scatter_gather" in self._fixed or layout.costs is not None or not matters:
             return [layout]
-        whole = replace(layout, scatter_gather=False)
+        whole = layout.replace(scatter_gather=False)
         work = workload_of(layout)
         ring = make_stages((*range(layout.pp), 0), (1,) * (layout.pp + 1))
         times_ms = zip(*(boundary_ms(setup, work, ring) for setup in (layout, whole)))
@@ -252,7 +251,7 @@ class Space:
 
     def _allows(self, setup: Setup, **keys: Any) -> bool:
         with self._noting_refusals():
-            check_setup(changed := replace(setup, **_SIMPLEST, **keys))
+            check_setup(changed := setup.replace(**_SIMPLEST, **keys))
             if changed.cp == 1 and changed.cp_exchange != "ring" and "expert_tp" not in keys:
                 raise InputError(f"cp_exchange: {changed.cp_exchange} needs cp above 1.")
             return True
@@ -271,7 +270,7 @@ class Space:
             if key in self._fixed:
                 self.clashes[key] = why = f"{self._limits.title} {reason}"
                 raise InputError(f"{why}. Use {setting(key, value)}, or leave it unset.")
-            setup = replace(setup, **{key: value})
+            setup = setup.replace(**{key: value})
         return setup
 
     def _values(self, key: str, options: Sequence[Any]) -> Sequence[Any]:

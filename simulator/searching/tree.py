@@ -1,7 +1,6 @@
 """The first levels of the search: sheets of layouts, and each layout's schedules."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from math import inf, log, prod
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from pipeloom.simulator.searching.bounds import Bound, Want
 from pipeloom.simulator.searching.branches import Branch, Level, Opening
-from pipeloom.simulator.searching.pairs import planner_work
+from pipeloom.simulator.searching.pairs import gains_from_pairs, planner_work
 from pipeloom.simulator.searching.pricing import Pricing
 from pipeloom.simulator.searching.rows import Rows
 from pipeloom.simulator.searching.sheet import Figures, Options, along, bound_layouts, floors_for
@@ -52,7 +51,7 @@ class Tree:
         estimates_pairs = self.is_large or self._planner_work() > _LITTLE_PLANNER_WORK
         self.timing = Timing(space, estimates_pairs, self.is_large)
         self._pricing = Pricing(space, self.timing, self._estimates)
-        self._floors = floors_for(space.question.base, space.recomputes)
+        self._floors = floors_for(space.question.base, space.recomputes, self.is_large)
 
     @property
     def layouts(self) -> list[Setup]:
@@ -79,7 +78,7 @@ class Tree:
 
     def _planner_work(self) -> int:
         return sum(
-            each * prod(map(len, options[1:-1])) * planner_work(replace(layout, **shape, **pairing))
+            each * prod(map(len, options[1:-1])) * planner_work(layout.replace(**shape, **pairing))
             for layout, options, _, each in self._sheets
             for shape in options.shapes
             for pairing in options.pairings
@@ -134,12 +133,19 @@ class Tree:
         may_fit = np.broadcast_to(
             np.where(mends, resident_gib, gib) <= cap_gib, [*map(len, options)]
         )
-        optional = [space.only_adds_pairs(replace(layout, **keys)) for keys in options.pairings]
+        optional = [space.only_adds_pairs(layout.replace(**keys)) for keys in options.pairings]
         for is_optional in sorted(set(optional)):
             rows = Rows(
                 figures, layout.dp * size * count, may_fit & np.equal(optional, is_optional)
             )
-            yield self._over(sheet, rows, is_optional)
+            own = sheet
+            if is_optional and self.timing.estimates_pairs:
+                paired = layout.replace(**options.pairings[-1])
+                own = sheet._replace(
+                    schedules=tuple(n for n in sheet.schedules if gains_from_pairs(paired, n))
+                )
+            if own.schedules:
+                yield self._over(own, rows, is_optional)
 
     def _sketches(self, layout: Setup) -> bool:
         is_even = layout.layer_split in ("balanced", "even")
@@ -161,7 +167,10 @@ class Tree:
         fields, sketches = len(Bound._fields), self._sketches(layout)
         wider, rank = Bound(*figures[:fields]), MeanRank(*figures[fields:])
         by_schedule: dict[str, list[tuple[Bound, int]]] = {}
+        needs_gain = is_optional and self.timing.estimates_pairs
         for name, count in self._space.orders(layout):
+            if needs_gain and not gains_from_pairs(layout, name):
+                continue
             bound = sketched(layout, wider, rank, name, count) if sketches else wider
             by_schedule.setdefault(name, []).append((bound, count))
         for name, counts in by_schedule.items():

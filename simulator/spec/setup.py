@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pipeloom.simulator.schedules.jobs import Job
 from pipeloom.simulator.schedules.shape import Shape
@@ -44,8 +45,8 @@ DEFAULT_SEQ_LEN = 2048  # Where no model states its context.
 class Setup:
     """Fields mean what the scenario's keys of the same name mean.
 
-    A setup is hashable. `dataclasses.replace` makes a variant of it, unchecked until it is passed
-    to `check_setup`.
+    A setup is hashable. `replace` makes a variant of it, unchecked until it is passed to
+    `check_setup`.
     """
 
     model: Model | None
@@ -102,6 +103,14 @@ class Setup:
     lora_targets: tuple[str, ...] | None = None
     tokens: int | None = None
     gpu_hour_price: float | None = None
+
+    def replace(self, **keys: Any) -> "Setup":
+        """As `dataclasses.replace`, in a tenth of the time. A search makes many thousands."""
+        variant = object.__new__(Setup)
+        vars(variant).update(vars(self), **keys)
+        if len(vars(variant)) > len(vars(self)):
+            raise TypeError(f"a setup has no {', '.join(keys.keys() - vars(self).keys())}")
+        return variant
 
     @property
     def stage_count(self) -> int:
