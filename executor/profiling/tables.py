@@ -31,7 +31,7 @@ class OpTime(NamedTuple):
 def op_times(setup: Setup, miniature: Plan, measured: Measurements) -> list[OpTime]:
     """Return the time of each compute op of `setup`, without the collectives inside it."""
     hardware = hardware_of(setup)
-    found = []
+    found: list[OpTime] = []
     for index, (stage, block) in enumerate(zip(miniature.stages, _blocks(setup))):
         small = {op.name: op for op in _compute_ops(miniature.setup, stage, "FIW")}
         shared_out = _share_out(miniature, index, measured)

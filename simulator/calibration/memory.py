@@ -100,7 +100,7 @@ class _Problem:
     def peak_errors(self, values: Array) -> Array:
         peak, reserve = self.peak_and_reserve(values)
         errors = np.log(np.maximum(1e-9, peak + self.reserve_shown * reserve) / self.measured)
-        return np.nan_to_num(errors)
+        return np.asarray(np.nan_to_num(errors))
 
     def solve(self) -> tuple[Array, Array]:
         """Return the constants, and the derivatives of the runs' residuals by them."""
