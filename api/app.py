@@ -12,7 +12,7 @@ from starlette.responses import Response
 from pipeloom.api.middleware import RequestMiddleware
 from pipeloom.api.openapi import describe
 from pipeloom.api.problems import routing_response
-from pipeloom.api.routes import dashboard, files, monitoring, planning, plans, runs
+from pipeloom.api.routes import dashboard, decisions, files, monitoring, planning, plans, runs
 from pipeloom.api.routes.dependencies import check_query
 from pipeloom.api.service import Service
 from pipeloom.simulator.base.errors import InputError
@@ -35,7 +35,7 @@ def create_app(service: Service) -> FastAPI:
         },
     )
     app.state.service = service
-    for module in (planning, files, plans, runs):
+    for module in (planning, decisions, files, plans, runs):
         app.include_router(module.router, dependencies=[Depends(check_query)])
     app.include_router(monitoring.router)
     dashboard.mount(app)

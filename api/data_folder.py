@@ -39,6 +39,16 @@ class DataFolder:
             )
         return path
 
+    def has_file(self, name: str, key: str) -> bool:
+        return os.path.isfile(self.locate(name, key))  # noqa: PTH113 - `Path` raises on a long name.
+
+    def locate_file(self, name: str, key: str) -> Path:
+        if not self.has_file(name, key):
+            raise InputError(
+                f"{key}: the data folder has no file '{name[:200]}'. Upload it to /v1/files.", key
+            )
+        return self.locate(name, key)
+
     def check_scenario(self, scenario: Scenario) -> None:
         """Refuse a scenario that would have any file outside the folder read."""
         for key in ("model", "device", "framework", "schedule"):

@@ -55,6 +55,22 @@ SEARCHES: Examples = {
         {"model": "llama3-8b", "device": "h100", "global_batch_size": 16},
     ),
 }
+SIZES: Examples = {
+    "model": (
+        "The days that a trillion tokens take",
+        {"model": "gpt3-1.3b", "global_batch_size": 8, "tp": 1, "pp": 1, "tokens": "1T"},
+    ),
+}
+_LAYOUT = {"model": "llama3-8b", "pp": 4, "tp": 2}
+DIFFS: Examples = {
+    "recompute": ("What recomputing costs", {"a": _LAYOUT, "b": _LAYOUT | {"recompute": "full"}}),
+}
+CALIBRATIONS: Examples = {
+    "rows": ("One measured run", {"runs": [{"scenario": _LAYOUT, "measured_step_ms": 4200}]}),
+}
+IMPORTS: Examples = {
+    "megatron": ("An uploaded launch script", {"file": "pretrain.sh", "approximate": True}),
+}
 CONFIGS: Examples = {
     "gpt2": (
         "GPT-2 small",
@@ -70,5 +86,9 @@ CONFIGS: Examples = {
 }
 RUNS: Examples = {
     "training": ("Train", {"plan_id": "5f0c9e1b7a3d2c44", "steps": 20, "lr": 0.001}),
+    "fine-tuning": (
+        "Train adapters on uploaded data, and keep the model",
+        {"plan_id": "5f0c9e1b7a3d2c44", "data": "chats.jsonl", "lora_rank": 8, "export": True},
+    ),
     "rehearsal": ("Rehearse", {"plan_id": "5f0c9e1b7a3d2c44", "steps": 5, "rehearse": True}),
 }

@@ -14,6 +14,7 @@ from pipeloom.api.problems import MEDIA_TYPE, ProblemDocument
 from pipeloom.api.security import is_public
 from pipeloom.api.settings import Settings
 from pipeloom.simulator.formats.targets import TARGETS
+from pipeloom.simulator.spec.scenario import Scenario
 
 Responses = dict[int | str, dict[str, Any]]
 
@@ -77,6 +78,22 @@ def json_body(model: type[BaseModel] | None, examples: Examples) -> dict[str, An
         },
     }
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+def own_body(model: type[BaseModel], examples: Examples) -> dict[str, Any]:
+    """Like `json_body`, for a model that no reply has and that has none inside it."""
+    body = json_body(None, examples)
+    body["requestBody"]["content"]["application/json"]["schema"] = model.model_json_schema()
+    return body
+
+
+def scenario_body(examples: Examples) -> dict[str, Any]:
+    body = json_body(Scenario, examples)
+    body["requestBody"]["description"] = (
+        "A scenario or a saved plan. Or `file` (with `approximate`) or `plan_id`, which name one, "
+        "and any scenario keys to override."
+    )
+    return body
 
 
 def binary_response(media_type: str, description: str) -> Responses:

@@ -63,8 +63,11 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
 
 
 async def _document(request: Request) -> Any:
-    """The body as JSON, whatever its Content-Type says: `curl -d` says something else."""
-    body = await read_body(request, MAX_BODY_BYTES)
+    return parse_body(await read_body(request, MAX_BODY_BYTES))
+
+
+def parse_body(body: bytes) -> Any:
+    """Read it as JSON, whatever its Content-Type says: `curl -d` says something else."""
     if body.startswith(b"\x1f\x8b"):  # `decode` would unpack it, far past the limit.
         raise ProblemError("unsupported-body", "send the JSON uncompressed.")
     if not body.strip():
@@ -81,14 +84,6 @@ async def parse_scenario(document: object, service: Service) -> Scenario:
     await asyncio.to_thread(service.folder.check_scenario, scenario)
     return scenario
 
-
-async def _scenario(document: JsonBody, service: ServiceDep) -> Scenario:
-    if isinstance(document, dict):
-        document.pop("$schema", None)  # As in a scenario's file.
-    return await parse_scenario(document, service)
-
-
-ScenarioBody = Annotated[Scenario, Depends(_scenario)]
 
 _Time = Annotated[
     float | None,

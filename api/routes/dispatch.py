@@ -1,16 +1,19 @@
 """Picks the worker pool for a request's task, and cancels the task if the client disconnects."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, ParamSpec, TypeVar
+from typing import Annotated, ParamSpec, Self, TypeVar
 
 from fastapi import Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
 from pipeloom.api.routes.dependencies import ServiceDep
+from pipeloom.api.routes.responses import notes_header
+from pipeloom.api.workers.inputs import Input
 from pipeloom.api.workers.pool import WorkerPool
+from pipeloom.api.workers.tasks import noted_reply
 from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.base.limits import MAX_JOBS, MIB
 from pipeloom.simulator.schedules import AUTO
@@ -29,6 +32,11 @@ _DISCONNECT_GRACE_S = 1.5  # Nearly finished work costs less than a new worker d
 class _PoolClient:
     pool: WorkerPool
     request: Request
+    notes: Sequence[str] = ()
+
+    def noting(self, notes: Sequence[str]) -> Self:
+        """Have `respond` add the notes on an imported file to its reply."""
+        return replace(self, notes=notes)
 
     async def run(self, task: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return the task's value, or cancel the task if the client disconnects."""
@@ -47,7 +55,8 @@ class _PoolClient:
     async def respond(
         self, task: Callable[P, bytes], *args: P.args, **kwargs: P.kwargs
     ) -> Response:
-        return Response(await self.run(task, *args, **kwargs), media_type="application/json")
+        reply = await self.run(noted_reply, partial(task, *args, **kwargs), self.notes)
+        return Response(reply, headers=notes_header(self.notes), media_type="application/json")
 
     async def _disconnected(self, started: asyncio.Event) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -76,6 +85,11 @@ class _Pools:
             plans *= scenario.micro_batch_size
         is_quick = plans * jobs <= _MAX_QUICK_JOBS or jobs > MAX_JOBS  # A refusal is quick too.
         return self.quick if is_quick else self.slow
+
+    def for_input(self, given: Input) -> _PoolClient:
+        source = given.source
+        pool = self.for_plan(source) if isinstance(source, bytes) else self.for_scenario(source)
+        return pool.noting(given.notes)
 
     def for_plan(self, plan_file: bytes) -> _PoolClient:
         """Pick the pool for opening and simulating a stored plan."""

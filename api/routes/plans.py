@@ -1,10 +1,12 @@
 """Routes that store plans, read them back and delete them."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from pipeloom.api.openapi import FILE_RESPONSE, links_to
-from pipeloom.api.routes.dependencies import PagingQuery, ScenarioBody, ServiceDep, WindowQuery
+from pipeloom.api.routes.dependencies import PagingQuery, ServiceDep, WindowQuery
 from pipeloom.api.routes.dispatch import PoolsDep
+from pipeloom.api.routes.export_query import ExportQuery
+from pipeloom.api.routes.inputs import ReaderDep
 from pipeloom.api.routes.planning import SCENARIO_BODY, Target
 from pipeloom.api.routes.responses import file_response, json_response
 from pipeloom.api.schemas.stored import PlanPage, PlanWithFile, StoredPlan
@@ -21,9 +23,12 @@ router = APIRouter(prefix="/v1/plans", tags=["plans"])
     responses={201: links_to("plan_id", "get_plan", "get_plan_timeline", "export_plan")},
     openapi_extra=SCENARIO_BODY,
 )
-async def create_plan(scenario: ScenarioBody, service: ServiceDep, pools: PoolsDep) -> Response:
-    """Make a scenario's plan, and store it for runs."""
-    made = await pools.for_scenario(scenario).run(tasks.new_plan, scenario)
+async def create_plan(
+    request: Request, reader: ReaderDep, service: ServiceDep, pools: PoolsDep
+) -> Response:
+    """Store a saved plan for runs, or make a scenario's and store that."""
+    given = await reader.read_large(request)
+    made = await pools.for_input(given).run(tasks.new_plan, given.source, given.notes)
     plan = await service.plans.add(made.file, made.summary)
     return json_response(plan, 201, f"/v1/plans/{plan['id']}")
 
@@ -59,7 +64,9 @@ async def get_plan_timeline(
 
 
 @router.get("/{plan_id}/export", response_class=Response, responses=FILE_RESPONSE)
-async def export_plan(plan_id: str, to: Target, service: ServiceDep, pools: PoolsDep) -> Response:
+async def export_plan(
+    plan_id: str, to: Target, options: ExportQuery, service: ServiceDep, pools: PoolsDep
+) -> Response:
     """Download a stored plan, as a plan file or in another tool's format."""
     file = await service.plans.file(plan_id)
-    return file_response(await pools.for_plan(file).run(tasks.exported, file, to))
+    return file_response(await pools.for_plan(file).run(tasks.exported, file, to, options))

@@ -1,6 +1,7 @@
 """Responses that pass encoded bytes on, without FastAPI's serialization."""
 
 import json
+from collections.abc import Sequence
 from contextlib import closing
 
 from fastapi import Response
@@ -29,10 +30,12 @@ class ArchiveResponse(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-def file_response(download: Download) -> Response:
-    headers = _attachment(download.file_name)
-    if download.notes:
-        headers["Pipeloom-Notes"] = json.dumps(download.notes)
+def notes_header(notes: Sequence[str]) -> dict[str, str]:
+    return {"Pipeloom-Notes": json.dumps(notes)} if notes else {}
+
+
+def file_response(download: Download, input_notes: Sequence[str] = ()) -> Response:
+    headers = _attachment(download.file_name) | notes_header([*input_notes, *download.notes])
     return Response(download.content, headers=headers, media_type=download.media_type)
 
 

@@ -19,6 +19,8 @@ from pipeloom.simulator.spec.scenario import Scenario
 
 CPU = "cpu"
 _USUAL_GPUS_PER_NODE = 8
+_PROCESS_GIB = 0.25  # Python with torch loaded, before any tensor.
+_GPU_CONTEXT_GIB = 0.5  # An allowance for CUDA's own.
 
 
 class Need(NamedTuple):
@@ -40,22 +42,39 @@ def need_of(plan: PlanSummary, request: RunRequest, has_gpus: bool) -> Need:
     return Need(mesh.size(), has_gpus and scenario["device"] != CPU)
 
 
-def admit(machine: Machine, plan: PlanSummary, request: RunRequest) -> Need:
-    """Return what the run needs, or raise if this machine can never give it."""
-    need, mesh = need_of(plan, request, bool(machine.gpus)), Mesh.of(plan["scenario"])
+def admit(
+    machine: Machine,
+    plan: PlanSummary,
+    request: RunRequest,
+    verify_gib: float = 0.0,
+    free_gib: float | None = None,
+) -> Need:
+    """Return what the run needs, or raise if this machine cannot give it.
+
+    `verify_gib` is rank 0's copy of the model, and `free_gib` the host's memory if it is known.
+    """
+    need = need_of(plan, request, bool(machine.gpus))
     if need.on_gpus:
         most_ranks, offer = len(machine.gpus), f"has {len(machine.gpus)} GPUs"
-        needed_gib, memory_gib = max(plan["peak_memory_gib"]), machine.gpu_memory_gib
     else:
         most_ranks = machine.max_cpu_ranks
         offer = f"runs at most {most_ranks} on its {machine.cores} CPU cores"
-        needed_gib = sum(plan["peak_memory_gib"]) * (mesh.size() // mesh.size("pp"))
-        memory_gib = machine.memory_gib
     if need.ranks > most_ranks:
         _refuse(f"needs {need.ranks} ranks, and this machine {offer}", plan, request, need)
-    if not request.rehearse and needed_gib > memory_gib:
-        where = "a GPU here" if need.on_gpus else "this machine"
-        lack = f"needs {needed_gib:,.1f} GiB, and {where} has {memory_gib:,.1f}"
+    if request.rehearse:
+        return need
+    peaks_gib = plan["peak_memory_gib"]
+    if need.on_gpus:
+        needed_gib = max(peaks_gib[0] + verify_gib, *peaks_gib) + _GPU_CONTEXT_GIB
+        has_gib, holder, state = machine.gpu_memory_gib, "a GPU here", ""
+    else:
+        needed_gib = sum(peaks_gib) * (need.ranks // len(peaks_gib)) + verify_gib
+        needed_gib += (need.ranks + 1) * _PROCESS_GIB  # One more supervises the ranks.
+        has_gib = machine.memory_gib if free_gib is None else free_gib
+        holder, state = "this machine", "" if free_gib is None else " free"
+    if needed_gib > has_gib:
+        copy = f", {verify_gib:,.1f} of them for verify's copy of the model" if verify_gib else ""
+        lack = f"needs {needed_gib:,.1f} GiB{copy}, and {holder} has {has_gib:,.1f}{state}"
         _refuse(lack, plan, request, need)
     return need
 
@@ -72,15 +91,20 @@ def _refuse(lack: str, plan: PlanSummary, request: RunRequest, need: Need) -> No
     per_node = ranks_per_node(need.ranks, node_size)
     nodes = need.ranks // per_node
     meeting = f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
-    flags = shlex.join(request.flags(**{"resume": "EARLIER_OUT"} if request.resume else {}))
-    commands = {
-        "torchrun": f"torchrun {meeting if nodes > 1 else '--standalone'} --nproc-per-node "
-        f"{per_node} -m pipeloom.executor run plan.json {flags}".strip(),
-        "slurm": "pipeloom export plan.json --to slurm -o job.sbatch && sbatch job.sbatch",
-    }
+    torchrun = f"torchrun {meeting if nodes > 1 else '--standalone'} --nproc-per-node {per_node}"
+    slurm = "pipeloom export plan.json --to slurm -o job.sbatch && sbatch job.sbatch"
+    if request.rehearse:  # That script would ask for all of the plan's GPUs.
+        slurm = "pipeloom run plan.json --launcher slurm --out=out"
+    flags = request.flags(
+        resume=request.resume and f"runs/{request.resume}", out=request.needs_out and "out"
+    )
+    starts = {"torchrun": f"{torchrun} -m pipeloom.executor run plan.json", "slurm": slurm}
+    commands = {name: f"{start} {shlex.join(flags)}".strip() for name, start in starts.items()}
+    names_files = request.data or request.val_data or request.resume
+    files = ", beside copies of the data folder's files that it names" if names_files else ""
     raise ProblemError(
         "too-large-for-machine",
-        f"the run {lack}. Save /v1/plans/{plan['id']}/export?to=plan as plan.json. Then run "
-        f"`{commands['torchrun']}` on each node, or under Slurm `{commands['slurm']}`.",
+        f"the run {lack}. Save /v1/plans/{plan['id']}/export?to=plan as plan.json{files}. Then "
+        f"run `{commands['torchrun']}` on each node, or under Slurm `{commands['slurm']}`.",
         {"commands": commands},
     )

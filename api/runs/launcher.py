@@ -30,8 +30,8 @@ class Launcher(Protocol):
     has_own_queue: bool
     """Whether a submitted run stays `queued` until `poll` says otherwise."""
 
-    def admit(self, plan: PlanSummary, request: RunRequest) -> Need:
-        """Return what the run needs, or raise if it can never have that."""
+    def admit(self, plan: PlanSummary, request: RunRequest, verify_gib: float) -> Need:
+        """Return what the run needs, or raise if waiting would not give it that."""
 
     def has_room(self, need: Need) -> bool: ...
 

@@ -40,8 +40,10 @@ class LocalLauncher:
         self.folder, self.plans, self._machine = folder, plans, machine
         self.taken: set[str] = set()  # The devices of the runs in flight.
 
-    def admit(self, plan: PlanSummary, request: RunRequest) -> Need:
-        return admit(self._machine, plan, request)
+    def admit(self, plan: PlanSummary, request: RunRequest, verify_gib: float) -> Need:
+        # A run on the CPU will give its memory back, and the next is admitted again by then.
+        measure = None if CPU in self.taken else self._machine.measure_free_gib
+        return admit(self._machine, plan, request, verify_gib, measure() if measure else None)
 
     def has_room(self, need: Need) -> bool:
         return free_devices(self._machine, need, self.taken) is not None

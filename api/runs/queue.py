@@ -19,7 +19,9 @@ from pipeloom.api.runs.usage import Usage
 from pipeloom.api.settings import Settings
 from pipeloom.api.store.runs import Run, RunOutcome, RunState
 from pipeloom.simulator.base.errors import DiskFullError, InputError
+from pipeloom.simulator.planning.verify_memory import verify_gib
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.device import load_device
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.transformers_limits import check_model_runs
@@ -118,11 +120,22 @@ class RunQueue:
         if request.resume is not None:
             self._check_resumable(await self._runs.get(request.resume))
         plan = await self._plans.summary(request.own_plan_id)
-        self._folder.check_scenario(Scenario.parse(plan["scenario"]))
+        scenario, copy_gib = Scenario.parse(plan["scenario"]), 0.0
+        self._folder.check_scenario(scenario)
         input_paths(self._folder, request)
-        if not request.rehearse and (model := await self._plans.model(request.own_plan_id)):
-            check_model_runs(Model.parse(model), Scenario.parse(plan["scenario"]))
-        return self._launcher.admit(plan, request)
+        if not request.rehearse and (stored := await self._plans.model(plan["id"])):
+            self._check_model_has_own_folder(scenario)
+            check_model_runs(model := Model.parse(stored), scenario)
+            if request.verify:
+                device = load_device(await self._plans.device(plan["id"]))
+                copy_gib = await asyncio.to_thread(verify_gib, scenario, model, device)
+        return self._launcher.admit(plan, request, copy_gib)
+
+    def _check_model_has_own_folder(self, scenario: Scenario) -> None:
+        """Uploads would count as its files, and a tokenizer's settings can name any path."""
+        name = scenario.model
+        if isinstance(name, str) and self._folder.locate(name, "model") == self._folder.root:
+            raise InputError("model: give it a folder of its own inside the data folder.", "model")
 
     def _check_resumable(self, earlier: Run) -> None:
         """One that is still under way may yet save a checkpoint."""

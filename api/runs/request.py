@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -126,20 +125,17 @@ def run_flags(folder: DataFolder, out: Path, request: RunRequest) -> list[str]:
 def input_paths(folder: DataFolder, request: RunRequest) -> dict[str, object]:
     """Return what the request's files and `resume` stand for, or raise `InputError`."""
     paths: dict[str, object] = {
-        key: [_data_file(folder, name, key) for name in names_in(getattr(request, key))]
+        key: [_data_file(folder, name, key) for name in names]
         for key in DATA_KEYS
+        if (names := names_in(getattr(request, key)))
     }
     return paths | {"resume": request.resume and folder.run_dir(request.resume)}
 
 
 def _data_file(folder: DataFolder, name: str, key: str) -> Path:
     """As in Megatron, a .bin with its .idx also goes by what their names have in common."""
-    for each in (name, f"{name}.bin"):
-        path = folder.locate(each, key)
-        if os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises on a long name.
-            for ending in (".bin", ".idx") if path.suffix in (".bin", ".idx") else ():
-                folder.locate(str(path.with_suffix(ending)), key)
-            return path
-    raise InputError(
-        f"{key}: the data folder has no file '{name[:200]}'. Upload it to /v1/files.", key
-    )
+    is_prefix = not folder.has_file(name, key) and folder.has_file(f"{name}.bin", key)
+    path = folder.locate_file(f"{name}.bin" if is_prefix else name, key)
+    for ending in (".bin", ".idx") if path.suffix in (".bin", ".idx") else ():
+        folder.locate(str(path.with_suffix(ending)), key)
+    return path

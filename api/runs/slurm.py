@@ -34,7 +34,7 @@ class SlurmLauncher:
     def __init__(self, folder: DataFolder, plans: Plans, sbatch_options: Sequence[str]) -> None:
         self.folder, self.plans, self.sbatch_options = folder, plans, sbatch_options
 
-    def admit(self, plan: PlanSummary, request: RunRequest) -> Need:
+    def admit(self, plan: PlanSummary, request: RunRequest, verify_gib: float = 0.0) -> Need:
         return need_of(plan, request, has_gpus=True)  # sbatch refuses what is too large.
 
     def has_room(self, need: Need) -> bool:

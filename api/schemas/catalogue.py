@@ -4,7 +4,7 @@ from typing import Literal
 
 from pipeloom.api.schemas import Reply
 from pipeloom.simulator.spec.models.model import InlineModel, Model
-from pipeloom.simulator.spec.scenario import DType
+from pipeloom.simulator.spec.scenario import DType, Scenario
 
 
 class Health(Reply):
@@ -36,6 +36,12 @@ class Presets(Reply):
     machine: MachineReply
     max_file_bytes: int
     """Of one upload."""
+
+
+class ImportedScenario(Reply):
+    scenario: Scenario
+    notes: list[str]
+    """On another framework's config: what was assumed, and what was left out."""
 
 
 class ConvertedConfig(Reply):

@@ -110,6 +110,8 @@ class ComparisonReply(Reply):
     results: list[ResultReply]
     """The one to pick, then the safe, the tight and the too large, each fastest first."""
     skipped: list[Skipped]
+    notes: list[str] | None = None
+    """On an imported file."""
 
 
 class FoundPlan(Prediction):
@@ -174,6 +176,8 @@ class OverlapReply(Reply):
     """The whole step with `ep_overlap` `off` and `on`. Empty at `ep` 1."""
     verdict: str
     ops: list[OverlappedOp]
+    notes: list[str] | None = None
+    """On an imported file."""
 
 
 class Worker(Reply):

@@ -62,7 +62,7 @@ class RunResult(Reply):
     val_data: dict[str, float | None] | None = None
     skipped_steps: list[int]
     """Those whose gradient was not finite."""
-    measured_step_ms: float
+    measured_step_ms: float | None
     """The median after warm-up."""
     predicted_step_ms: float
     measured_bubble: float | None
@@ -75,6 +75,11 @@ class RunResult(Reply):
     out: str | None
     job_id: str | None = None
     """Under Slurm."""
+    balance_losses: list[float | None] | None = None
+    """With experts, as are the next two. One a step, and left out of lists of runs."""
+    expert_imbalance: float | None = None
+    expert_load: list[list[float]] | None = None
+    """Each expert's share of its layer's tokens in the last step."""
     max_grad_error: float | None = None
     """With `verify`."""
     grad_tolerance: float | None = None

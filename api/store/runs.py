@@ -21,7 +21,9 @@ _COLUMNS = (
     f"{_OF_PLAN.format('scenario')} AS scenario, {_OF_PLAN.format('step_ms')} AS plan_step_ms"
 )
 _SELECT = f"SELECT {_COLUMNS}, result FROM runs"
-_WITHOUT_STEPS = "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms') AS result"
+_WITHOUT_STEPS = (
+    "json_remove(result, '$.losses', '$.grad_norms', '$.step_ms', '$.balance_losses') AS result"
+)
 
 
 class Run(NamedTuple):

@@ -5,11 +5,13 @@ The dashboard's views are imported on first use, since scripts never need them.
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeGuard
+
+from pydantic_core import to_json
 
 from pipeloom.api.limits import MAX_TIMELINE_JOBS
 from pipeloom.api.machine import Machine
@@ -19,15 +21,17 @@ from pipeloom.simulator import (
     Scenario,
     Timeline,
     compare,
+    diff,
     make_plan,
     simulate,
     simulate_inference,
+    size,
 )
 from pipeloom.simulator.analysis import analyze_uploads
 from pipeloom.simulator.base.errors import InputError, LimitError, suggest
 from pipeloom.simulator.engine.timeline_file import timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
-from pipeloom.simulator.formats.targets import TARGETS, export, find_target
+from pipeloom.simulator.formats.targets import TARGETS, export, find_target, read_options
 from pipeloom.simulator.plan.plan_file import plan_from_dict, plan_to_dict
 from pipeloom.simulator.planning.drafts import draft_jobs
 from pipeloom.simulator.planning.lowering import lower
@@ -75,10 +79,28 @@ def encode(document: object) -> bytes:
     return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
 
 
-def simulation(scenario: Scenario, jobs: bool) -> bytes:
-    if _is_inference(scenario):
-        return encode(simulate_inference(scenario).to_dict())
-    return encode(simulate(scenario).to_dict(jobs))
+def noted_reply(task: Callable[[], bytes], notes: Sequence[str]) -> bytes:
+    return encode(_noted(json.loads(task()), notes)) if notes else task()
+
+
+def _noted(document: dict[str, Any], notes: Sequence[str]) -> dict[str, Any]:
+    return document | {"notes": list(dict.fromkeys([*notes, *document.get("notes", ())]))}
+
+
+def simulation(source: ScenarioOrPlan, jobs: bool) -> bytes:
+    if _is_inference(source):
+        return encode(simulate_inference(source).to_dict())
+    return encode(simulate(_opened(source)).to_dict(jobs))
+
+
+def sizing(
+    scenario: Scenario, gpus: list[int] | None, days: float | None, framework: str | None
+) -> bytes:
+    return encode(size(scenario, gpus, days=days, framework=framework).to_dict())
+
+
+def difference(a: ScenarioOrPlan, b: ScenarioOrPlan) -> bytes:
+    return encode(diff(_opened(a), _opened(b)).to_dict())
 
 
 def comparison(scenario: Scenario, schedules: list[str] | None, jobs: bool) -> bytes:
@@ -107,24 +129,28 @@ def plan_with_lora(plan_file: bytes, keys: Mapping[str, Any]) -> NewPlan:
     return new_plan(lower(add_pairs(draft_jobs(setup, plan.placement, plan.jobs))))
 
 
-def new_plan(source: Scenario | Plan) -> NewPlan:
-    result = simulate(source)
-    return NewPlan(encode(plan_to_dict(result.plan)), encode(result.to_dict(jobs=False)))
+def new_plan(source: ScenarioOrPlan | Plan, notes: Sequence[str] = ()) -> NewPlan:
+    result = simulate(source if isinstance(source, Plan) else _opened(source))
+    summary = _noted(result.to_dict(jobs=False), notes)
+    return NewPlan(encode(plan_to_dict(result.plan)), encode(summary))
 
 
-def exported(source: ScenarioOrPlan, target: str) -> Download:
+def exported(source: ScenarioOrPlan, target: str, options: Mapping[str, Any]) -> Download:
     if target == "plan":
+        for key in options:
+            raise InputError(f"{key} is for an export to another format, not to plan.", key)
         plan = _plan_of(source)
         notes = draft_warnings(draft_of(plan))  # A plan from an earlier release has none.
         file = encode(plan_to_dict(replace(plan, notes=tuple(notes))))
         return Download(file, "plan.json", "application/json", notes)
     found = find_target(target)
+    read_options(found, options)
     if found.name == "trace" and _is_inference(source):
         result = simulate_inference(source)
         notes = memory_warnings(result.setup, result.peak_memory_gib)
         trace = chrome_trace(result.timeline, "Inference", notes=notes)
         return Download(encode(trace), found.file_name, found.media_type, notes)
-    text, notes = export(_plan_of(source), target)
+    text, notes = export(_plan_of(source), target, **options)
     return Download(text.encode(), found.file_name, found.media_type, notes)
 
 
@@ -146,7 +172,7 @@ def analysis(content_type: str, body: bytes, view: Mapping[str, Any] | None) -> 
         return encode(found.to_dict())
     from pipeloom.web.views import trace_view
 
-    return encode(trace_view(found, view))
+    return _encode_view(trace_view(found, view))
 
 
 def inline_model(config: object) -> bytes:
@@ -179,18 +205,27 @@ def dashboard_view(
     if name not in (known := VIEWS if plan_file is None else PLAN_VIEWS):
         raise InputError(f"there is no view '{name[:80]}'. {suggest(name, known)}")
     if plan_file is None:
-        return encode(VIEWS[name](scenario, options))
-    return encode(PLAN_VIEWS[name](scenario, options, _plan_of(plan_file)))
+        return _encode_view(VIEWS[name](scenario, options))
+    return _encode_view(PLAN_VIEWS[name](scenario, options, _plan_of(plan_file)))
 
 
 def dashboard_run_view(folder: Path, plan_file: bytes, options: Mapping[str, Any]) -> bytes:
     from pipeloom.web.views import run_view
 
-    return encode(run_view(_predicted_by_run(folder, plan_file), _measured(folder), options))
+    return _encode_view(run_view(_predicted_by_run(folder, plan_file), _measured(folder), options))
+
+
+def _encode_view(view: object) -> bytes:
+    """A view holds many numbers, which this writes several times as fast as `json` does."""
+    return to_json(view, inf_nan_mode="null")
 
 
 def _is_inference(source: ScenarioOrPlan) -> TypeGuard[Scenario]:
     return isinstance(source, Scenario) and source.mode == "inference"
+
+
+def _opened(source: ScenarioOrPlan) -> Scenario | Plan:
+    return source if isinstance(source, Scenario) else _plan_of(source)
 
 
 def _plan_of(source: ScenarioOrPlan) -> Plan:

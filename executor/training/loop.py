@@ -23,6 +23,7 @@ from pipeloom.executor.training.metrics import metrics_writer, throughput
 from pipeloom.executor.training.optimizer_state import training_state
 from pipeloom.executor.training.outcome import Metrics, Outcome, Started, diverged
 from pipeloom.executor.training.run_config import RunConfig
+from pipeloom.executor.training.summary import summarize
 from pipeloom.executor.training.trainer import Evaluator, Trainer
 from pipeloom.executor.training.validation import validate_if_due
 from pipeloom.simulator.base.errors import RunError, StoppedError
@@ -65,11 +66,12 @@ def _train(world: World, run: RunConfig) -> Outcome:
         return throughput(run, step_ms) | validate_if_due(trainer, step)
 
     world.stop.signal_after(run.start.step)  # From here on, a signal waits for a step's end.
-    saver = _saver(world, run)
+    saver, failure = _saver(world, run), None
     with saver or nullcontext():
         for step, row in _steps(world, run, "training", trainer.step, after_step):
             metrics.append(row)
-            _check_not_diverged(metrics)
+            if failure := _divergence(metrics):
+                break
             if saver:
                 _save_if_due(world, run, saver, trainer, step)
             if (number := world.stop.signal_after(step)) and step < run.last_step:
@@ -79,10 +81,17 @@ def _train(world: World, run: RunConfig) -> Outcome:
     world.begin_phase("collecting the timelines", open_ended=True)
     timelines = {step: trainer.pipeline.timeline(recording) for step, recording in recordings}
     by_replica = _gather_replicas(world, run, timelines)
+    load = trainer.expert_load.shares if trainer.expert_load else None
+    backend = str(world.backend)
+    outcome = Outcome(backend, metrics, by_replica, verification, trainable, load, failure)
+    if failure:  # The folder keeps the result and the timelines.
+        if world.rank == 0:
+            summarize(run, outcome)
+        dist.barrier()
+        raise RunError(failure)
     if run.options.export:
         export_run(world, run, trainer.optimizer.weights())
-    load = trainer.expert_load.shares if trainer.expert_load else None
-    return Outcome(str(world.backend), metrics, by_replica, verification, trainable, load)
+    return outcome
 
 
 def _evaluate(world: World, run: RunConfig) -> Outcome:
@@ -176,10 +185,11 @@ def _save_last(world: World, saver: Saver, trainer: Trainer, is_started: bool) -
         saver.save(training_state(trainer.optimizer), trainer.progress)
 
 
-def _check_not_diverged(metrics: list[Metrics]) -> None:
+def _divergence(metrics: list[Metrics]) -> str | None:
     latest = metrics[-_MAX_CONSECUTIVE_SKIPS:]
     if sum(row["grad_norm"] is None for row in latest) == _MAX_CONSECUTIVE_SKIPS:
-        raise RunError(diverged(latest[0]["step"]))
+        return diverged(latest[0]["step"])
+    return None
 
 
 def _timelines_kept(run: RunConfig) -> int:

@@ -40,3 +40,4 @@ class Outcome(NamedTuple):
     trainable_parameters: int | None = None
     # Each expert's share of its layer's rows in the last step, by layer with experts.
     expert_load: list[list[float]] | None = None
+    failure: str | None = None  # Why training ended before its last step.

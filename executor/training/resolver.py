@@ -31,6 +31,7 @@ from pipeloom.simulator.base.errors import InputError, UnpricedModelError
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.planner import draft_of, make_plan
+from pipeloom.simulator.planning.verify_memory import verify_gib
 from pipeloom.simulator.results.run_folder import RunFolder
 from pipeloom.simulator.spec.run_options import DEFAULT_REHEARSAL_STEPS, DEFAULT_STEPS, RunOptions
 from pipeloom.simulator.spec.runnable import check_runnable
@@ -182,7 +183,9 @@ def _check_memory(plan: Plan, options: RunOptions, elsewhere: bool) -> None:
         draft = draft_of(replace(plan, setup=replace(setup, costs=None)))
         weights_gib = (rank.resident_gib["weights"] for rank in draft.costs.ranks)
         per_pipeline_gib = sum(weights_gib if options.eval else peak_memory_gib(draft))
-        check_memory(setup, per_pipeline_gib * (setup.gpus // setup.pp))
+        copied = setup.model if options.verify else None
+        copy_gib = verify_gib(plan.scenario, copied, setup.device) if copied else 0.0
+        check_memory(setup, per_pipeline_gib * (setup.gpus // setup.pp) + copy_gib)
 
 
 def _last_step(setup: Setup, options: RunOptions, start: Progress, dataset: Dataset | None) -> int:

@@ -52,6 +52,8 @@ class Summary:
     @property
     def error(self) -> str | None:
         """Why the run counts as failed, although every rank finished."""
+        if self.outcome.failure:
+            return self.outcome.failure
         verification = self.outcome.verification
         if verification and not verification.passed:
             return (

@@ -10,7 +10,7 @@ from pipeloom.simulator.calibration.cases import Case, make_cases
 from pipeloom.simulator.calibration.constants import MEMORY_CONSTANTS, TIME_CONSTANTS, Fitted
 from pipeloom.simulator.calibration.memory import fit_memory, measured_kind_gib
 from pipeloom.simulator.calibration.report import Calibration, Prediction, RunReport
-from pipeloom.simulator.calibration.runs import Source, read_runs
+from pipeloom.simulator.calibration.runs import MeasuredRun, Source, read_runs
 from pipeloom.simulator.calibration.step_times import ROUNDS, TimeFit, fit_step_times
 from pipeloom.simulator.costs.fit import fit_of
 from pipeloom.simulator.engine.memory import peak_memory_gib
@@ -38,6 +38,16 @@ def calibrate(
     """
     notes: list[str] = []
     found = read_runs([runs] if isinstance(runs, str | PathLike | Mapping) else runs, notes)
+    return fit_runs(found, notes, device, framework, progress)
+
+
+def fit_runs(
+    found: Sequence[MeasuredRun],
+    notes: list[str],
+    device: str | Mapping[str, Any] | None,
+    framework: str | Mapping[str, Any] | None,
+    progress: Callable[[float], None] | None = None,
+) -> Calibration:
     start, cases = make_cases(
         found,
         None if device is None else load_device(device),

@@ -117,6 +117,10 @@ class CommonOptions(Schema):
     def kind(self) -> RunKind:
         return "rehearsal" if self.rehearse else "evaluation" if self.eval else "training"
 
+    @property
+    def needs_out(self) -> bool:
+        return bool(self._given(key for key in _NEED_OUT if key in type(self).model_fields))
+
     def unused(self) -> list[str]:
         """Return the options that were given, but that this kind of run does not use."""
         fields = type(self).model_fields

@@ -1,16 +1,20 @@
 """Which runs a machine takes, and on which devices. The machines here are made up."""
 
+import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import typer
 
-from pipeloom.api.machine import Machine
+from pipeloom.api.machine import Machine, free_gib
 from pipeloom.api.problems import ProblemError
 from pipeloom.api.runs.admission import Need, admit, free_devices
+from pipeloom.api.runs.local import LocalLauncher
 from pipeloom.api.runs.request import RunRequest
 from pipeloom.cli.flags import takes_run_options, takes_scenario
 from pipeloom.simulator import InputError, Scenario, simulate
+from pipeloom.simulator.planning.verify_memory import verify_gib
 from pipeloom.simulator.spec.lora import LORA_KEYS
 from pipeloom.simulator.spec.run_options import CommonOptions, RunOptions
 
@@ -21,6 +25,13 @@ NODE = Machine(cores=32, memory_gib=512, gpus=("4", "5", "6", "7"), gpu_memory_g
 def need(machine, request=None, **keys):
     plan = {"id": "p", **simulate(Scenario(**keys)).to_dict(jobs=False, remedy=False)}
     return admit(machine, plan, RunRequest(plan_id="p", **request or {}))
+
+
+def options_of(flags):
+    parsed, app = [], typer.Typer()
+    app.command()(takes_scenario()(takes_run_options(lambda _, options: parsed.append(options))))
+    app(flags, standalone_mode=False)
+    return parsed[0]
 
 
 def test_two_cores_take_small_runs_and_rehearsals_one_at_a_time():
@@ -56,6 +67,50 @@ def test_a_refusal_gives_the_commands_to_use_instead(machine, keys, lack, launch
     assert "--to slurm" in commands["slurm"]
 
 
+def test_both_suggested_commands_carry_the_requests_options():
+    keys = {"data": ["a.jsonl", "b c.jsonl"], "pack": True, "betas": [0.9, 0.95], "export": True}
+    keys |= {"checkpoint_every": 5, "resume": "abc"}
+    with pytest.raises(ProblemError) as refused:
+        need(LAPTOP, keys | {"name": "mine", "lora_rank": 4}, model="tiny", dp=64)
+    paths = {"out": "out", "export": "model", "resume": "runs/abc"}
+    torchrun, slurm = refused.value.members["commands"].values()
+    for flags in (torchrun.partition("run plan.json")[2], slurm.rpartition("job.sbatch")[2]):
+        assert options_of(shlex.split(flags)) == RunOptions(**keys | paths)
+
+
+def test_memory_is_held_to_what_is_free_with_torchs_own_and_verifys_copy():
+    result = simulate(Scenario(model="gpt3-1.3b", device="cpu", pp=2, seq_len=128))
+    plan, setup = {"id": "p", **result.to_dict(jobs=False, remedy=False)}, result.setup
+    peaks_gib = sum(result.peak_memory_gib)
+    copy_gib = verify_gib(result.plan.scenario, setup.model, setup.device)
+    weights_and_gradients_gib = 8 * plan["parameters"] / 2**30
+    assert weights_and_gradients_gib < copy_gib < 1.2 * weights_and_gradients_gib
+
+    machine, request = Machine(cores=2, memory_gib=512), RunRequest(plan_id="p")
+    assert admit(machine, plan, request, free_gib=peaks_gib + 1).ranks == 2
+    with pytest.raises(ProblemError, match=r"has [0-9.]+ free"):
+        admit(machine, plan, request, free_gib=peaks_gib + 0.1)
+    with pytest.raises(ProblemError, match="for verify's copy"):
+        admit(machine, plan, request, copy_gib, free_gib=peaks_gib + 1)
+
+
+def test_a_run_may_wait_for_the_memory_of_the_one_before():
+    plan = {"id": "p", **simulate(Scenario(model="tiny")).to_dict(jobs=False)}
+    launcher = LocalLauncher(None, None, replace(LAPTOP, measure_free_gib=lambda: 0.1))
+    with pytest.raises(ProblemError, match="free"):
+        launcher.admit(plan, RunRequest(plan_id="p"), 0)
+    launcher.taken.add("cpu")
+    assert launcher.admit(plan, RunRequest(plan_id="p"), 0).ranks == 1
+
+
+def test_free_memory_stays_within_a_containers_limit(tmp_path):
+    (tmp_path / "memory.stat").write_text(f"anon {2**20}\nfile {2**30}\n")
+    (tmp_path / "memory.max").write_text(f"{2**21}\n")
+    assert free_gib(tmp_path) == 2**-10
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_gib(tmp_path) > 2**-10
+
+
 def test_a_run_that_cannot_use_its_settings_is_refused():
     with pytest.raises(InputError, match="no model"):
         need(LAPTOP, pp=2)
@@ -89,10 +144,8 @@ def test_no_common_option_is_a_path_or_free_text():
     ],
 )
 def test_the_command_line_of_a_request_gives_the_same_options(keys):
-    parsed, app = [], typer.Typer()
-    app.command()(takes_scenario()(takes_run_options(lambda _, options: parsed.append(options))))
-    app(RunRequest(plan_id="p", **keys).flags(out="a folder"), standalone_mode=False)
-    assert parsed == [RunOptions(out=Path("a folder"), **keys)]
+    flags = RunRequest(plan_id="p", **keys).flags(out="a folder")
+    assert options_of(flags) == RunOptions(out=Path("a folder"), **keys)
 
 
 def test_what_the_executor_does_not_run_can_only_be_rehearsed():

@@ -170,7 +170,7 @@ def test_other_names_of_files_are_confined_too(client, home):
     problem(client.post("/v1/runs", json={"plan_id": plan_id, "resume": "../.."}), 404, "not-found")
     for key in ("stages", "out", "export"):
         run = client.post("/v1/runs", json={"plan_id": plan_id, key: "module:function"})
-        assert "unknown key" in problem(run, 422, "invalid-input")["detail"]
+        assert problem(run, 422, "invalid-input")["key"] == key
     assert client.get("/v1/runs").json() == runs
 
 

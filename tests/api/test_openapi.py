@@ -15,8 +15,9 @@ CONTRACT = {
     "post": ["simulate", "compare", "timeline", "overlap", "search", "plans", "runs"],
     "get": ["plans", "plans/{plan_id}", "runs", "runs/{run_id}"],
 }
-CONTRACT["post"] += ["runs/{run_id}/cancel"]
-CONTRACT["get"] += [f"runs/{{run_id}}/{part}" for part in ("events", "timeline", "log")]
+CONTRACT["post"] += ["runs/{run_id}/cancel", "size", "diff", "calibrate", "files"]
+CONTRACT["get"] += [f"runs/{{run_id}}/{part}" for part in ("events", "timeline", "log", "model")]
+CONTRACT["delete"] = ["plans/{plan_id}", "runs/{run_id}", "files/{name}"]
 SAMPLES = TESTS / "samples" / "v1"
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
@@ -45,6 +46,8 @@ def test_every_route_is_described_with_its_errors(document):
 
 
 def test_every_example_is_accepted(client, document):
+    script = client.post("/v1/export?to=megatron", json={"model": "llama3-8b"}).content
+    client.post("/v1/files?name=pretrain.sh", content=script)
     for path, operations in document["paths"].items():
         content = operations.get("post", {}).get("requestBody", {}).get("content", {})
         if "application/json" not in content:
@@ -53,7 +56,9 @@ def test_every_example_is_accepted(client, document):
         for example in content["application/json"]["examples"].values():
             reply = client.post(path, json=example["value"], params=query)
             # The runs' examples are valid, but for a plan that this server does not have.
-            assert reply.is_success or (path, reply.status_code) == ("/v1/runs", 404), reply.text
+            assert reply.is_success or (path[:8], reply.status_code) == ("/v1/runs", 404), (
+                reply.text
+            )
 
 
 def test_schemathesis_finds_no_failure(tmp_path):
@@ -71,6 +76,7 @@ def test_schemathesis_finds_no_failure(tmp_path):
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
             *("--checks", f"{CHECKS},response_schema_conformance", "--phases", "fuzzing"),
             *("--max-examples", examples, "--seed", "1", "--generation-database", "none"),
+            *("--exclude-method", "DELETE"),  # It would take the run from the other routes.
             *("--suppress-health-check", "all", "--request-timeout", "120"),
         ]
         found = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -1,14 +1,16 @@
 """Runs of the real executor: following, cancelling, and a server that is killed."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from pipeloom.api.schemas.stored import RunPage, RunReply
+from pipeloom.api.schemas.stored import RunCheck, RunPage, RunReply
 from pipeloom.simulator.engine.timeline_file import TimelineDocument
 from tests.api.replies import problem, typed
 from tests.api.serving import alive, eventually, serving
@@ -16,6 +18,7 @@ from tests.paths import ROOT
 
 EXAMPLE = ROOT / "examples" / "search_to_result.py"
 TIMES = {"pp": 2, "micro_batches": 2, "costs": {"forward_ms": 10, "backward_ms": 20}}
+ONE_LAYER = {"model": {"layers": 1, "hidden": 16, "heads": 2, "vocab": 256}, "seq_len": 8}
 ENDLESS_STEPS = 100_000
 
 
@@ -47,19 +50,38 @@ def events(client, path, last_id=None):
                 fields = {}
 
 
+def ended(client, path):
+    list(events(client, path))
+    return typed(client.get(path), RunReply)
+
+
 def wait_for_a_step(client, path):
     assert any(name == "step" for name, _, _ in events(client, path)), client.get(path).text
 
 
-def test_the_example_goes_from_search_to_result(server):
-    client = server.client
-    (server.data_dir / "my text.txt").write_text("a pipeline keeps every rank busy. " * 400)
-    command = [sys.executable, "-S", EXAMPLE, server.url, "--data", "my text.txt"]
+def run_example(server, folder):
+    """Return the example's run, once its download is shown to be the model that was trained."""
+    text, model = folder / "my text.txt", folder / "trained"
+    text.write_text("a pipeline keeps every rank busy. " * 400)
+    command = [sys.executable, "-S", EXAMPLE, server.url, "--upload", text, "--model", model]
     script = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert script.returncode == 0, script.stderr
     assert "measured" in script.stdout
+    [listed] = typed(server.client.get("/v1/runs?limit=1"), RunPage)["items"]
+    assert listed["request"]["data"] == text.name
+    exported = server.data_dir / "runs" / listed["id"] / "model"
+    downloaded = {file.name: file.read_bytes() for file in model.iterdir()}
+    assert {"config.json", "model.safetensors"} <= downloaded.keys()
+    assert downloaded == {file.name: file.read_bytes() for file in exported.glob("[!.]*")}
+    return listed
 
-    [listed] = typed(client.get("/v1/runs?limit=1"), RunPage)["items"]
+
+def test_the_example_goes_from_upload_to_model(server, tmp_path):
+    client, listed = server.client, run_example(server, tmp_path)
+    assert (listed["name"], listed["model"], listed["steps"]) == ("example", "tiny", 8)
+    assert (listed["layout"]["pp"], listed["global_batch_size"]) == (2, 8)
+    assert listed["has_model"] and listed["has_checkpoint"]
+    assert listed["scenario"] == client.get(f"/v1/plans/{listed['plan_id']}").json()["scenario"]
     path = f"/v1/runs/{listed['id']}"
     run = typed(client.get(path), RunReply)
     result = run["result"]
@@ -83,6 +105,68 @@ def test_the_example_goes_from_search_to_result(server):
     assert "loss" in log.text
     assert client.get(f"{path}/log", params={"offset": log.headers["next-offset"]}).text == ""
     problem(client.post(f"{path}/cancel"), 409, "conflict")
+
+
+def test_a_run_takes_lora_packing_and_validation_and_a_later_one_exports_it(client):
+    lines = "".join(json.dumps({"text": f"sample {n} " * (n % 3 + 1)}) + "\n" for n in range(40))
+    for name in ("one.jsonl", "two.jsonl", "held.jsonl"):
+        client.post("/v1/files", params={"name": name}, content=lines)
+    plan_id = store_plan(client, ONE_LAYER | {"seq_len": 48})
+    body = {"plan_id": plan_id, "data": ["one.jsonl", "two.jsonl"], "val_data": "held.jsonl"}
+    body |= {"pack": True, "val_every": 1, "steps": 2, "no_profile": True, "betas": [0.8, 0.9]}
+    body |= {"lora_rank": 2, "lora_targets": "c_attn"}
+    path = path_of(client.post("/v1/runs", json=body))
+    run = ended(client, path)
+    assert run["status"] == "succeeded", run["error"]
+    result = run["result"]
+    assert result["trainable_parameters"] == 2 * (16 + 3 * 16)
+    assert [step for step, _ in result["val_losses"]] == [1, 2]
+    assert result["data"]["sequences"] < result["data"]["samples"] == 80
+    assert (run["plan_id"], run["model"], run["scenario"]["lora_rank"]) == (plan_id, "inline", 2)
+    assert client.get("/v1/plans?limit=1").json()["items"][0]["id"] == plan_id
+
+    advice = problem(client.get(f"{path}/model"), 409, "conflict")["detail"]
+    exporting = json.loads(advice[advice.index("{") : advice.index("}") + 1])
+    path = path_of(client.post("/v1/runs", json=exporting | {"export_dtype": "bf16"}))
+    assert ended(client, path)["has_model"], client.get(path).text
+    with tarfile.open(fileobj=io.BytesIO(client.get(f"{path}/model").content)) as tar:
+        assert json.load(tar.extractfile("adapter/adapter_config.json"))["r"] == 2
+        assert b'"BF16"' in tar.extractfile("model.safetensors").read()
+
+
+def test_a_run_that_diverges_keeps_its_result_and_timelines(client):
+    body = {"plan_id": store_plan(client, ONE_LAYER), "no_profile": True, "export": True}
+    body |= {"steps": 1000, "lr": 1e12, "weight_decay": 1e12}
+    path = path_of(client.post("/v1/runs", json=body))
+    run = ended(client, path)
+    assert run["status"] == "failed" and "diverged" in run["error"]
+    assert not run["result"]["ok"] and len(run["result"]["losses"]) < 100
+    assert typed(client.get(f"{path}/timeline"), TimelineDocument)["measured"]
+    assert "failed" in problem(client.get(f"{path}/model"), 409, "conflict")["detail"]
+
+
+def test_a_run_can_be_checked_without_starting_it(client):
+    plan_id = store_plan(client)
+    body = {"plan_id": plan_id, "rehearse": True, "steps": 100}
+    found = typed(client.post("/v1/runs/check", json=body), RunCheck)
+    assert found == {"ranks": 2, "steps": 100, "expected_s": 9}
+    assert client.get(f"/v1/runs?plan_id={plan_id}").json()["items"] == []
+
+    tiny = {"plan_id": store_plan(client, {"model": "tiny"})}
+    large = {"plan_id": store_plan(client, {"model": "gpt3-175b"}), "verify": True}
+    for route in ("/v1/runs", "/v1/runs/check"):
+        refusal = problem(client.post(route, json=large), 422, "too-large-for-machine")
+        assert "verify's copy" in refusal["detail"]
+        for key, keys in {
+            "export_dtype": {"export_dtype": "bf16"},
+            "export": {"export": "/tmp/model"},
+            "stages": {"stages": "module:function"},
+            "checkpoint_every": {"no_save": True, "checkpoint_every": 2},
+            "data": {"data": ["missing.txt"]},
+            "name": {"name": "two\nlines"},
+            "lora_alpha": {"lora_alpha": 4},
+        }.items():
+            assert problem(client.post(route, json=tiny | keys), 422, "invalid-input")["key"] == key
 
 
 def test_a_failed_run_says_why(server):

@@ -12,13 +12,20 @@ from pipeloom.api.schemas.stored import RunReply
 from pipeloom.simulator.results.run_folder import RunFolder
 from tests.api.replies import problem, typed
 from tests.api.serving import eventually, serving
-from tests.api.test_runs import ENDLESS_STEPS, events, path_of, rehearse, store_plan
+from tests.api.test_runs import (
+    ENDLESS_STEPS,
+    ONE_LAYER,
+    events,
+    path_of,
+    rehearse,
+    run_example,
+    store_plan,
+)
 
 pytestmark = pytest.mark.slurm
 
 _SLURM = ("--launcher", "slurm")
 _HELD = (*_SLURM, "--sbatch-option=--hold")
-_TINY = {"model": {"layers": 1, "hidden": 16, "heads": 2, "vocab": 256}, "seq_len": 8}
 
 
 def _once(client, path, condition):
@@ -36,11 +43,18 @@ def _says(text):
     return lambda run: text in (run["reason"] or "")
 
 
+def test_the_example_goes_from_upload_to_model_as_a_job(slurm, tmp_path):
+    with serving(tmp_path / "data", *_SLURM) as server:
+        run = run_example(server, tmp_path)
+        assert (run["launcher"], slurm.state(run["job_id"])) == ("slurm", "COMPLETED")
+        assert server.client.delete(f"/v1/runs/{run['id']}").status_code == 204
+
+
 def test_a_job_outlives_a_killed_server_and_a_lost_node_until_it_is_cancelled(slurm, tmp_path):
     with serving(tmp_path, *_SLURM) as server:
         client, data = server.client, "a'; touch stray; $(touch stray).txt"
         (tmp_path / data).write_text("a pipeline keeps every rank busy. " * 40)
-        body = {"plan_id": store_plan(client, _TINY), "data": data}
+        body = {"plan_id": store_plan(client, ONE_LAYER), "data": data}
         endless = {"steps": ENDLESS_STEPS, "checkpoint_every": 10}
         path = path_of(client.post("/v1/runs", json=body | endless))
         run = _once(client, path, lambda run: run["status"] == "running")
@@ -104,7 +118,7 @@ def test_a_server_killed_as_it_submits_leaves_one_job(steps, slurm, tmp_path, mo
 def test_a_silent_controller_a_refusal_and_an_outside_cancel_each_give_their_cause(slurm, tmp_path):
     with serving(tmp_path, *_HELD) as server:
         client, plan_id = server.client, store_plan(server.client)
-        too_large = store_plan(client, _TINY | {"dp": 64, "gpus_per_node": 8})
+        too_large = store_plan(client, ONE_LAYER | {"dp": 64, "gpus_per_node": 8})
         refused = path_of(client.post("/v1/runs", json={"plan_id": too_large}))
         assert "sbatch refused" in _once(client, refused, lambda run: run["error"])["error"]
 
