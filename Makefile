@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARTS := simulator executor api web cli
 
-.PHONY: install demo test test-gpu lint types check-install clean
+.PHONY: install peers demo test test-gpu lint types check-install clean
 
 install: .venv/installed
 
@@ -11,11 +11,21 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Other frameworks, whose code judges the exports. Megatron's wheel asks for Python 3.12, and the
+# parts that the tests use run on 3.11 too.
+peers: .venv/peers/installed
+
+.venv/peers/installed: tests/peers.txt | install
+	rm -rf .venv/peers
+	$(BIN)/pip install --quiet --no-deps --only-binary :all: --python-version 3.12 \
+	  --ignore-requires-python --target .venv/peers --requirement tests/peers.txt
+	touch $@
+
 demo: install
 	$(BIN)/python examples/demo.py out/demo
 
 # The tests start Pipeloom many times, so it is compiled once beforehand.
-test: install
+test: install peers
 	$(BIN)/python -m compileall -q $(PARTS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 

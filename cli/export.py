@@ -38,12 +38,13 @@ def command(
     image: Annotated[str | None, _flag("image")] = None,
     volume_claim: Annotated[str | None, _flag("volume_claim")] = None,
     run_option: Annotated[list[str] | None, _flag("run_options", "KEY=VALUE")] = None,
+    paddle_version: Annotated[str | None, _flag("paddle_version", "VERSION")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a plan for torch, Megatron, Paddle, Slurm, Kubernetes or Perfetto."""
+    """Write a plan for Megatron, torchtitan, torch, Paddle, Slurm, Kubernetes or Perfetto."""
     target = find_target(to).name
     options: dict[str, object] = {"job_name": job_name, "image": image}
-    options["volume_claim"] = volume_claim
+    options |= {"volume_claim": volume_claim, "paddle_version": paddle_version}
     options["run_options"] = _run_options(run_option) if run_option else None
     read_options(TARGETS[target], options)
     if target == "trace" and source.is_inference:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.rare_collections  # noqa: F401
+from tests import peers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -83,5 +84,7 @@ def pytest_runtest_setup(item):
         unavailable("needs Slurm's daemons and munge")
     if item.get_closest_marker("namespaces") and not _can_make_namespaces():
         unavailable("needs `ip`, and the right to make network namespaces")
+    if item.get_closest_marker("peers") and not peers.are_installed():
+        unavailable("needs megatron-core and torchtitan: run `make peers`")
     if item.get_closest_marker("fake_cuda") and (reason := _why_no_fake_cuda()):
         unavailable(reason)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from pipeloom.simulator.base.schema import Schema
 
@@ -24,6 +24,7 @@ _JobName = _matching(
 )
 _ClaimName = _matching(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", "a Kubernetes object's name")
 _Image = _matching(r"[A-Za-z0-9][\w.:/@+-]{0,511}", "an image's name, such as team/pipeloom:v1")
+_PaddleVersion = _matching(r"(2\.6|3)(\.[0-9]+){0,2}|2", "3.3 or 2.6")
 
 
 class ExportOptions(Schema):
@@ -35,3 +36,9 @@ class ExportOptions(Schema):
     """An existing PersistentVolumeClaim for the data and the run. Default: a new one."""
     run_options: dict[str, Any] | None = None
     """An option of `pipeloom run` for the pods, such as steps=1000. May be repeated."""
+    paddle_version: Annotated[str, BeforeValidator(str), _PaddleVersion] | None = None
+    """The release of Paddle: 3.3 (the default), or 2.6 for its older interface."""
+
+    @property
+    def is_for_older_release(self) -> bool:
+        return (self.paddle_version or "").startswith("2")

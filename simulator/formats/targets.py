@@ -10,17 +10,25 @@ from pipeloom.simulator.base.schema import normal_key
 from pipeloom.simulator.base.wording import duration, setting
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
+from pipeloom.simulator.formats.comments import comments
 from pipeloom.simulator.formats.export_options import ExportOptions
 from pipeloom.simulator.formats.kubernetes import kubernetes_manifests, kubernetes_notes
-from pipeloom.simulator.formats.megatron_export import megatron_flags
+from pipeloom.simulator.formats.megatron_export import megatron_flags, megatron_notes
 from pipeloom.simulator.formats.paddle import paddle_notes, paddle_settings
 from pipeloom.simulator.formats.slurm import slurm_refusal, slurm_script
+from pipeloom.simulator.formats.torchtitan_export import (
+    torchtitan_config,
+    torchtitan_notes,
+    torchtitan_refusal,
+)
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.memory_warning import draft_warnings
 from pipeloom.simulator.planning.planner import draft_of
 from pipeloom.simulator.results.result import simulate
 from pipeloom.simulator.schedules.torch_csv import format_csv, order_refusal
-from pipeloom.simulator.spec.framework_limits import MEGATRON, PADDLE, TORCH, Limits
+from pipeloom.simulator.spec.framework import Framework
+from pipeloom.simulator.spec.framework_limits import MEGATRON, PADDLE, TORCH, TORCHTITAN, Limits
+from pipeloom.simulator.spec.paddle_limits import listed, settings_beyond_layout
 
 
 class Export(NamedTuple):
@@ -49,7 +57,7 @@ def _csv_notes(plan: Plan) -> list[str]:
         )
     if plan.setup.compile:
         notes.append("The plan has compile: true. Wrap each stage's layers in torch.compile.")
-    if settings := _listed(_unwritten(plan)):
+    if settings := listed(settings_beyond_layout(plan.setup)):
         notes.append(f"The CSV cannot hold {settings}. Set the same in the framework.")
     return notes
 
@@ -58,40 +66,6 @@ def _csv_refusal(plan: Plan) -> str | None:
     if plan.setup.ep_overlap:
         return "the CSV cannot hold the cuts of ep_overlap: true. Remove it."
     return order_refusal(plan.jobs)
-
-
-def _unwritten(plan: Plan) -> dict[str, object]:
-    """Return the plan's settings that the exports to other frameworks do not write."""
-    setup = plan.setup
-    written = {
-        "cp": setup.cp == 1,
-        "ep": setup.ep == 1,
-        "expert_tp": setup.expert_tp in (None, setup.tp),
-        "ep_overlap": not setup.ep_overlap,
-        "zero": setup.zero <= 1,
-        "fp8": not setup.fp8,
-        "grad_dtype": setup.grad_dtype == "fp32",
-        "tp_overlap": setup.tp_overlap != "pipelined",
-        "recompute": isinstance(setup.recompute, str),
-        "recompute_layers": setup.recompute_layers is None,
-        "lora_rank": setup.lora_rank is None,
-    }
-    return {key: getattr(setup, key) for key, is_written in written.items() if not is_written}
-
-
-def _settings_refusal(plan: Plan, written: Sequence[str] = ()) -> str | None:
-    settings = _listed({key: it for key, it in _unwritten(plan).items() if key not in written})
-    return f"this export does not write {settings}." if settings else None
-
-
-def _megatron_refusal(plan: Plan) -> str | None:
-    if (model := plan.setup.model) and model.extended_keys:
-        return f"this export does not write the model's {', '.join(model.extended_keys)}."
-    return _settings_refusal(plan, written=["cp"])
-
-
-def _listed(settings: Mapping[str, object]) -> str:
-    return ", ".join(setting(key, value) for key, value in settings.items())
 
 
 def _trace(plan: Plan, notes: Sequence[str], _: ExportOptions) -> str:
@@ -103,7 +77,7 @@ def _trace(plan: Plan, notes: Sequence[str], _: ExportOptions) -> str:
 def _slurm(plan: Plan, notes: Sequence[str], _: ExportOptions) -> str:
     """The notes follow the first line, which names the shell."""
     first, rest = slurm_script(plan).split("\n", 1)
-    return "\n".join([first, *(f"# {note}" for note in notes), rest])
+    return "\n".join([first, *comments(notes), rest])
 
 
 TARGETS = {
@@ -126,17 +100,27 @@ TARGETS = {
             "Megatron-LM flags, with the layout string",
             lambda plan, notes, _: megatron_flags(plan, notes),
             MEGATRON,
-            refusal=_megatron_refusal,
+            notes=megatron_notes,
+        ),
+        Target(
+            "torchtitan",
+            "pipeloom_plan.py",
+            "text/x-python",
+            "A torchtitan config, with the job order and each stage's layers",
+            lambda plan, notes, _: torchtitan_config(plan, notes),
+            TORCHTITAN,
+            refusal=torchtitan_refusal,
+            notes=torchtitan_notes,
         ),
         Target(
             "paddle",
             "paddle.json",
             "application/json",
             "Settings for Paddle's Fleet and its auto-parallel scheduler",
-            lambda plan, notes, _: paddle_settings(plan, notes),
+            paddle_settings,
             PADDLE,
-            refusal=_settings_refusal,
             notes=paddle_notes,
+            options=("paddle_version",),
         ),
         Target(
             "slurm",
@@ -165,16 +149,22 @@ def export(plan: Plan, target: str, **options: object) -> Export:
     """Write `plan` in another tool's format, or raise `InputError` with why that cannot be done."""
     found = find_target(target)
     given = read_options(found, options)
-    if reason := refusal(plan, target):
+    if given.is_for_older_release and found.framework:
+        found = found._replace(framework=found.framework.older)
+    if reason := _refusal(plan, found):
         raise InputError(f"cannot export to {found.name}: {reason}")
-    notes = found.notes(plan)
-    if found.framework is not None:
-        notes = [*_imposed_notes(plan, found.framework), *notes]
-        if plan.setup.changed(["framework"]) and plan.setup.framework != found.framework.framework:
+    notes, warnings = found.notes(plan), draft_warnings(draft_of(plan))
+    if limits := found.framework:
+        notes = [*_imposed_notes(plan, limits, warnings), *notes]
+        if plan.setup.changed(["framework"]) and not _runs_on(plan.setup.framework, limits):
             name = plan.setup.framework_name or "an inline one"
             notes.append(f"The plan was priced for framework: {name}. The export does not set it.")
-    notes = draft_warnings(draft_of(plan)) + notes
+    notes = warnings + notes
     return Export(found.write(plan, notes, given), notes)
+
+
+def _runs_on(priced: Framework, limits: Limits) -> bool:
+    return priced.runtime == limits.framework.runtime
 
 
 def read_options(target: Target, options: Mapping[str, object]) -> ExportOptions:
@@ -187,8 +177,11 @@ def read_options(target: Target, options: Mapping[str, object]) -> ExportOptions
 
 def refusal(plan: Plan, target: str) -> str | None:
     """Return why `target` cannot express `plan`, or None if it can."""
-    found = find_target(target)
-    return (found.framework and found.framework.refusal(plan.setup)) or found.refusal(plan)
+    return _refusal(plan, find_target(target))
+
+
+def _refusal(plan: Plan, target: Target) -> str | None:
+    return (target.framework and target.framework.refusal(plan.setup)) or target.refusal(plan)
 
 
 def find_target(name: str) -> Target:
@@ -198,16 +191,17 @@ def find_target(name: str) -> Target:
         raise InputError(f"unknown target '{name[:80]}'. {suggest(name, TARGETS)}", "to") from None
 
 
-def _imposed_notes(plan: Plan, framework: Limits) -> list[str]:
+def _imposed_notes(plan: Plan, framework: Limits, warnings: Sequence[str]) -> list[str]:
     imposed = framework.imposed(plan.setup)
     if not imposed:
         return []
     as_run = replace(plan.setup, **{key: value for key, value, _ in imposed})
-    planned_ms, run_ms = (score(draft_of(replace(plan, setup=s))) for s in (plan.setup, as_run))
+    draft = draft_of(replace(plan, setup=as_run))
+    planned_ms, run_ms = score(draft_of(plan)), score(draft)
     notes = [
         f"{framework.title} {reason}, so it runs this plan with {setting(key, value)}."
         for key, value, reason in imposed
     ]
     if duration(run_ms) != duration(planned_ms):
         notes.append(f"Expect {duration(run_ms)} a step there, not {duration(planned_ms)}.")
-    return notes
+    return notes + [f"With that: {each}" for each in draft_warnings(draft) if each not in warnings]

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Never
 
 from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.spec import megatron_limits, paddle_limits, torchtitan_limits
 from pipeloom.simulator.spec.framework import Framework, load_framework
-from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.megatron_limits import MEGATRON_ROPE_SCALING as MEGATRON_ROPE_SCALING
 from pipeloom.simulator.spec.setup import Setup
 
-# Megatron takes the factor of Llama 3's rotary scaling as a flag, and fixes the rest.
-MEGATRON_ROPE_SCALING = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_context": 8192}
+Obstacles = Callable[[Setup], Iterator[str]]
+Switches = Callable[[Setup], Iterator[tuple[str, object, str]]]  # The fields of `Imposed`.
 
 
 class Imposed(NamedTuple):
@@ -30,11 +31,20 @@ class Limits(NamedTuple):
 
     title: str
     framework: Framework
+    obstacles: Obstacles
+    switches: Switches
+    older: "Limits | None" = None  # An earlier release, which ran more.
 
     def refusal(self, setup: Setup) -> str | None:
         """Return why the framework cannot run `setup`, or None if it can."""
-        obstacles = _OBSTACLES.get(self.framework.runtime, _nothing)
-        return self.order_refusal(setup) or next(obstacles(setup), None)
+        reason = self.order_refusal(setup) or next(self.obstacles(setup), None)
+        if reason and self.older and not self.older.refusal(setup):
+            name, _, version = self.older.title.lower().partition(" ")
+            return (
+                f"{reason} {self.older.title} ran it: export with --{name}-version {version}, or "
+                f"search with --for {name}-{version}."
+            )
+        return reason
 
     def order_refusal(self, setup: Setup) -> str | None:
         """Return why it cannot run the jobs in the order of `setup`."""
@@ -54,95 +64,46 @@ class Limits(NamedTuple):
 
     def imposed(self, setup: Setup) -> list[Imposed]:
         """Return the switches that the framework would set otherwise than `setup` has them."""
-        switches = _SWITCHES.get(self.framework.runtime, _nothing)
-        return [each for each in switches(setup) if getattr(setup, each.key) != each.value]
+        switches = map(Imposed._make, self.switches(setup))
+        return [each for each in switches if getattr(setup, each.key) != each.value]
 
 
 def _nothing(_: Setup) -> Iterator[Never]:
     return iter(())
 
 
-def _megatron_obstacles(setup: Setup) -> Iterator[str]:
-    if setup.model is None:
-        yield "Megatron needs a model, and this scenario has none. Set model."
-        return
-    yield from _megatron_model_obstacles(setup.model)
-    if setup.compile:
-        yield "Megatron has no flag that runs the layers under torch.compile. Remove compile."
-    spans = (layer.attended(setup.seq_len) for layer in setup.model.layer_specs.distinct)
-    if setup.cp > 1 and setup.cp_exchange == "ring" and min(spans) < setup.seq_len:
-        yield "Megatron's ring does not run sliding windows. Use cp_exchange: all_to_all."
-    if setup.tp > 1 and setup.tp_overlap == "pipelined" and not setup.sequence_parallel:
-        yield "Megatron runs tp_overlap: pipelined only with sequence_parallel. Turn it on."
-    if setup.fp32_residual and setup.dtype == "fp32":
-        yield "Megatron takes fp32_residual only with bf16 or fp16. Remove it."
-    if setup.schedule == "1F1B":
-        return
-    if min(setup.pp, setup.virtual_stages) < 2:
-        yield "Megatron interleaves only with pp and virtual_stages of at least 2. Use 1F1B."
-    if setup.pp == 2 and not setup.p2p_overlap:
-        yield "Megatron interleaves without p2p_overlap only on more than 2 ranks. Turn it on."
-    if setup.micro_batches % setup.pp:
-        yield (
-            f"Megatron interleaves in groups of pp micro-batches, and {setup.micro_batches} is "
-            f"not a multiple of {setup.pp}."
-        )
-
-
-def _megatron_model_obstacles(model: Model) -> Iterator[str]:
-    if model.priced_only:
-        yield f"the Megatron flags would leave out the model's {', '.join(model.priced_only)}."
-    if model.out_bias != model.mlp_bias or (model.mlp_bias and not model.qkv_bias):
-        yield "Megatron puts a bias on every linear layer, on none, or on the qkv projection alone."
-    for key, fixed in MEGATRON_ROPE_SCALING.items():
-        if model.rope_scaling and getattr(model.rope_scaling, key) != fixed:
-            yield f"Megatron has no flag for rope_scaling.{key}; it is always {fixed:g}."
-
-
-def _megatron_switches(setup: Setup) -> Iterator[Imposed]:
-    if setup.pp > 1 and setup.virtual_stages == 1:
-        yield Imposed("p2p_overlap", False, "overlaps transfers only when it interleaves")
-
-
-def _torch_switches(setup: Setup) -> Iterator[Imposed]:
-    if setup.pp > 1:
-        yield Imposed("p2p_overlap", True, "never waits for a send")
-    if setup.tp > 1 and setup.costs is None:
-        if setup.tp_overlap != "pipelined":
-            reason = "reduces an input gradient after the weight gradient"
-            yield Imposed("tp_overlap", "none", reason)
-        if setup.pp > 1 and not setup.sequence_parallel:
-            yield Imposed("scatter_gather", False, "sends a whole activation from every peer")
-
-
-def _paddle_obstacles(setup: Setup) -> Iterator[str]:
-    if setup.compile:
-        yield "Paddle cannot run the layers under torch.compile. Remove compile."
-    if setup.tp_overlap == "paddle" and setup.schedule != "1F1B":
-        yield (
-            f"Paddle overlaps backward and forward only under 1F1B, not {setup.schedule}. "
-            "Change the schedule, or use tp_overlap: weight_grad."
-        )
-
-
-_OBSTACLES: dict[str | None, Callable[[Setup], Iterator[str]]] = {
-    "megatron": _megatron_obstacles,
-    "paddle": _paddle_obstacles,
-}
-_SWITCHES: dict[str | None, Callable[[Setup], Iterator[Imposed]]] = {
-    "megatron": _megatron_switches,
-    "torch": _torch_switches,
+_RUNTIMES: dict[str | None, tuple[Obstacles, Switches]] = {
+    "megatron": (megatron_limits.obstacles, megatron_limits.switches),
+    "torch": (_nothing, torchtitan_limits.pipelining_switches),
+    "paddle": (paddle_limits.obstacles, paddle_limits.switches),
+    None: (_nothing, _nothing),
 }
 
 
 def limits_of(framework: Framework) -> Limits:
-    return Limits(framework.title or framework.name, framework)
+    return Limits(framework.title or framework.name, framework, *_RUNTIMES[framework.runtime])
 
 
 MEGATRON = limits_of(load_framework("megatron"))
-TORCH = Limits("torch", load_framework("torchtitan"))  # Any user of torch's pipelining.
-PADDLE = limits_of(load_framework("paddle"))
-FRAMEWORKS = {"megatron": MEGATRON, "torch": TORCH, "paddle": PADDLE}
+TORCH = limits_of(load_framework("torchtitan"))._replace(
+    title="torch"
+)  # Any user of its pipelining.
+TORCHTITAN = Limits(
+    "torchtitan", TORCH.framework, torchtitan_limits.obstacles, torchtitan_limits.switches
+)
+_PADDLE = load_framework("paddle")
+_LOST_IN_PADDLE_3 = {"schedules": ("FThenB", "1F1B", "Eager1F1B"), "tp_pairing": "paddle"}
+PADDLE_2 = Limits(
+    "Paddle 2.6", _PADDLE.model_copy(update=_LOST_IN_PADDLE_3), paddle_limits.obstacles, _nothing
+)
+PADDLE = limits_of(_PADDLE)._replace(older=PADDLE_2)
+FRAMEWORKS = {
+    "megatron": MEGATRON,
+    "torch": TORCH,
+    "torchtitan": TORCHTITAN,
+    "paddle": PADDLE,
+    "paddle-2.6": PADDLE_2,
+}
 
 
 def find_framework(name: str) -> Limits:

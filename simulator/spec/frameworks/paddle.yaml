@@ -1,8 +1,7 @@
-# PaddlePaddle, for the export and `search --for`. No measured run stands behind it, so it is priced
-# as Megatron is.
+# PaddlePaddle 3, for the export and `search --for`. No measured run stands behind it, so it is
+# priced as Megatron is.
 name: paddle
 title: Paddle
 
 runtime: paddle
-schedules: [FThenB, 1F1B, Eager1F1B]
-tp_pairing: paddle
+schedules: [FThenB, 1F1B]

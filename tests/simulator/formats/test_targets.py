@@ -9,6 +9,8 @@ from pipeloom.simulator import InputError, Scenario, load_plan, make_plan, simul
 from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.formats.targets import TARGETS, export, refusal
 
+FRAMEWORK_TARGETS = ("megatron", "torchtitan", "paddle")
+
 
 def plan_of(**keys):
     return make_plan(Scenario(**{"model": "tiny", "pp": 2} | keys))
@@ -23,8 +25,23 @@ def plan_of(**keys):
         ("megatron", {"schedule": "Interleaved1F1B", "p2p_overlap": False}, "more than 2 ranks"),
         ("megatron", {"schedule": "Interleaved1F1B", "micro_batches": 5}, "not a multiple of 2"),
         ("megatron", {"schedule": "Interleaved1F1B", "pp": 1}, "at least 2"),
-        ("paddle", {"tp": 2, "schedule": "Eager1F1B", "tp_overlap": "paddle"}, "only under 1F1B"),
-        ("paddle", {"tp": 2, "tp_overlap": "best"}, "Use paddle"),
+        ("paddle", {"schedule": "Eager1F1B"}, "--paddle-version 2.6"),
+        ("paddle", {"tp": 2, "tp_overlap": "paddle"}, "--paddle-version 2.6"),
+        ("paddle", {"tp": 2, "tp_overlap": "best"}, "Use weight_grad"),
+        *((it, {"model": "tiny-llama", "lora_rank": 4}, "lora_rank") for it in FRAMEWORK_TARGETS),
+        ("megatron", {"grad_dtype": "bf16", "dtype": "fp16"}, "only beside dtype: bf16"),
+        ("megatron", {"recompute": "full", "recompute_layers": [2, 1]}, "one number"),
+        ("megatron", {"cp": 2, "dtype": "fp32"}, "cp only with flash_attention"),
+        ("megatron", {"model": "tiny-moe", "tp": 2}, "only with sequence_parallel"),
+        ("megatron", {"model": "tiny-moe", "dp": 2, "ep": 2, "ep_overlap": True}, "Interleaved"),
+        ("torchtitan", {}, "differs from Llama in gated_mlp"),
+        ("torchtitan", {"model": None}, "needs a model"),
+        ("torchtitan", {"model": "llama3-1b"}, "tied_embeddings"),
+        ("torchtitan", {"model": "deepseek-v3"}, "mtp_layers"),
+        ("torchtitan", {"model": "tiny-llama", "fp8": True}, "needs a B200"),
+        ("torchtitan", {"model": "tiny-llama", "dtype": "fp16"}, "dtype: fp16"),
+        ("torchtitan", {"model": "tiny-llama", "cp": 2}, "Use zero: 2 or 3"),
+        ("torchtitan", {"model": "qwen3-30b-a3b", "tp": 2}, "Use expert_tp: 1"),
         ("megatron", {"compile": True}, "Remove compile"),
         ("paddle", {"compile": True}, "Remove compile"),
         ("paddle", {"schedule": "ZBH1"}, "no ZBH1 schedule"),
@@ -57,27 +74,6 @@ def test_a_switch_that_the_framework_sets_is_told_with_its_price():
     assert f"Expect {duration(blocking.step_ms)}" in notes[1]
     assert all(note in text for note in notes)
     assert export(blocking.plan, "megatron").notes == []
-
-
-def test_paddle_settings():
-    plan = plan_of(tp=2, dp=3, micro_batches=6, micro_batch_size=2, tp_overlap="paddle")
-    settings = json.loads(export(plan, "paddle").text)
-    assert settings["hybrid_configs"].items() >= {"dp_degree": 3, "mp_degree": 2}.items()
-    assert settings["pipeline_configs"]["accumulate_steps"] == 6
-    assert settings["pipeline_configs"]["micro_batch_size"] == 2
-    assert settings["scheduler_pass"] == {
-        "schedule_mode": "1F1B",
-        "num_micro_batches": 6,
-        "pp_degree": 2,
-        "enable_send_recv_overlap": True,
-    }
-    assert settings["environment"] == {"FLAGS_1f1b_backward_forward_overlap": "1"}
-    assert settings["model"]["layers_per_stage"] == list(plan.layer_split)
-
-
-def test_paddle_shards_the_optimizer_on_its_own_axis():
-    degrees = json.loads(export(plan_of(dp=4, zero=1), "paddle").text)["hybrid_configs"]
-    assert (degrees["dp_degree"], degrees["sharding_degree"]) == (1, 4)
 
 
 def test_the_slurm_script_unpacks_its_plan_and_calls_torchrun(tmp_path):
@@ -118,14 +114,22 @@ def test_the_slurm_script_unpacks_its_plan_and_calls_torchrun(tmp_path):
 def test_the_command_writes_to_stdout_a_file_or_json(target, tmp_path, capsys):
     def run(*more):
         with pytest.raises(SystemExit) as stop:
-            main(["export", "--model", "tiny", "--pp", "2", "--to", target, *more])
+            main(["export", "--model", "tiny-llama", "--pp", "2", "--to", target, *more])
         assert stop.value.code == 0
         return capsys.readouterr()
 
-    text, notes = export(plan_of(), target)
+    text, notes = export(plan_of(model="tiny-llama"), target)
     printed = run()
     assert printed.out == text
     assert all(note in printed.err for note in notes)
     assert run("-o", str(tmp_path / "out")).out == ""
     assert (tmp_path / "out").read_text() == text
     assert json.loads(run("--json").out) == {"target": target, "text": text, "notes": notes}
+
+
+@pytest.mark.parametrize("target", ["megatron", "torchtitan", "slurm"])
+def test_a_file_name_in_a_note_stays_inside_its_comment(target, tmp_path):
+    framework = tmp_path / "ours\nstray.yaml"
+    framework.write_text("base: foundry\n")
+    text, _ = export(plan_of(model="tiny-llama", framework=str(framework)), target)
+    assert not any(line.startswith("stray") for line in text.splitlines())

@@ -23,7 +23,6 @@ def test_a_setting_that_is_only_priced_is_named(keys, named):
             check_runnable(source)
         assert named in str(raised.value)
     assert named in refusal(plan, "slurm") and named in refusal(plan, "paddle")
-    assert named in refusal(plan, "megatron")
     assert named in (refusal(plan, "torch-csv") or " ".join(export(plan, "torch-csv").notes))
 
 
@@ -41,6 +40,6 @@ def test_cp_and_partial_recomputation_get_a_slurm_script(keys, named):
     assert named in refusal(plan, "paddle")
 
 
-def test_an_expert_model_gets_a_script_only_where_that_would_train_it():
+def test_an_expert_model_gets_a_script():
     plan = make_plan(BASE.replace(model="tiny-moe", ep=2))
-    assert "experts" in refusal(plan, "megatron") and refusal(plan, "slurm") is None
+    assert refusal(plan, "slurm") is None
