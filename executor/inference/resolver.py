@@ -35,6 +35,7 @@ from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.run_options import Timeout
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import DEFAULT_SEQ_LEN, Setup
+from pipeloom.simulator.spec.transformers_limits import MTP_NOTE
 
 _DEFAULT_NEW_TOKENS = 64
 _MAX_DEFAULT_MICRO_BATCH = 16
@@ -83,6 +84,8 @@ def resolve_generation(source: Scenario | Plan, options: GenerateOptions) -> Res
         setup = _resolve(source, trained, notes)
         new_tokens = options.max_new_tokens or source.new_tokens or _DEFAULT_NEW_TOKENS
     model = runnable_model(setup)
+    if MTP_NOTE in (model.notes or ()):
+        notes.append(MTP_NOTE)
     if trained is not None:
         _check_same_model(model, runnable_model(trained.setup))
     tokenizer = find_tokenizer(setup)

@@ -9,7 +9,7 @@ from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import GIB
 from pipeloom.simulator.base.wording import memory
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.planning.planner import make_plan
+from pipeloom.simulator.planning.planner import plan_as_run
 from pipeloom.simulator.spec.device import Device, device_names, is_device_preset, load_device
 from pipeloom.simulator.spec.framework import OWN_FRAMEWORK
 from pipeloom.simulator.spec.scenario import Scenario
@@ -37,8 +37,8 @@ def plan_for_this_machine(source: Scenario | Plan) -> Plan:
     if isinstance(source, Scenario):
         source = _for_this_executor(source)
         if "device" not in source.model_fields_set:
-            return make_plan(source.replace(device=local_device()))
-        source = make_plan(source)
+            return plan_as_run(source.replace(device=local_device()))
+    source = plan_as_run(source)
     setup = source.setup
     name = local_device(is_cpu(setup.device))
     device = load_device(name)
@@ -52,7 +52,7 @@ def plan_for_this_machine(source: Scenario | Plan) -> Plan:
 
 def plan_for_other_machines(source: Scenario | Plan) -> Plan:
     """Return the plan to submit. Its ranks will price it for the devices that they find."""
-    return make_plan(_for_this_executor(source)) if isinstance(source, Scenario) else source
+    return plan_as_run(_for_this_executor(source) if isinstance(source, Scenario) else source)
 
 
 def _for_this_executor(source: Scenario) -> Scenario:

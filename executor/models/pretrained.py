@@ -13,7 +13,7 @@ from pipeloom.simulator.spec.models.lookup import hub_file, model_origin
 from pipeloom.simulator.spec.models.model import Model
 from pipeloom.simulator.spec.runnable import check_runnable
 from pipeloom.simulator.spec.setup import Setup
-from pipeloom.simulator.spec.transformers_limits import runs_through_transformers
+from pipeloom.simulator.spec.transformers_limits import model_as_run, runs_through_transformers
 
 
 class PretrainedFiles(NamedTuple):
@@ -68,23 +68,24 @@ def runnable_model(setup: Setup) -> Model:
     """Return the setup's architecture, if the built-in transformer can run it as it is set up."""
     if setup.model is None:
         raise InputError("this plan has no model. Add `model` to its scenario.", "model")
+    model = model_as_run(setup.model, setup.model_name)
     if runs_through_transformers(setup):
         what = "LoRA" if setup.lora_rank else f"'{setup.model_name}'"
         advice = " Merge the adapter with `run --export`, and use that folder." * bool(
             setup.lora_rank
         )
         lacking = ", ".join(
-            ["LoRA"] if setup.lora_rank else setup.model.priced_only or setup.model.extended_keys
+            ["LoRA"] if setup.lora_rank else model.priced_only or model.extended_keys
         )
         raise InputError(
             f"model: the built-in model does not implement {lacking}. {what} runs through "
             f"transformers, which only `pipeloom run` and transformers_model use.{advice}",
             "model",
         )
-    setup.model.check_runnable()
+    model.check_runnable()
     check_runnable(setup)
-    for layer in setup.model.layer_specs.distinct:
+    for layer in model.layer_specs.distinct:
         if (rotary := layer.attention.rotary) and rotary.dim % 2:
             message = f"model: rotary positions need an even head_dim, not {rotary.dim}."
             raise InputError(message, "model")
-    return setup.model
+    return model

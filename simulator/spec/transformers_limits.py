@@ -1,11 +1,13 @@
 """Which models run as `transformers` implements them, and the settings that those cannot honour."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.wording import setting
 from pipeloom.simulator.spec.models.model import Model
+from pipeloom.simulator.spec.models.mtp import without_mtp
 from pipeloom.simulator.spec.models.presets import preset_name
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.setup import Setup
@@ -21,6 +23,25 @@ _RUNS: dict[str, Callable[[Any], bool]] = {
     "fp8": lambda value: not value,
     "fp32_residual": lambda value: not value,
 }
+MTP_NOTE = (
+    "The config's multi-token prediction layers are left out, as transformers leaves them out."
+)
+
+
+def model_as_run(model: Model, name: object) -> Model:
+    """A config.json's multi-token prediction is not run. That of other models is refused."""
+    if not (model.mtp_layers and _has_config(name)):
+        return model
+    return without_mtp(model).model_copy(update={"notes": (*(model.notes or ()), MTP_NOTE)})
+
+
+def setup_as_run(setup: Setup) -> Setup:
+    model = setup.model and model_as_run(setup.model, setup.model_name)
+    return setup if model is setup.model else replace(setup, model=model)
+
+
+def _has_config(name: object) -> bool:
+    return isinstance(name, str) and not preset_name(name)
 
 
 def runs_through_transformers(setup: Setup) -> bool:
@@ -30,10 +51,10 @@ def runs_through_transformers(setup: Setup) -> bool:
 
 def _needs_transformers(model: Model, name: object, lora_rank: int | None) -> bool:
     """LoRA does, and so does a model with a config.json that the built-in one cannot match."""
-    if lora_rank or not isinstance(name, str) or preset_name(name):
+    if lora_rank or not _has_config(name):
         return bool(lora_rank)
     try:
-        model.check_runnable()
+        without_mtp(model).check_runnable()
     except InputError:
         return True
     return False
@@ -59,4 +80,4 @@ def check_model_runs(model: Model, keys: Setup | Scenario) -> None:
     if _needs_transformers(model, name, keys.lora_rank):
         check_transformers_keys(keys)
     else:
-        model.check_runnable()
+        model_as_run(model, name).check_runnable()

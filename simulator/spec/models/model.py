@@ -23,10 +23,7 @@ from pipeloom.simulator.spec.models.modules import NormSpec
 from pipeloom.simulator.spec.models.per_layer import PerLayer
 
 _LATENT_HEAD = {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_head_dim": 128}  # DeepSeek's.
-_WITHOUT_MTP = (
-    " To run it without them, as transformers does, set num_nextn_predict_layers to 0 in its "
-    "config.json."
-)
+_WITHOUT_MTP = " To run it without them, leave mtp_layers out, or name the model's config.json."
 _LATENT_NORM = NormSpec("rms_norm", 1e-6)  # Its code does not take this from the config.
 
 

@@ -55,7 +55,6 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 4,
     "v_head_dim": 8,
 }
-_V3 = _DEEPSEEK | {"num_mtp_layers": 0}
 CONFIGS = {
     "mixtral": ("mixtral", {"num_local_experts": 6, "sliding_window": 5}),
     "qwen2_moe": ("qwen2_moe", _QWEN | {"shared_expert_intermediate_size": 20}),
@@ -63,10 +62,10 @@ CONFIGS = {
     "qwen3_moe-raw": ("qwen3_moe", _QWEN | {"head_dim": 6, "decoder_sparse_step": 2}),
     "deepseek_v2": ("deepseek_v2", _DEEPSEEK | {"topk_method": "group_limited_greedy"}),
     "deepseek_v2-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
-    "deepseek_v3": ("deepseek_v3", _V3),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
     "deepseek_v3-raw": (
         "deepseek_v3",
-        _V3 | {"norm_topk_prob": False, "n_group": 1, "topk_group": 1},
+        _DEEPSEEK | {"norm_topk_prob": False, "n_group": 1, "topk_group": 1},
     ),
 }
 

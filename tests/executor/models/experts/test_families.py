@@ -12,7 +12,11 @@ from pipeloom.executor import InferencePipeline
 from pipeloom.executor.models import build_whole, check_exportable, check_weights, export_model
 from pipeloom.executor.models.experts.names import in_common_spelling, stacked_place
 from pipeloom.executor.models.names import stored_parameters
-from pipeloom.simulator import InputError
+from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
+from pipeloom.executor.training.resolver import resolve_run
+from pipeloom.simulator import InputError, make_plan
+from pipeloom.simulator.spec.run_options import RunOptions
+from pipeloom.simulator.spec.transformers_limits import MTP_NOTE
 from tests.executor.models.experts.references import (
     BALANCE_WEIGHT,
     CONFIGS,
@@ -23,7 +27,7 @@ from tests.executor.models.experts.references import (
 )
 from tests.executor.models.families import assert_same_grads, batch, plan_for
 from tests.executor.models.test_pretrained import load_reference
-from tests.executor.training.runs import execute, scenario
+from tests.executor.training.runs import execute, resume, scenario
 from tests.ranks import run_on_ranks
 
 
@@ -171,3 +175,46 @@ def test_sharded_ranks_load_the_routers_bias(saved):
     folder = str(saved("deepseek_v3")[1])
     sharded = scenario(folder, dp=4, ep=2, zero=3)
     assert evaluated(sharded) == pytest.approx(evaluated(scenario(folder)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"]
+)
+def test_a_config_with_the_defaults_of_transformers_runs_as_the_built_in_model(family, tmp_path):
+    from transformers import AutoConfig
+
+    keys = {"num_hidden_layers": 4, "hidden_size": 128, "vocab_size": 99}
+    AutoConfig.for_model(family, **keys).save_pretrained(tmp_path)
+    source = scenario(str(tmp_path), dp=2, ep=2)
+    run = resolve_run(source, RunOptions(export=tmp_path / "model"), elsewhere=True)
+    assert run.transformers is None and run.plan.setup.model.experts
+
+
+def test_multi_token_prediction_in_a_config_is_left_out_with_a_note(saved, tmp_path):
+    reference, folder = saved("deepseek_v3")
+    hub = shutil.copytree(folder, tmp_path / "hub")
+    config = json.loads((hub / "config.json").read_text())
+    stated = {key: value for key, value in config.items() if key != "num_mtp_layers"}
+    stated |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    source = scenario(str(hub), pp=2, dp=2, ep=2, ep_overlap=True, global_batch_size=8)
+
+    def state(layers):
+        (hub / "config.json").write_text(json.dumps(stated | {"num_nextn_predict_layers": layers}))
+
+    state(0)
+    without = resolve_run(source, RunOptions()).plan
+    state(1)
+    assert resolve_run(source, RunOptions()).plan.programs == without.programs
+    assert MTP_NOTE in resolve_generation(source, GenerateOptions(prompts=["1"])).notes
+    priced = make_plan(source)
+    assert priced.setup.model.mtp_layers == 1
+    assert execute(priced, steps=1, lr=0, verify=True, out=tmp_path / "run")["ok"]
+    result = resume(
+        tmp_path / "run", {"ep": 1, "ep_overlap": False}, steps=2, export=tmp_path / "model"
+    )
+    assert MTP_NOTE in result["notes"]
+    inputs, _ = batch()
+    exported = load_reference(tmp_path / "model")
+    torch.testing.assert_close(exported(inputs).logits, reference(inputs).logits)
+    with pytest.raises(InputError, match="does not implement mtp_layers"):
+        resolve_run(scenario(SPARSE | {"mtp_layers": 1}), RunOptions())

@@ -159,5 +159,5 @@ def test_only_the_families_that_the_executor_computes_can_be_run(family):
     if family in (*dense, "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2"):
         model.check_runnable()
     else:
-        with pytest.raises(InputError, match=f"{family}|num_nextn_predict_layers to 0"):
+        with pytest.raises(InputError, match=f"{family}|leave mtp_layers out"):
             model.check_runnable()
