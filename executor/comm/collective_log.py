@@ -1,7 +1,14 @@
 """Notes when the collectives beside a job's compute start and are awaited, for the timeline."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import count
+from typing import NamedTuple, Protocol
+
+_numbers = count()  # Several logs write to one recording.
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
 
 
 class Started(NamedTuple):
@@ -10,19 +17,20 @@ class Started(NamedTuple):
 
 
 class CollectiveLog:
-    """A pipeline has one. Whoever starts a collective calls `start`, and `end` after its wait."""
+    """Whoever starts a collective calls `start`, and `end` after its wait; or else `watch`.
+
+    A pipeline has one, and takes over the `collective_log` of each stage that has its own.
+    """
 
     def __init__(self) -> None:
         self.mark: Callable[..., None] | None = None  # Of the step's recording, if that is timed.
-        self._count = 0
 
     def __reduce__(self) -> tuple[type["CollectiveLog"], tuple[()]]:
         """A copied or unpickled module belongs to no pipeline."""
         return CollectiveLog, ()
 
     def start(self, name: str) -> Started:
-        self._count += 1
-        started = Started(name, self._count)
+        started = Started(name, next(_numbers))
         if self.mark is not None:
             self.mark("started", started)
         return started
@@ -30,3 +38,19 @@ class CollectiveLog:
     def end(self, started: Started) -> None:
         if self.mark is not None:
             self.mark("awaited", started)
+
+    def watch(self, name: str, work: Work) -> Work:
+        """Return a collective that has just started, in a form that notes its first wait."""
+        return work if self.mark is None else _Watched(work, self, self.start(name))
+
+
+class _Watched:
+    def __init__(self, work: Work, log: CollectiveLog, started: Started) -> None:
+        self._work, self._log = work, log
+        self._started: Started | None = started
+
+    def wait(self) -> None:
+        self._work.wait()
+        if self._started is not None:
+            self._log.end(self._started)
+            self._started = None

@@ -90,7 +90,8 @@ def build_part(
         check_compiler(device)
     peers = _peers(setup, group)
     experts = expert_peers(setup, groups, peers.rank, device)
-    build = Build(setup, model, peers, _context_peers(setup, group), experts)
+    context_peers = _context_peers(setup, group)._replace(log=experts.log)
+    build = Build(setup, model, peers, context_peers, experts)
     with torch.device("meta"):  # The layers' own random start would cost time and a random state.
         stage = TransformerStage(build, part, seed)
     allocate(stage, device, dtype or DTYPES[setup.dtype])

@@ -35,6 +35,7 @@ class Context:
     compiles: bool
     await_weights: Callable[[nn.Module], None] | None  # See `TransformerStage`.
     balance: Balance | None = None
+    unpadded: Tensor | None = None  # [batch, tokens], for `balance`. None without padding.
     routes: dict[int, Route] = field(default_factory=dict)  # By layer.
     in_flight: InFlight | None = None
     starts_block: Callable[[int, State], None] | None = None  # See `TransformerStage`.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeloom.executor.base.trees import to_device
+from pipeloom.executor.comm.collective_log import CollectiveLog
 from pipeloom.executor.models.blocks import Build, Norm, column_steps, normalize, sum_steps
 from pipeloom.executor.models.cache import Cache
 from pipeloom.executor.models.compiled_steps import Fusable, Operands
@@ -72,6 +73,11 @@ class TransformerStage(nn.Module):
     @cached_property
     def segments_with_cache(self) -> list[Segment]:
         return self._segments(cached=True)
+
+    @property
+    def collective_log(self) -> CollectiveLog:
+        """The context-parallel peers write to it too."""
+        return self.experts.log
 
     def weight_blocks(self) -> list[list[nn.Module]]:
         """The modules whose weights FSDP makes whole together, in the order of the forward."""
@@ -177,6 +183,8 @@ class TransformerStage(nn.Module):
         dtype = next(self.parameters()).dtype
         first = self.first_sequence + micro_batch * self.setup.micro_batch_size
         drops = self.training and model.dropout
+        balance = self.balance if self.training and torch.is_grad_enabled() else None
+        unpadded = balance.unpadded(micro_batch, inputs.device) if balance else None
         return Context(
             self.peers,
             batch,
@@ -191,7 +199,8 @@ class TransformerStage(nn.Module):
             self.setup.compile,
             self.await_weights,
             starts_block=self.starts_block,
-            balance=self.balance if self.training and torch.is_grad_enabled() else None,
+            balance=balance,
+            unpadded=None if unpadded is None else context_peers.own_tokens(unpadded),
         )
 
     def output(self, context: Context, state: State) -> Tensor:

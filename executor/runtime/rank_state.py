@@ -39,8 +39,9 @@ class RankState:
     ) -> None:
         self.plan, self.groups, self.stages, self.loss_fn = plan, groups, stages, loss_fn
         self.replicas = groups.along(REPLICA_AXES)
-        self.collective_log = CollectiveLog()
-        self.sharded = ShardedStages(plan, groups, stages, self.collective_log)
+        log, own = CollectiveLog(), (getattr(s, "collective_log", None) for s in stages.values())
+        self.collective_logs = [log, *(each for each in own if isinstance(each, CollectiveLog))]
+        self.sharded = ShardedStages(plan, groups, stages, log)
         _check_expert_peers(stages, groups)
         self.weight_grads = WeightGrads()
         self.runners = {

@@ -98,7 +98,8 @@ class StepRunner:
         state, shapes = self._state, self.shapes[use]
         plan, pp, device = state.plan, state.groups.pp, state.groups.device
         recording = self.recording = Recording(device, self.recording.timed)
-        state.collective_log.mark = recording.mark if recording.timed else None
+        for log in state.collective_logs:
+            log.mark = recording.mark if recording.timed else None
         trains, last_rank = use == "step", plan.stages[-1].rank
         if plan.setup.cp > 1:  # The last stage has only this peer's tokens.
             peers = ContextPeers(plan.setup.cp, state.groups.along("cp").position)

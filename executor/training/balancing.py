@@ -48,7 +48,7 @@ def attach_balance(run: RunConfig, stages: Iterable[nn.Module]) -> Balance | Non
 
 
 def load_metrics(load: ExpertLoad) -> Metrics:
-    busiest = load.rows.amax(1) / load.rows.mean(1)
+    busiest = (load.rows.amax(1) / load.rows.mean(1)).nan_to_num(1)  # All may be padding.
     return {
         "balance_loss": load.balance_loss if math.isfinite(load.balance_loss) else None,
         "expert_imbalance": load.imbalance,

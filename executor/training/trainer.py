@@ -133,7 +133,7 @@ class Trainer(RankModel):
         self.provider.seed_step(self.pipeline.stages.values(), numbers.start)
         inputs, targets = read_batch(self.provider.dataset, self.run.settings.seed, numbers)
         if self._balance:
-            self._balance.begin_step(loss_scale)
+            self._balance.begin_step(loss_scale, targets)
         return self.pipeline.step(inputs, targets, loss_scale=loss_scale)
 
 

@@ -96,11 +96,11 @@ def _accumulate(
     runners = [StageRunner(plain, *stage, device, WeightGrads()) for stage in stages.items()]
     for stage in stages.values():
         stage.train(run.settings.stages is None)
-    if balance := attach_balance(run, stages.values()):
-        balance.begin_step(loss_scale)
     provider.seed_step(stages.values(), first)
     numbers = range(first, first + setup.global_batch_size)
     batch = read_batch(provider.dataset, run.settings.seed, numbers)
+    if balance := attach_balance(run, stages.values()):
+        balance.begin_step(loss_scale, batch[1])
     inputs, targets = to_device(batch, device)
     micro_batches = split_batch(inputs, targets, setup.dp * setup.micro_batches)
     # The scale at which the pipeline starts its backwards, which a stage may notice.

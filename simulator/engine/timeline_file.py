@@ -17,7 +17,7 @@ from pipeloom.simulator.engine.timeline import (
 from pipeloom.simulator.plan.actions import Direction, Message
 from pipeloom.simulator.schedules.jobs import Job, Kind
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same without `collectives`.
 
 
 class _Interval(Schema):

@@ -4,6 +4,7 @@ A sequence's loss in a layer is `experts × Σ share × probability`: each exper
 sequence's rows, times its mean router probability (Fedus et al., 2021; by sequence, as in
 DeepSeek-V2). It is 1 under an even load. A step's is the mean over its sequences and the layers.
 Since no term spans two sequences, neither the micro-batches nor the replicas change it.
+What follows a sequence's last counted target is padding, and has no share in either.
 """
 
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipeloom.executor.autograd.function import Function
+from pipeloom.executor.base.trees import to_device
 from pipeloom.executor.models.experts.route import Route
 from pipeloom.executor.parallel.expert.peers import ExpertPeers
 from pipeloom.executor.parallel.tensor.peers import InFlight
+from pipeloom.executor.parallel.tensor.vocab import IGNORED
 from pipeloom.simulator.spec.models.experts import ExpertMlp
 from pipeloom.simulator.spec.setup import Setup
 
@@ -31,7 +34,7 @@ class ExpertLoad(NamedTuple):
 
     @property
     def shares(self) -> list[list[float]]:
-        return (self.rows / self.rows.sum(1, keepdim=True)).tolist()
+        return (self.rows / self.rows.sum(1, keepdim=True).clamp(min=1)).tolist()
 
 
 class _Term(NamedTuple):
@@ -52,14 +55,28 @@ class Balance:
         self._per_token = setup.model.experts_per_token or 1
         self._weight, self._peers = weight, peers
         self._share = 1 / (setup.global_batch_size * len(layers) * peers.copies)  # Of one term.
+        self._micro_batch_size = setup.micro_batch_size
         self._scale = 0.0
+        self._unpadded: Tensor | None = None
         self._terms: list[_Term] = []
         self._imbalances: list[float] = []
 
-    def begin_step(self, loss_scale: float) -> None:
-        """`loss_scale` is the factor at which the step's backwards run."""
+    def begin_step(self, loss_scale: float, targets: Tensor | None = None) -> None:
+        """`loss_scale` is the factor at which the step's backwards run.
+
+        `targets` are this replica's, on the host. Without them, nothing is taken for padding.
+        """
         self._scale = self._weight * self._share * loss_scale
-        self._terms, self._imbalances = [], []
+        self._terms, self._imbalances, self._unpadded = [], [], None
+        if targets is not None and (targets[:, -1] == IGNORED).any():
+            self._unpadded = (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
+
+    def unpadded(self, micro_batch: int, device: torch.device) -> Tensor | None:
+        """Return [batch, tokens], false at padding; or None if the step has none."""
+        if self._unpadded is None:
+            return None
+        own: Tensor = to_device(self._unpadded.split(self._micro_batch_size)[micro_batch], device)
+        return own
 
     def add(self, layer: int, route: Route, probabilities: Tensor) -> None:
         self._terms.append(
@@ -102,7 +119,7 @@ class Balance:
 
     def _slopes(self, counts: Tensor) -> Tensor:
         """Return each sequence's loss, differentiated by its summed probabilities."""
-        rows = counts.sum(-1, keepdim=True).float()
+        rows = counts.sum(-1, keepdim=True).float().clamp(min=1)
         return counts * (self._experts * self._per_token / rows.square())
 
 

@@ -17,7 +17,10 @@ from pipeloom.executor.parallel.tensor.peers import InFlight
 
 
 class Route:
-    """`choices` is [batch, this peer's tokens, experts_per_token]. `report` gets the imbalance."""
+    """`choices` is [batch, this peer's tokens, experts_per_token]. `report` gets the imbalance.
+
+    Padding, where `unpadded` is false, is routed like any token, but `sequence_counts` omits it.
+    """
 
     def __init__(
         self,
@@ -25,12 +28,16 @@ class Route:
         experts: int,
         peers: ExpertPeers,
         report: Callable[[float], None] | None,
+        unpadded: Tensor | None = None,
     ) -> None:
         self.choices, self._peers, self._report = choices, peers, report
         flat = choices.flatten(1)
         by_sequence = flat.new_zeros(len(flat), experts)
         self._by_sequence = by_sequence.scatter_add_(1, flat, torch.ones_like(flat))
         self._counts = InFlight(by_sequence.sum(0), None)
+        if unpadded is not None:
+            counted = unpadded.unsqueeze(-1).expand_as(choices).flatten(1).long()
+            self._by_sequence = torch.zeros_like(by_sequence).scatter_add_(1, flat, counted)
         if peers.exchanges:
             self._counts = peers.start_counts(self._counts.result)
 

@@ -83,6 +83,7 @@ class RoutedExperts:
     def _route(self, context: Context, *state: Tensor) -> State:
         spec, index, balance = self.spec, self.index, context.balance
         scores = scores_of(state[-1], spec.router)
+        unpadded = self._unpadded(context)
         if is_new := index not in context.routes:
             choices = choose(scores, self.layer.router.choice_bias, spec)
             context.routes[index] = Route(
@@ -90,15 +91,23 @@ class RoutedExperts:
                 spec.experts,
                 self.build.experts,
                 balance.add_imbalance if balance else None,
+                unpadded,
             )
         route = context.routes[index]
         gates = gates_of(scores, route.choices, spec.router)
         if balance is not None:
-            summed = probabilities(scores, spec.router).sum(1)
+            each = probabilities(scores, spec.router)
+            summed = (each if unpadded is None else each * unpadded.unsqueeze(-1)).sum(1)
             if is_new:
                 balance.add(index, route, summed)
             gates = balance.attach(gates, route, summed)
         return *state[:-1], gates
+
+    def _unpadded(self, context: Context) -> Tensor | None:
+        """Return the mask of the tokens that this peer routes."""
+        if context.unpadded is None or self.build.experts.replicated:
+            return context.unpadded
+        return tensor_peers.run_of(context.unpadded, context.peers)
 
     def _permute(self, context: Context, *state: Tensor) -> State:
         *before, tokens, gates = state

@@ -17,7 +17,7 @@ from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
 
 def own_run(whole: Tensor, peers: Peers) -> Tensor:
     """Return this peer's tokens of [batch, tokens, hidden]. The last peers may have fewer."""
-    run: Tensor = _Entered.apply(whole, partial(_run_of, peers=peers), _start_gather, peers)
+    run: Tensor = _Entered.apply(whole, partial(run_of, peers=peers), _start_gather, peers)
     return run
 
 
@@ -32,7 +32,7 @@ def start_gather(run: Tensor, tokens: int, peers: Peers) -> InFlight:
     return InFlight(_Gathered.apply(run, (started.result,), peers), started.work)
 
 
-def _run_of(whole: Tensor, peers: Peers) -> Tensor:
+def run_of(whole: Tensor, peers: Peers) -> Tensor:
     each = -(-whole.size(1) // peers.size)
     run = whole[:, peers.rank * each : (peers.rank + 1) * each]
     return run.clone(memory_format=torch.contiguous_format)
@@ -69,4 +69,4 @@ class _Gathered(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _run_of(grad, ctx.peers), None, None
+        return run_of(grad, ctx.peers), None, None

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeloom.executor.comm.collective_log import CollectiveLog
 from pipeloom.executor.parallel.tensor.peers import InFlight
 from pipeloom.simulator.base.errors import InputError
 
@@ -20,6 +21,7 @@ class ContextPeers(NamedTuple):
     size: int = 1
     rank: int = 0
     group: dist.ProcessGroup | None = None
+    log: CollectiveLog | None = None
 
     def pieces_of(self, rank: int) -> tuple[int, int]:
         return rank, 2 * self.size - 1 - rank
@@ -50,13 +52,14 @@ class ContextPeers(NamedTuple):
     def start_all_to_all(
         self, sent: Tensor, sent_rows: list[int] | None = None, rows: list[int] | None = None
     ) -> InFlight:
-        """Trade rows, by default equally many with each peer. The result is outside autograd."""
+        """Trade equally many rows with each peer, or a ring's. The result is outside autograd."""
         sent = sent.detach().contiguous()
         if self.group is None:
             return InFlight(sent, None)
         received = torch.empty_like(sent)
         work = dist.all_to_all_single(received, sent, rows, sent_rows, self.group, async_op=True)
-        return InFlight(received, work)
+        name = "cp_all_to_all" if rows is None else "cp_ring"
+        return InFlight(received, self.log.watch(name, work) if self.log else work)
 
     def __deepcopy__(self, memo: object) -> "ContextPeers":
         """A copy of a stage talks to the same peers."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from pipeloom.executor.comm.collective_log import CollectiveLog
 from pipeloom.executor.comm.collectives import all_gather_single, reduce_scatter_single
 from pipeloom.executor.comm.groups import Groups
 from pipeloom.executor.comm.mesh import DEFAULT_TIMEOUT_S, check_world_size, world_has_nccl
@@ -35,7 +36,7 @@ class ExpertPeers:
         def group(*axes: Axis, use: str) -> dist.ProcessGroup | None:
             return groups.own_channel(axes, use) if groups and mesh.size(axes) > 1 else None
 
-        self.groups = groups
+        self.groups, self.log = groups, CollectiveLog()
         self.mesh_rank = groups.rank if groups else tp_rank
         self.ep, self.tp = mesh.size("ep"), mesh.size("expert_tp")
         self.ep_rank = mesh.coordinate(self.mesh_rank, "ep")
@@ -78,20 +79,20 @@ class ExpertPeers:
         work = dist.all_to_all_single(
             result, rows.contiguous(), list(received), list(sent), self._ep, async_op=True
         )
-        return InFlight(result, work)
+        return InFlight(result, self.log.watch("expert_all_to_all", work))
 
     def start_gather(self, rows: Tensor, most: int) -> InFlight:
         """Join the `expert_tp` peers' rows, each padded with zeros to the `most` that any has."""
         result = rows.new_empty(self.tp * most, rows.size(1))
         padded = functional.pad(rows, (0, 0, 0, most - len(rows))) if len(rows) < most else rows
         work = all_gather_single(result, padded.contiguous(), group=self._tp, async_op=True)
-        return InFlight(result, work)
+        return InFlight(result, self.log.watch("expert_all_gather", work))
 
     def start_scatter(self, rows: Tensor, own: int) -> InFlight:
         """Sum rows that lie as `start_gather` leaves them, and keep this peer's `own`."""
         result = rows.new_empty(len(rows) // self.tp, rows.size(1))
         work = reduce_scatter_single(result, rows.contiguous(), group=self._tp, async_op=True)
-        return InFlight(result[:own], work)
+        return InFlight(result[:own], self.log.watch("expert_reduce_scatter", work))
 
     def __deepcopy__(self, memo: object) -> "ExpertPeers":
         """A copy of a layer talks to the same peers."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from pipeloom.executor.comm.collective_log import Work
 from pipeloom.executor.comm.collectives import all_gather_single, reduce_scatter_single
 from pipeloom.simulator.base.errors import InputError
 
@@ -38,7 +39,7 @@ class InFlight(NamedTuple):
     """A collective that has started. `result` may be passed around, but not read before `wait`."""
 
     result: Tensor
-    work: dist.Work | None  # None without peers.
+    work: Work | None  # None without peers.
 
     def wait(self) -> Tensor:
         if self.work is not None:

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeloom.executor import InferencePipeline
+from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
 from pipeloom.executor.models import build_whole, check_exportable, check_weights, export_model
 from pipeloom.executor.models.experts.names import in_common_spelling, stacked_place
 from pipeloom.executor.models.names import stored_parameters
-from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
 from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError, make_plan
 from pipeloom.simulator.spec.run_options import RunOptions
@@ -98,7 +98,7 @@ def test_logits_and_gradients_with_the_balancing_loss_equal_transformers(saved, 
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
     cross_entropy(logits, targets).backward()
     grads = {name: parameter.grad for name, parameter in whole.named_parameters()}
-    assert_same_grads(grads, their_grads(reference, plan.setup.model))
+    assert_same_grads(grads, their_grads(reference, whole.model))
 
 
 @pytest.mark.parametrize("family", [*CONFIGS, "inline"])
@@ -205,7 +205,10 @@ def test_multi_token_prediction_in_a_config_is_left_out_with_a_note(saved, tmp_p
     without = resolve_run(source, RunOptions()).plan
     state(1)
     assert resolve_run(source, RunOptions()).plan.programs == without.programs
-    assert MTP_NOTE in resolve_generation(source, GenerateOptions(prompts=["1"])).notes
+    assert (
+        MTP_NOTE
+        in resolve_generation(source, GenerateOptions(prompts=["!"], max_new_tokens=1)).notes
+    )
     priced = make_plan(source)
     assert priced.setup.model.mtp_layers == 1
     assert execute(priced, steps=1, lr=0, verify=True, out=tmp_path / "run")["ok"]
