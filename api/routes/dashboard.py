@@ -13,7 +13,9 @@ from pipeloom.api.routes.runs import check_measured
 from pipeloom.api.workers import tasks
 from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.assets import STATIC_DIR, plotly_path
+from pipeloom.web.typed_keys import without_mistakes
 
 _router = APIRouter(include_in_schema=False)
 
@@ -50,6 +52,17 @@ async def plotly() -> Response:
     return FileResponse(plotly_path(), headers=headers, media_type="text/javascript")
 
 
+@_router.post("/v1/views/form")
+async def form(document: JsonBody, service: ServiceDep, pools: PoolsDep) -> Response:
+    """The one view that takes a scenario with mistakes in it."""
+    asked = _ViewRequest.parse(document)
+    valid, problems = without_mistakes(asked.scenario, Scenario.parse, {})
+    scenario = await parse_scenario(valid.to_dict() if valid else asked.scenario, service)
+    pool = pools.for_scenario(Scenario(model=scenario.model))  # It only looks the model up.
+    options = asked.options | {"problems": problems}
+    return await pool.respond(tasks.dashboard_view, "form", scenario, options, None)
+
+
 @_router.post("/v1/views/{name}")
 async def view(name: str, document: JsonBody, service: ServiceDep, pools: PoolsDep) -> Response:
     asked = _ViewRequest.parse(document)
@@ -65,7 +78,7 @@ async def run_view(
 ) -> Response:
     run = await service.runs.get(run_id)
     check_measured(run)
-    folder, file = service.folder.run_dir(run.id), await service.plans.file(run.plan_id)
+    folder, file = service.folder.run_dir(run.id), await service.plans.file(run.own_plan_id)
     return await pools.for_plan(file).respond(
         tasks.dashboard_run_view, folder, file, window.given()
     )

@@ -128,6 +128,10 @@ def _as_input_error(details: ErrorDetails) -> InputError:
     given = reprlib.repr(details["input"])
     if details["type"] == "less_than_equal":
         return LimitError(f"{prefix}{given} is above the limit of {context['le']:,}.", key)
+    if details["type"] == "too_long":
+        return LimitError(f"{prefix}the list is above the limit of {context['max_length']:,}.", key)
+    if details["type"] in ("too_short", "string_too_short") and not details["input"]:
+        return InputError(f"{prefix}should not be empty.", key or None)
     if details["type"] in ("model_type", "dict_type"):
         return InputError(f"{prefix}should be keys with values, not {given}.", key or None)
     problem = str(cause or details["msg"]).removeprefix("Input ").split(", unable to")[0]

@@ -1,6 +1,6 @@
 """From a scenario to a setup: look up its names, fill in its defaults, and check it as a whole."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import input_errors
@@ -53,7 +53,7 @@ def resolve(
         "device_name": scenario.device if isinstance(scenario.device, str) else None,
         "framework": framework or load_framework(scenario.framework),
         "framework_name": scenario.framework if isinstance(scenario.framework, str) else None,
-        "costs": costs and with_backward_halves(costs),
+        "costs": costs,
         **{key: getattr(scenario, key) or getattr(device, key) for key in DEVICE_KEYS},
         "schedule": schedule,
         "own_jobs": own_jobs,
@@ -69,7 +69,8 @@ def resolve(
     setup = Setup(**resolved)  # type: ignore[arg-type]
     check_keys_are_read(setup, costs_written=scenario.costs is not None)
     check_setup(setup)
-    return setup
+    # Only now, so that a mistake in backward_ms is not blamed on its halves.
+    return replace(setup, costs=with_backward_halves(costs)) if costs else setup
 
 
 def _model(scenario: Scenario) -> Model | None:

@@ -104,7 +104,7 @@ def _check_layer_split(setup: Setup, model: Model) -> None:
         raise InputError(
             f"{setup.stage_count} stages are too many for {model.layers} layers, an embedding "
             "and a head. Lower pp or virtual_stages.",
-            "pp",
+            "pp" if setup.pp > model.layers + 2 else "virtual_stages",
         )
     if isinstance(split, str):
         return

@@ -6,6 +6,7 @@ from pytest import approx
 from pipeloom.simulator import InputError, Scenario, compare, make_plan, simulate
 from pipeloom.simulator.base.wording import duration
 from pipeloom.simulator.schedules import SCHEDULES
+from pipeloom.simulator.spec.scenario import GivenCosts
 from pipeloom.web.views import PLAN_VIEWS, VIEWS
 from pipeloom.web.views.form import EXAMPLE
 
@@ -107,14 +108,12 @@ def test_the_overlap_view_draws_the_same_ops_three_ways():
     assert charts[2]["extent_ms"] < charts[0]["extent_ms"]
 
 
-def test_the_panel_has_a_field_or_a_chip_for_each_key_of_a_training_scenario():
+def test_the_panel_has_a_field_for_each_key_of_a_scenario():
     sections = view("choices", {})["sections"]
     fields = {field["key"]: field for section in sections for field in section["fields"]}
     without = set(Scenario.model_fields) - {key.split(".")[0] for key in fields}
-    # A link or a remedy may set these. The panel then shows them as chips.
-    chips = {"framework", "cp", "cp_exchange", "ep", "expert_tp", "ep_overlap", "expert_imbalance"}
-    chips |= {"fp8", "grad_dtype", "recompute_layers", "tokens", "gpu_hour_price"}
-    assert without == {"auto_budget_s", "mode", "prompt_len", "new_tokens", *chips}
+    assert without == {"mode"}  # It has the buttons at the top.
+    assert {key[6:] for key in fields if key.startswith("costs.")} == {*GivenCosts.model_fields}
     assert set(fields["schedule"]["choices"]) == {*SCHEDULES, "Auto"}
 
 
@@ -141,7 +140,7 @@ def test_an_expert_scenario_keeps_its_keys_from_view_to_view():
     reply = view("compare", scenario)
     assert {"8 × h100", "ep 4"} <= set(reply["facts"])
     assert {"expert_parallel", "context_parallel", "fsdp"} <= reply["legend"].keys()
-    keep = ["pp", "tp", "schedule", "recompute", "switches"]
+    keep = ["pp", "tp", "cp", "ep", "schedule", "layer_split", "recompute", "switches"]
     [row, *_] = view("search", scenario, keep=keep)["rows"]
     assert row["switches"] == "attention recompute, ZeRO 3" and "ep 4" in row["label"]
     assert simulate(Scenario(**row["scenario"])).step_ms == row["step_ms"]

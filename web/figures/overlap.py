@@ -35,5 +35,7 @@ def _bar(op: Mapping[str, Any]) -> Bar:
     if op["stream"] == "communication":
         style, pale = "tensor_parallel", half == "forward"
         label = "".join(word[0] for word in name.split("_")).upper()  # Collectives are narrow.
+        if name == "all_to_all":
+            label = "A2A"
     times_ms = op["start_us"] / 1000, op["end_us"] / 1000
     return Bar(*times_ms, style, label, f"{name}, in the {half}", pale=pale)

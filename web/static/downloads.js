@@ -1,15 +1,15 @@
 // A menu that saves the chosen plan, or exports it for another framework.
 
 import { button, el, fill } from "./dom.js";
+import { save } from "./save.js";
 import { request } from "./service.js";
 
 const PLAN = { name: "plan", file_name: "plan.json", summary: "The plan, for pipeloom run" };
-const KEEP_BLOB_MS = 60_000;
 
 export function downloadMenu(app) {
   const notes = el("div.notes", { role: "status" });
   const menu = el("div.menu.card", { popover: true, onbeforetoggle: ({ newState }) => newState === "open" && open() });
-  const toggle = el("button", { type: "button" }, "Download ▾");
+  const toggle = app.plans.guard(el("button", { type: "button" }, "Download ▾"));
   toggle.popoverTargetElement = menu;
 
   function open() {
@@ -19,7 +19,8 @@ export function downloadMenu(app) {
       const lines = [el("strong", {}, target.name), el("span.muted", {}, refusal ?? target.summary)];
       return button("", lines, () => app.attempt(download(target, row)), { disabled: Boolean(refusal) });
     };
-    fill(menu, [PLAN, ...app.choices.exports].map(item), fill(notes));
+    const head = [el("h3", {}, row.schedule), row.warning && el("p.warning", { role: "alert" }, row.warning)];
+    fill(menu, el("div.head", {}, head), [PLAN, ...app.choices.exports].map(item), fill(notes));
     const { bottom, right } = toggle.getBoundingClientRect();
     Object.assign(menu.style, { top: `${bottom + 4}px`, right: `${innerWidth - right}px` });
   }
@@ -28,13 +29,12 @@ export function downloadMenu(app) {
     const id = row.plan_id;
     const [path, json] = id ? [`v1/plans/${id}/export`] : ["v1/export", row.scenario];
     const response = await request(`${path}?to=${name}`, { json });
-    const href = URL.createObjectURL(await response.blob());
-    el("a", { href, download: file_name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), KEEP_BLOB_MS);
+    save(await response.blob(), file_name);
     const sentences = JSON.parse(response.headers.get("Pipeloom-Notes") ?? "[]");
     fill(notes, sentences.map((sentence) => el("p", {}, sentence)));
     if (!sentences.length) menu.hidePopover();
   }
 
-  return app.plans.guard(el("div", {}, toggle, menu));
+  app.addEventListener("change", () => menu.matches(":popover-open") && menu.hidePopover()); // It lists one plan.
+  return el("div", {}, toggle, menu);
 }

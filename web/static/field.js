@@ -1,69 +1,63 @@
-// One field of the side panel. Text that does not parse is sent as typed: the service reports the error.
+// One field of the side panel.
 
 import { el, fill, option, prose } from "./dom.js";
+import { asNumber, typedAs } from "./typed.js";
 
-const CUSTOM = "custom"; // Stands for a value that is not among the choices, such as a config.json.
-
-const asNumber = (text) => (text !== "" && Number.isFinite(+text) ? +text : text);
-const asText = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
-
-const TEXT_KINDS = {
-  number: { parse: asNumber, format: asText },
-  list: {
-    parse(text) {
-      const items = text.split(/[\s,[\]]+/).filter(Boolean).map(asNumber);
-      return items.length === 1 ? items[0] : items;
-    },
-    format: (value) => [value].flat().map(asText).join(", "),
-  },
-  factors: {
-    parse(text) {
-      const pairs = text.split(",").filter((part) => part.trim()).map((part) => part.split(/[:=]/));
-      if (pairs.some((pair) => pair.length !== 2)) return text;
-      return Object.fromEntries(pairs.map(([rank, factor]) => [rank.trim(), asNumber(factor.trim())]));
-    },
-    format: (value) =>
-      typeof value === "object" ? Object.entries(value).map((pair) => pair.join(": ")).join(", ") : asText(value),
-    example: "rank: factor",
-  },
-};
+const CUSTOM = "custom"; // Stands for a value that is not among the choices, such as a file's name.
+const SOME_PARTS = "some parts";
+const UNSET = { schedule: "none", for: "any" };
 
 export class Field {
+  #label;
   #problem;
   #control;
 
   /** `onEdit` gets the new value, or `undefined` for the default. */
   constructor(spec, onEdit) {
     this.spec = spec;
-    const make = { choice: choiceControl, switch: switchControl }[spec.kind] ?? textControl;
+    const make = { choice: choiceControl, parts: partsControl, switch: switchControl }[spec.kind] ?? textControl;
     this.#control = make(spec, onEdit);
-    const { input } = this.#control;
+    const { input, beneath } = this.#control;
     input.name = spec.key;
     this.#problem = el("p.field-problem", { id: `problem-${spec.key}`, hidden: true });
     input.setAttribute("aria-describedby", this.#problem.id);
-    const label =
+    this.#label =
       spec.kind === "switch" ? el("label.inline", {}, input, spec.label) : el("label.field", {}, spec.label, input);
-    label.title = spec.help;
-    label.style.gridColumn = `span ${spec.columns}`;
-    this.elements = [label, this.#problem];
+    this.#label.title = spec.help;
+    this.#label.style.gridColumn = `span ${spec.columns}`;
+    this.elements = [this.#label, this.#problem, beneath];
   }
 
-  /** `resolved` is what the service made of the key, which an empty field shows in grey. */
-  show(value, resolved, applies) {
-    this.elements[0].hidden = !applies;
-    this.#control.show(value ?? undefined, resolved ?? undefined);
+  /** What is wrong with the text in the field, where the page can tell. */
+  get doubt() {
+    return this.#control.doubt?.();
+  }
+
+  get isTyped() {
+    return Boolean(this.#control.doubt);
+  }
+
+  /** An empty field shows `byDefault` in grey. A suggested value is grey too. */
+  show({ value, byDefault, applies, isSuggested }) {
+    // A field never goes while it is being typed in.
+    this.#label.hidden = !applies && !(this.isTyped && this.#control.input === document.activeElement);
+    this.#control.input.classList.toggle("suggested", isSuggested);
+    this.#control.show(value ?? undefined, byDefault ?? undefined);
   }
 
   showProblem(message) {
     this.#control.input.setAttribute("aria-invalid", Boolean(message));
     fill(this.#problem, message && prose(message)).hidden = !message;
-    if (message) this.#problem.scrollIntoView({ block: "nearest" });
+  }
+
+  scrollToProblem() {
+    this.#problem.scrollIntoView({ block: "nearest" });
   }
 }
 
 function textControl(spec, onEdit) {
-  const { parse, format, example } = TEXT_KINDS[spec.kind];
-  const typed = () => (input.value.trim() === "" ? undefined : parse(input.value.trim()));
+  const { parse, format, doubt } = typedAs(spec.kind);
+  const typed = () => parse(input.value.trim());
   const onkeydown = (event) => {
     const step = { ArrowUp: 1, ArrowDown: -1 }[event.key];
     const now = asNumber(input.value.trim() || input.placeholder);
@@ -72,38 +66,66 @@ function textControl(spec, onEdit) {
     input.value = +Math.max(0, now + step).toPrecision(12);
     onEdit(typed());
   };
-  const input = el("input", { autocomplete: "off", spellcheck: "false", onkeydown, oninput: () => onEdit(typed()) });
-  const show = (value, resolved = spec.default) => {
+  const beneath = spec.choices.length > 0 && el("datalist", { id: `choices-${spec.key}` }, spec.choices.map((each) => option(each)));
+  const attributes = { autocomplete: "off", spellcheck: "false", list: beneath && beneath.id };
+  const input = el("input", { ...attributes, onkeydown, oninput: () => onEdit(typed()) });
+  const show = (value, byDefault = spec.default) => {
     // Text that already means the value stays, or "1." would become "1" under the cursor.
     if (JSON.stringify(typed()) !== JSON.stringify(value)) input.value = value === undefined ? "" : format(value);
-    input.placeholder = example ?? (resolved === null ? "" : format(resolved));
+    // What the service made of a typed value is not the default.
+    input.placeholder = spec.hint ?? (byDefault === null || value !== undefined ? "" : format(byDefault));
   };
-  return { input, show };
+  return { input, beneath, show, doubt: () => input.value.trim() && doubt(input.value.trim()) };
 }
 
 function choiceControl(spec, onEdit) {
   let custom;
+  // Where the default depends on other keys, it is a choice of its own.
+  const fixedDefault = spec.key === "framework" ? null : spec.default;
   const chosen = () => (input.value === CUSTOM ? custom : spec.choices.find((choice) => `${choice}` === input.value));
-  const input = el("select", { onchange: () => onEdit(chosen() === spec.default ? undefined : chosen()) });
-  const unset = spec.default === null && spec.key !== "model" && option("", spec.key === "schedule" ? "none" : "default");
+  const input = el("select", { onchange: () => onEdit(chosen() === fixedDefault ? undefined : chosen()) });
+  const unset = fixedDefault === null && spec.key !== "model" && option("");
   const choices = spec.choices.map((choice) => option(choice));
-  const show = (value = spec.default ?? undefined) => {
+  const show = (value = fixedDefault ?? undefined, byDefault = undefined) => {
     const isCustom = value !== undefined && !spec.choices.includes(value);
     if (isCustom) custom = value;
-    fill(input, unset, custom !== undefined && option(CUSTOM, describe(custom)), choices);
+    if (unset) unset.text = UNSET[spec.key] ?? (value === undefined && byDefault ? `(${byDefault})` : "default");
+    const options = [unset, custom !== undefined && option(CUSTOM, describe(custom)), ...choices].filter(Boolean);
+    // Filling a menu anew would close it.
+    if (`${options.map(({ text }) => text)}` !== `${[...input.options].map(({ text }) => text)}`) fill(input, options);
     input.value = isCustom ? CUSTOM : (value ?? "");
   };
   return { input, show };
 }
 
+/** A choice of words, or else a list of parts to tick. */
+function partsControl(spec, onEdit) {
+  const choices = [...spec.choices, SOME_PARTS];
+  const menu = choiceControl({ ...spec, choices }, (word) => onEdit(word === SOME_PARTS ? spec.parts.slice(0, 1) : word));
+  const onchange = () => {
+    const ticked = boxes.filter((box) => box.checked).map((box) => box.value);
+    onEdit(ticked.length ? ticked : undefined);
+  };
+  const boxes = spec.parts.map((value) => el("input", { type: "checkbox", value, onchange }));
+  const labels = boxes.map((box) => el("label.inline", {}, box, box.value));
+  const beneath = el("div.parts", { role: "group", "aria-label": `${spec.label}: parts` }, labels);
+  const show = (value) => {
+    beneath.hidden = !Array.isArray(value);
+    menu.show(beneath.hidden ? value : SOME_PARTS);
+    for (const box of boxes) box.checked = !beneath.hidden && value.includes(box.value);
+  };
+  return { input: menu.input, beneath, show };
+}
+
 function switchControl(spec, onEdit) {
   const onchange = () => onEdit(input.checked === spec.default ? undefined : input.checked);
   const input = el("input", { type: "checkbox", onchange });
-  return { input, show: (value = spec.default) => (input.checked = value) };
+  // A link may say false in any way that the service reads.
+  return { input, show: (value = spec.default) => (input.checked = !/^(false|f|no|n|off|0)$/i.test(value)) };
 }
 
 function describe(value) {
   if (Array.isArray(value)) return value.join(", ");
   if (typeof value !== "object") return String(value);
-  return value.layers ? `${value.layers} layers of width ${value.hidden}` : CUSTOM;
+  return value.layers ? `${value.layers} layers of width ${value.hidden}` : (value.name ?? CUSTOM);
 }

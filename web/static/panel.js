@@ -1,106 +1,153 @@
-// The side panel, in which the scenario is edited.
+// The side panel. It keeps no scenario of its own: it shows the app's state, and edits that.
 
+import { listed, tabled } from "./address.js";
 import { button, el, fill } from "./dom.js";
-import { dropZone } from "./drop.js";
 import { Field } from "./field.js";
-import { Latest, wasAborted } from "./latest.js";
+import { fileDrop } from "./files.js";
 import { sourceOf, valueAt, withValue, withValues } from "./scenario.js";
-import { requestJson } from "./service.js";
 
-const SOURCES = { model: "Model", costs: "Direct costs" };
+const SOURCES = { model: "Model", costs: "Direct costs", inference: "Inference" };
+const HALVES = ["costs.backward_input_ms", "costs.backward_weight_ms"];
+const RUNS_ON = {
+  key: "for",
+  label: "Framework",
+  help: "Keep to what this framework runs, priced as it would run there",
+  kind: "choice",
+  columns: 3,
+  default: null,
+  sources: ["model", "costs"],
+};
 
 export class Panel {
-  #scenario = {};
+  #app;
   #fields = [];
   #sections;
   #sourceButtons;
-  #setAside; // Each source's own keys, kept while the other is in use.
   #others = el("div.others");
-  #upload = new Latest();
-  #onEdit;
+  #form = {}; // The service's last word on defaults, and on which fields apply.
+  #problems = new Map(); // By the key that the service blames: {field, message}.
+  #lastEdited = null;
 
-  constructor({ sections, example, example_costs }, onEdit) {
-    this.#onEdit = onEdit;
-    this.#sections = sections.map((section) => this.#section(section));
-    this.#setAside = { model: { model: example.model }, costs: { costs: example_costs } };
+  constructor(app) {
+    this.#app = app;
+    const runsOn = { ...RUNS_ON, choices: Object.keys(app.choices.frameworks) };
+    this.#sections = app.choices.sections.map(({ title, fields }) =>
+      this.#section(title, fields.flatMap((spec) => (spec.key === "framework" ? [runsOn, spec] : spec))),
+    );
     this.#sourceButtons = Object.entries(SOURCES).map(([source, title]) =>
-      button(".grow", title, () => this.#switchTo(source), { value: source }),
+      button("", title, () => this.#switchTo(source), { value: source }),
     );
     this.element = el(
       "form",
       { onsubmit: (event) => event.preventDefault() },
-      el("div.joined", { role: "group", "aria-label": "Source of the times" }, this.#sourceButtons),
+      el("div.joined.sources", { role: "group", "aria-label": "Kind of scenario" }, this.#sourceButtons),
+      fileDrop(app),
       this.#others,
       this.#sections.map(({ element }) => element),
-      button(".link", "Reset to the example", () => onEdit(example, { afresh: true })),
+      button(".link", "Reset to the example", () => app.open({}, { view: app.state.view })),
     );
   }
 
-  show(scenario, resolved = {}) {
-    this.#scenario = scenario;
-    const source = sourceOf(scenario);
+  /** `form` is the service's reply on the scenario, once there is one. */
+  show(form) {
+    if (form?.defaults) this.#form = form;
+    const { state } = this.#app;
+    const { defaults = {}, applying = [] } = this.#form;
+    const [source, suggested] = [sourceOf(state.scenario), listed(state.suggested) ?? []];
     for (const each of this.#sourceButtons) each.setAttribute("aria-pressed", each.value === source);
     for (const { element, fields } of this.#sections) {
-      const applying = fields.filter((field) => {
-        const { key, only_with } = field.spec;
-        const value = valueAt(scenario, key);
+      const shown = fields.filter((field) => {
+        const { key, sources, when } = field.spec;
+        const value = key === RUNS_ON.key ? state.for : valueAt(state.scenario, key);
         // A key that is set stays in sight even where it does not apply, so that it can be cleared.
-        const applies = [null, source].includes(only_with) || value !== undefined;
-        field.show(value, valueAt(resolved, key), applies);
+        const applies = (sources.includes(source) && (!when || applying.includes(key))) || value !== undefined;
+        field.show({ value, applies, byDefault: valueAt(defaults, key), isSuggested: suggested.includes(key) });
         return applies;
       });
-      element.hidden = !applying.length;
+      element.hidden = !shown.length;
     }
     fill(this.#others, this.#keysWithoutField().map((key) => this.#chip(key)));
   }
 
-  /** Shows a message beside the field that `key` blames, and clears any other. */
-  showProblem(key, message) {
-    const blamed = this.#fields.find(({ spec }) => `${key}.`.startsWith(`${spec.key}.`));
-    for (const field of this.#fields) field.showProblem(field === blamed ? message : null);
+  /** Shows messages, by the key that each blames, beside their fields. Returns them as worded there. */
+  showProblems(messages) {
+    const before = this.#problems;
+    const blame = (key, message) => before.get(key)?.field ?? this.#blamed(key, message);
+    this.#problems = new Map(Object.entries(messages).map(([key, message]) => [key, { field: blame(key, message), message }]));
+    const problems = [...this.#problems.values()];
+    for (const problem of problems) problem.message = problem.field?.doubt || problem.message;
+    for (const field of this.#fields) field.showProblem(problems.find((each) => each.field === field)?.message);
+    [...this.#problems].find(([key]) => !before.has(key))?.[1].field?.scrollToProblem();
+    return [...new Set(problems.map(({ message }) => message))];
   }
 
-  #section({ title, fields: specs }) {
-    const fields = specs.map((spec) => new Field(spec, (value) => this.#edit(spec.key, value)));
+  /** Clears the messages that are not among `messages` any more. */
+  keepProblems(messages) {
+    this.showProblems(Object.fromEntries(Object.entries(messages).filter(([key]) => this.#problems.has(key))));
+  }
+
+  /** Where two keys do not go together, the message stands by the one that was just typed. */
+  #blamed(key, message) {
+    const typed = this.#lastEdited;
+    if (typed?.isTyped && message.split(/[^\w]+/).includes(typed.spec.key.split(".").at(-1))) return typed;
+    return this.#fields.find(({ spec }) => `${key}.`.startsWith(`${spec.key}.`));
+  }
+
+  #section(title, specs) {
+    const fields = specs.map((spec) => {
+      const field = new Field(spec, (value) => {
+        this.#lastEdited = field;
+        this.#edit(spec.key, value);
+      });
+      return field;
+    });
     this.#fields.push(...fields);
-    const takesModel = specs.some(({ key }) => key === "model");
-    const drop = takesModel && dropZone("or drop a config.json", ([file]) => this.#readConfig(file), { name: "config" });
-    const grid = el("div.fields", {}, fields.flatMap((field) => field.elements), drop);
+    const grid = el("div.fields", {}, fields.flatMap((field) => field.elements));
     return { fields, element: el("fieldset", {}, el("legend", {}, title), grid) };
   }
 
   #edit(key, value) {
-    this.#onEdit(withValue(this.#scenario, key, value));
+    const { state } = this.#app;
+    if (key === RUNS_ON.key) return this.#app.update({ for: value });
+    const suggested = listed(state.suggested) ?? [];
+    // Halves that came with the example must not outweigh a backward that was typed.
+    const replaced = key === "costs.backward_ms" && HALVES.every((half) => suggested.includes(half)) ? HALVES : [];
+    const unset = Object.fromEntries(replaced.map((half) => [half, undefined]));
+    this.#app.type({
+      scenario: withValue(withValues(state.scenario, unset), key, value),
+      suggested: suggested.filter((each) => each !== key && !replaced.includes(each)).join(",") || undefined,
+      ...(key === "schedule" && { plan: undefined, show: undefined, best: undefined }),
+    });
   }
 
+  /** Keys that the other kind of scenario does not read are set aside, and come back with their own. */
   #switchTo(source) {
-    const from = sourceOf(this.#scenario);
-    if (source === from) return;
-    const specs = this.#fields.map(({ spec }) => spec).filter(({ only_with }) => only_with === from);
-    const keys = specs.map(({ key }) => key.split(".")[0]).filter((key) => key in this.#scenario);
-    if (keys.includes(from)) this.#setAside[from] = Object.fromEntries(keys.map((key) => [key, this.#scenario[key]]));
-    const without = withValues(this.#scenario, Object.fromEntries(keys.map((key) => [key, undefined])));
-    this.#onEdit({ ...this.#setAside[source], ...without });
+    const { state, choices } = this.#app;
+    if (source === sourceOf(state.scenario)) return;
+    const isRead = ([key]) => this.#fields.find(({ spec }) => spec.key.split(".")[0] === key)?.spec.sources.includes(source) ?? true;
+    const all = Object.entries({ ...tabled(state.aside), ...state.scenario }).filter(([key]) => key !== "mode");
+    const kept = Object.fromEntries(all.filter(isRead));
+    const isUntouched = ([key, value]) => key !== "model" && Object.values(choices.starts).some((start) => JSON.stringify(start[key]) === JSON.stringify(value));
+    const aside = all.filter((entry) => !isRead(entry) && !isUntouched(entry));
+    const suggested = (listed(state.suggested) ?? []).filter((key) => !HALVES.includes(key));
+    this.#lastEdited = null;
+    this.#app.go({
+      scenario: { ...choices.starts[source], ...kept, ...(source === "inference" && { mode: source }) },
+      aside: aside.length ? JSON.stringify(Object.fromEntries(aside)) : undefined,
+      suggested: [...suggested, ...(source === "costs" && !kept.costs ? HALVES : [])].join(",") || undefined,
+    });
   }
 
-  async #readConfig(file) {
-    try {
-      const { model } = await requestJson("v1/models/from-config", { body: file, signal: this.#upload.start() });
-      this.#edit("model", model);
-    } catch (error) {
-      if (!wasAborted(error)) this.showProblem("model", error.message);
-    }
-  }
-
-  /** A link may set keys that the panel has no field for, or that are misspelt. */
+  /** A link may set keys that are misspelt. */
   #keysWithoutField() {
-    const { costs, ...rest } = this.#scenario;
-    const keys = [...Object.keys(rest), ...Object.keys(costs ?? {}).map((key) => `costs.${key}`)];
-    return keys.filter((key) => !this.#fields.some(({ spec }) => spec.key === key));
+    const { costs, mode, ...rest } = this.#app.state.scenario;
+    const odd = [costs !== undefined && costs?.constructor !== Object && "costs", !/^(training|inference|undefined)$/i.test(mode) && "mode"];
+    const keys = [...Object.keys(rest), ...Object.keys(costs?.constructor === Object ? costs : {}).map((key) => `costs.${key}`)];
+    return [...keys, ...odd].filter((key) => key && !this.#fields.some(({ spec }) => spec.key === key));
   }
 
   #chip(key) {
-    const text = `${key}: ${JSON.stringify(valueAt(this.#scenario, key))}  ×`;
+    const text = `${key}: ${JSON.stringify(valueAt(this.#app.state.scenario, key))}  ×`;
     return button("", text, () => this.#edit(key, undefined), { title: `Remove ${key}` });
   }
 }

@@ -40,8 +40,8 @@ export class Result {
     return this.#depend(element, (reply) => {
       element.inert = !reply;
       element.classList.toggle("stale", !reply);
+      if ("disabled" in element) element.disabled = !reply;
       if (reply) element.classList.add("loaded");
-      else for (const menu of element.querySelectorAll(":popover-open")) menu.hidePopover();
     });
   }
 

@@ -4,9 +4,6 @@
 const REPLACES = new Map([
   ["micro_batches", ["global_batch_size"]],
   ["global_batch_size", ["micro_batches"]],
-  ["backward_ms", ["backward_input_ms", "backward_weight_ms"]],
-  ["backward_input_ms", ["backward_ms"]],
-  ["backward_weight_ms", ["backward_ms"]],
 ]);
 
 export function valueAt(scenario, key) {
@@ -35,7 +32,8 @@ export function isAuto({ schedule }) {
   return /^auto$/i.test(schedule);
 }
 
-/** Returns what gives the scenario its times: "model" or "costs". */
+/** Returns the kind of scenario: "inference", or training on a "model" or on direct "costs". */
 export function sourceOf(scenario) {
+  if (/^inference$/i.test(scenario.mode)) return "inference";
   return scenario.model && !scenario.costs ? "model" : "costs";
 }

@@ -8,7 +8,7 @@ import { readBar } from "./overlay.js";
 
 const ZOOM_HELP = "Zoom: drag, Ctrl+scroll, + or −. Pan: ← →. Fit: double-click or 0.";
 const JOBS_HELP = "Follow a micro-batch: click a job, [ or ]; Esc stops. A rank's stages are pale and dark in turn.";
-const OPS_HELP = "AR is all-reduce, AG all-gather and RS reduce-scatter; the forward's are pale.";
+const OPS_HELP = "AR is all-reduce, AG all-gather, RS reduce-scatter and A2A all-to-all; the forward's are pale.";
 const DEEPEST_ZOOM = 1e7;
 const WINDOW_MARGIN = 0.25; // Fetched on either side, so that a short pan needs no request.
 
@@ -29,14 +29,17 @@ export class Stack {
     role: "group",
     "aria-label": "Timelines",
     onkeydown: (event) => this.#onKey(event),
+    // Plotly keeps a click from moving the focus, and the keys would go to the last field.
+    onpointerdown: () => this.#list.focus({ preventScroll: true }),
     onwheel: (event) => this.#onWheel(event),
   });
   #followed = el("input.narrow", {
     type: "number",
     min: 0,
     placeholder: "none",
-    oninput: ({ target }) => this.#change({ followed: target.value === "" ? null : target.valueAsNumber }),
+    oninput: ({ target }) => this.#follow(target.value === "" ? null : target.valueAsNumber, target.value),
   });
+  #notFound = el("span.bad", { role: "status" });
 
   /**
    * `fetchWindow(chart, {start_ms, end_ms}, signal)` gives a chart in more detail, or nothing.
@@ -63,6 +66,7 @@ export class Stack {
       this.#legend,
       ofJobs && el("label.inline", {}, critical, "Critical path"),
       ofJobs && el("label.inline", {}, "Follow", this.#followed),
+      this.#notFound,
       zoom,
     );
     const help = el("p.hint", {}, `${ZOOM_HELP} ${ofJobs ? JOBS_HELP : OPS_HELP}`);
@@ -138,9 +142,11 @@ export class Stack {
     this.#change({});
   }
 
-  #follow(followed) {
-    this.#followed.value = followed ?? "";
-    this.#change({ followed });
+  #follow(followed, text = followed ?? "") {
+    const isMissing = followed !== null && ![...this.#entries.values()].some(({ whole }) => mayHold(whole, followed));
+    if (this.#followed.value !== `${text}`) this.#followed.value = text;
+    this.#notFound.textContent = isMissing ? `There is no micro-batch ${followed}.` : "";
+    this.#change({ followed: isMissing ? null : followed });
   }
 
   #scale(factor, about = 0.5) {

@@ -10,7 +10,7 @@ export class Verdict {
     this.element = el("section.verdict", {}, this.#text, el("div.toolbar", {}, actions));
   }
 
-  show({ verdict, fits = true, facts = [], notes = [] }) {
+  show({ verdict, fits = true, facts = [], notes = [], warning = null }) {
     // "Pick ZBV: at ..." opens with the answer, and goes on with the reasons.
     const [, answer, reasons] = verdict.match(/^([^:]{1,80}:)(.*)$/s) ?? [null, "", verdict];
     this.element.classList.toggle("bad-news", !fits);
@@ -18,6 +18,7 @@ export class Verdict {
       this.#text,
       el("h2", {}, el("strong", {}, answer), reasons),
       el("p.facts", {}, facts.join("  ·  ")),
+      warning && el("p.warning", {}, warning),
       notes.map((note) => el("p.note", {}, prose(note))),
     );
   }

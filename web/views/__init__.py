@@ -9,7 +9,7 @@ from typing import Any
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.compare import compare_view, timeline_view
-from pipeloom.web.views.form import choices_view
+from pipeloom.web.views.form import choices_view, form_view
 from pipeloom.web.views.measured import run_view, trace_view
 from pipeloom.web.views.overlap import overlap_view
 from pipeloom.web.views.search import search_view
@@ -17,6 +17,7 @@ from pipeloom.web.views.sweep import sweep_view
 
 VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
     "choices": choices_view,
+    "form": form_view,
     "compare": compare_view,
     "timeline": timeline_view,
     "overlap": overlap_view,

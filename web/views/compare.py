@@ -6,23 +6,27 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.gc_pause import gc_paused
-from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.base.wording import duration, percent
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.formats.targets import TARGETS, refusal
 from pipeloom.simulator.plan.plan import Plan
-from pipeloom.simulator.results.comparison import Comparison, compare, ranked
-from pipeloom.simulator.results.result import Result, simulate
-from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures, expert_axes
+from pipeloom.simulator.planning.drafts import with_schedule
+from pipeloom.simulator.planning.planner import make_draft
+from pipeloom.simulator.results.comparison import Comparison, Skipped, compare, ranked
+from pipeloom.simulator.results.result import Result, scored, simulate
+from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures
+from pipeloom.simulator.results.verdict import excess
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Name, Scenario
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.style import Json, legend
 from pipeloom.web.figures.timeline import MAX_JOBS_DRAWN, WHOLE_STEP, Window, timeline_chart
-from pipeloom.web.views.inputs import WindowOptions, from_panel
-from pipeloom.web.views.table import breakdown_parts, result_row
+from pipeloom.web.views.inputs import RunnerOptions, WindowOptions, from_panel
+from pipeloom.web.views.memory import rank_memory
+from pipeloom.web.views.table import breakdown_parts, result_row, setup_facts
 
 _CLASSICS = ("1F1B", "Eager1F1B", "FThenB")
 _MANY_FORWARDS = 2_000
@@ -31,7 +35,7 @@ _DESCRIPTIONS = {name: known.description for name, known in SCHEDULES.items()} |
 }
 
 
-class _CompareOptions(Schema):
+class _CompareOptions(RunnerOptions):
     show: tuple[Name, ...] | None = None
     """The schedules whose timelines to draw."""
 
@@ -39,13 +43,19 @@ class _CompareOptions(Schema):
 @gc_paused()
 def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | None = None) -> Json:
     """`own` is the scenario's plan, if it has been made: Auto may not find the same one twice."""
-    show = _CompareOptions.parse(options).show
-    scenario = from_panel(scenario)
+    asked = _CompareOptions.parse(options)
+    has_own = "schedule" in scenario.model_fields_set
+    scenario = asked.priced(from_panel(scenario))
     setup = resolve(scenario)
-    comparison = compare(scenario) if own is None else _compare_with(own, scenario)
-    if show is None:
-        show = shown_by_default(comparison, setup.schedule)
+    if asked.limits:
+        comparison = _compare_for(asked, setup)
+    else:
+        comparison = compare(scenario) if own is None else _compare_with(own, scenario)
+    by_default = shown_by_default(comparison, setup.schedule)
+    show = by_default if asked.show is None else asked.show
     summary = comparison_summary(comparison)
+    summary["facts"] += asked.facts
+    summary |= _without_foreign_remedy(comparison.results[0], asked)
     # The table of a large scenario does not wait for its timelines: the page asks for each.
     is_large = setup.pp * setup.micro_batches >= _MANY_FORWARDS
     charts = []
@@ -55,8 +65,8 @@ def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | Non
         row["refusals"] = _refusals(result)
         if result.schedule in show and not is_large:
             charts.append(result_chart(result))
-    resolved = setup.to_scenario().to_dict() | {"global_batch_size": setup.global_batch_size}
-    return summary | {"resolved": resolved, "charts": charts, "shown": show}
+    summary["own"] = setup.schedule if has_own else None
+    return summary | {"charts": charts, "shown": by_default}
 
 
 @gc_paused()
@@ -82,6 +92,7 @@ def comparison_summary(comparison: Comparison) -> Json:
         | {
             "description": _DESCRIPTIONS.get(result.schedule, "Your own job order."),
             "breakdown": breakdown_parts(result),
+            "memory": rank_memory(result),
             "virtual_stages": result.setup.virtual_stages,
         }
         for result in comparison.results
@@ -89,7 +100,7 @@ def comparison_summary(comparison: Comparison) -> Json:
     return {
         "verdict": comparison.verdict,
         "fits": best.fits,
-        "facts": _facts(best.setup) + _outlook(best),
+        "facts": setup_facts(best.setup) + _outlook(best),
         "notes": best.notes,
         "remedy": best.remedy and {"text": str(best.remedy), "changes": best.remedy.changes},
         "rows": rows,
@@ -114,6 +125,30 @@ def result_chart(
     }
 
 
+def _compare_for(asked: RunnerOptions, base: Setup) -> Comparison:
+    """Compare the schedules that a framework runs, each as it would run there."""
+    results, skipped = [], []
+    for name in dict.fromkeys([base.schedule, *SCHEDULES]):
+        try:
+            results.append(scored(make_draft(asked.as_run(with_schedule(base, name)))))
+        except InputError as error:
+            skipped.append(Skipped(name, str(error)))
+    if not results:
+        raise InputError(next(why for name, why in skipped if name == _CLASSICS[0]), "for")
+    return Comparison(ranked(results), skipped)
+
+
+def _without_foreign_remedy(best: Result, asked: RunnerOptions) -> Json:
+    """Return what replaces a remedy that the chosen framework cannot run."""
+    if not (asked.limits and best.remedy):
+        return {}
+    remedied = resolve(best.setup.to_scenario().replace(**best.remedy.changes))
+    if not any(asked.refusal(remedied, key) for key in best.remedy.changes):
+        return {}
+    advice = f"Search tries every layout that {asked.limits.title} runs."
+    return {"verdict": f"No schedule fits: {excess(best)}. {advice}", "remedy": None}
+
+
 def _compare_with(own: Plan, scenario: Scenario) -> Comparison:
     named = compare(scenario, [name for name in SCHEDULES if name != own.setup.schedule])
     return Comparison(ranked([*named.results, simulate(own)]), named.skipped)
@@ -136,19 +171,6 @@ def _layers(split: Sequence[int]) -> str:
 def _outlook(best: Result) -> list[str]:
     error = [f"typical error {percent(best.typical_error)}"] if best.typical_error else []
     return error + [f"{BUDGET_TITLES[key]}: {text}" for key, text in budget_figures(best).items()]
-
-
-def _facts(setup: Setup) -> list[str]:
-    layout = [str(setup.mesh), *expert_axes(setup)]
-    batch = f"{setup.micro_batches:,} micro-batches"
-    if setup.costs is not None or setup.model is None:
-        return ["Direct costs", *layout, batch]
-    return [
-        setup.model_name or f"{setup.model.layers} layers of width {setup.model.hidden:,}",
-        f"{setup.gpus:,} × {setup.device_name or 'custom device'}",
-        *layout,
-        f"{batch} of {setup.micro_batch_size} × {setup.seq_len:,} tokens",
-    ]
 
 
 @lru_cache(maxsize=4)

@@ -1,20 +1,26 @@
-"""The side panel's fields. Their help, choices and defaults come from the scenario's schema."""
+"""What the side panel shows: its fields, and for a scenario their defaults and mistakes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from math import gcd
+from typing import Any
 
+from pydantic import Field
+
+from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.schema import Schema
 from pipeloom.simulator.formats.targets import TARGETS
-from pipeloom.simulator.schedules import AUTO, SCHEDULES
-from pipeloom.simulator.spec.device import device_names
+from pipeloom.simulator.inference.stages import resolve_inference
 from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
-from pipeloom.simulator.spec.models.presets import preset_names
-from pipeloom.simulator.spec.scenario import DType, GivenCosts, Recompute, Scenario, TpOverlap
-from pipeloom.simulator.spec.setup import MODEL_KEYS, PRICING_KEYS, RUN_KEYS
+from pipeloom.simulator.spec.resolver import resolve
+from pipeloom.simulator.spec.scenario import Name, Scenario
+from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.progress import progress_figures
 from pipeloom.web.figures.style import Json
+from pipeloom.web.typed_keys import Keys, without_mistakes
+from pipeloom.web.views.fields import sections
+from pipeloom.web.views.inputs import RunnerOptions, from_panel
 
-EXAMPLE = {
+EXAMPLE: Json = {
     "model": "llama3-70b",
     "device": "h100",
     "pp": 4,
@@ -25,6 +31,8 @@ EXAMPLE = {
     "sequence_parallel": True,
     "zero": 1,
 }
+# The keys of the example that follow the model, until the user types them.
+SUGGESTED = ("pp", "tp", "ep", "expert_tp", "seq_len")
 EXAMPLE_COSTS = {
     "forward_ms": 10,
     "backward_input_ms": 11,
@@ -33,15 +41,13 @@ EXAMPLE_COSTS = {
     "optimizer_ms": 8,
     "activation_gib": 8,
 }
-_MODEL_ONLY = {"model", *MODEL_KEYS, *PRICING_KEYS, *RUN_KEYS}
+_SUGGESTED_EP = 8  # One node's GPUs.
 
 
-class _Field(NamedTuple):
-    key: str
-    label: str
-    kind: Literal["number", "list", "factors", "choice", "switch"] = "number"
-    columns: int = 3  # Of the panel's six columns.
-    choices: tuple[str | int, ...] = ()
+class _FormOptions(RunnerOptions):
+    suggested: tuple[Name, ...] = ()
+    problems: dict[str, str] = Field(default_factory=dict)
+    """About the keys that had to be left out to make a scenario."""
 
 
 def choices_view(_: Scenario, options: Mapping[str, Any]) -> Json:
@@ -49,12 +55,18 @@ def choices_view(_: Scenario, options: Mapping[str, Any]) -> Json:
     Schema.parse(options)
     return {
         "example": EXAMPLE,
-        "example_costs": EXAMPLE_COSTS,
+        "suggested": SUGGESTED,
+        # What each kind of scenario starts with.
+        "starts": {
+            "model": {"model": EXAMPLE["model"]},
+            "costs": {"costs": EXAMPLE_COSTS},
+            "inference": {"model": EXAMPLE["model"], "prompt_len": 1024, "new_tokens": 128},
+        },
         "sections": [
-            {"title": title, "fields": list(map(_describe, fields))}
-            for title, fields in _sections().items()
+            {"title": title, "fields": [field.to_dict() for field in fields]}
+            for title, fields in sections().items()
         ],
-        "frameworks": list(FRAMEWORKS),
+        "frameworks": {name: limits.title for name, limits in FRAMEWORKS.items()},
         "run_figures": progress_figures(),
         "exports": [
             {"name": target.name, "file_name": target.file_name, "summary": target.summary}
@@ -63,64 +75,55 @@ def choices_view(_: Scenario, options: Mapping[str, Any]) -> Json:
     }
 
 
-def _sections() -> dict[str, list[_Field]]:
-    return {
-        "Model": [_Field("model", "Preset", "choice", 6, tuple(preset_names()))],
-        "Costs per stage": [
-            _Field("costs.forward_ms", "Forward, ms: one number, or one per stage", "list", 6),
-            _Field("costs.backward_ms", "Backward, ms", "list", 6),
-            _Field("costs.backward_input_ms", "or its halves: input gradient, ms", "list", 6),
-            _Field("costs.backward_weight_ms", "and weight gradient, ms", "list", 6),
-            _Field("costs.optimizer_ms", "Optimizer, ms", "list"),
-            _Field("costs.p2p_ms", "Transfer, ms"),
-            _Field("costs.activation_gib", "Activations, GiB", "list", 6),
-        ],
-        "Device": [
-            _Field("device", "Type", "choice", 3, tuple(device_names())),
-            _Field("memory_gib", "Memory, GiB"),
-            _Field("gpus_per_node", "GPUs per node"),
-            _Field("inter_node_gbit_s", "Network, Gbit/s"),
-        ],
-        "Layout": [
-            _Field("pp", "Pipeline", columns=2),
-            _Field("tp", "Tensor", columns=2),
-            _Field("dp", "Data", columns=2),
-            _Field("schedule", "Your schedule", "choice", 4, (*SCHEDULES, AUTO)),
-            _Field("virtual_stages", "Stages/rank", columns=2),
-            _Field("layer_split", "Layer split: balanced, even, or a list", "list", 6),
-        ],
-        "Batch": [
-            _Field("micro_batches", "Micro-batches"),
-            _Field("global_batch_size", "or global batch"),
-            _Field("micro_batch_size", "Micro-batch size"),
-            _Field("seq_len", "Sequence length"),
-        ],
-        "Switches": [
-            _Field("recompute", "Recompute", "choice", 3, get_args(Recompute)),
-            _Field("tp_overlap", "TP overlap", "choice", 3, get_args(TpOverlap)),
-            _Field("dtype", "Precision", "choice", 3, get_args(DType)),
-            _Field("zero", "ZeRO stage", "choice", 3, (0, 1, 2, 3)),
-            _Field("p2p_overlap", "P2P overlap", "switch"),
-            _Field("dp_overlap", "DP overlap", "switch"),
-            _Field("sequence_parallel", "Seq. parallel", "switch"),
-            _Field("flash_attention", "Flash attention", "switch"),
-            _Field("scatter_gather", "Scatter/gather", "switch"),
-            _Field("fp32_residual", "fp32 residual", "switch"),
-            _Field("compile", "Compile", "switch"),
-        ],
-        "Stragglers": [
-            _Field("slow_ranks", "Slow ranks", "factors"),
-            _Field("slow_links", "Slow links", "factors"),
-        ],
+def form_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
+    """Never refuses the scenario: it lists its mistakes, and describes what is left of it."""
+    asked = _FormOptions.parse(options)
+    suggestions = _suggestions(scenario, asked.suggested)
+
+    def read(keys: Keys) -> Setup:
+        given = Scenario.parse(keys)
+        if given.mode == "inference":
+            return resolve_inference(given)
+        return resolve(asked.priced(from_panel(given)))
+
+    setup, problems = without_mistakes(scenario.to_dict() | suggestions, read, asked.problems)
+    reply: Json = {"suggestions": suggestions, "problems": problems}
+    if setup is None:
+        return reply
+    fields = [field for listed in sections().values() for field in listed]
+    return reply | {
+        "defaults": _defaults(setup),
+        "applying": [field.key for field in fields if field.when and field.when(setup)],
     }
 
 
-def _describe(field: _Field) -> Json:
-    table, _, name = field.key.rpartition(".")
-    known = (GivenCosts if table else Scenario).model_fields[name]
-    return field._asdict() | {
-        "help": ": ".join(filter(None, [field.key, known.description])),
-        # Without a schedule of the user's own, the dashboard shows the best.
-        "default": None if known.default_factory or name == "schedule" else known.default,
-        "only_with": table or ("model" if name in _MODEL_ONLY else None),
+def _defaults(setup: Setup) -> Json:
+    values = setup.to_scenario().to_dict()
+    if setup.costs is not None:
+        values["costs"] = setup.costs.model_dump(mode="json")
+    return values | {
+        "global_batch_size": setup.global_batch_size,
+        "expert_tp": setup.tp,
+        "lora_alpha": setup.lora_rank,
     }
+
+
+def _suggestions(scenario: Scenario, keys: tuple[str, ...]) -> Json:
+    """Return the example's values for `keys`, cut down to what the model allows."""
+    try:
+        model = resolve(Scenario(model=scenario.model)).model if keys else None
+    except InputError:
+        return {}
+    if model is None:
+        return {}
+    sizes = [size for layer in model.layer_specs.distinct for size in layer.sharded_sizes.values()]
+    values: Json = {
+        "pp": min(EXAMPLE["pp"], model.layers),
+        "tp": gcd(EXAMPLE["tp"], *sizes),
+        "seq_len": min(EXAMPLE["seq_len"], model.context) if scenario.mode == "training" else None,
+        "expert_tp": 1 if model.experts else None,
+    }
+    layout = dict(scenario) | {key: values[key] for key in values.keys() & keys}
+    groups = layout["tp"] * scenario.cp * scenario.dp // (layout["expert_tp"] or layout["tp"])
+    values["ep"] = gcd(_SUGGESTED_EP, model.experts, groups) if model.experts else None
+    return {key: value for key, value in values.items() if key in keys}

@@ -1,97 +1,164 @@
-"""The best layouts for a number of GPUs, and the frontier of time against memory."""
+"""The best layouts for a number of GPUs, those that need less memory, and the near misses."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from string import ascii_uppercase
+from typing import Any
 
-from pipeloom.simulator.base.schema import Count, Schema
+from pipeloom.simulator.base.errors import InputError, suggest
+from pipeloom.simulator.base.schema import Count
+from pipeloom.simulator.base.wording import memory
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.results.result import Result
 from pipeloom.simulator.results.summary import expert_axes, outlook, switch_words
+from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.searching import search
-from pipeloom.simulator.searching.answer import Ranked, schedule_label
+from pipeloom.simulator.searching.answer import Ranked, Search, schedule_label
+from pipeloom.simulator.searching.near_misses import NearMiss
 from pipeloom.simulator.spec.resolver import resolve
-from pipeloom.simulator.spec.scenario import Scenario
+from pipeloom.simulator.spec.scenario import Name, Scenario
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.frontier import Point, frontier_figure
 from pipeloom.web.figures.style import Json
-from pipeloom.web.views.inputs import from_panel, to_panel
-from pipeloom.web.views.table import result_row
+from pipeloom.web.views.inputs import RunnerOptions, from_panel, to_panel
+from pipeloom.web.views.table import change, counted, duration_like, result_row
 
 # A search keeps every key that a scenario sets, and the side panel sets most. These are unset
-# unless the user fixes them.
-_Choice = Literal["pp", "tp", "dp", "schedule", "micro_batch_size", "recompute", "switches"]
-_KEYS: dict[_Choice, tuple[str, ...]] = {
+# unless the user keeps them.
+_KEYS = {
     "pp": ("pp",),
     "tp": ("tp",),
     "dp": ("dp",),
+    "cp": ("cp", "cp_exchange"),
+    "ep": ("ep", "expert_tp"),
     "schedule": ("schedule", "virtual_stages"),
+    "layer_split": ("layer_split",),
     "micro_batch_size": ("micro_batch_size",),
     "recompute": ("recompute", "recompute_layers"),
-    "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap"),
+    "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap", "ep_overlap"),
 }
 # What a table has room for, when the key is not at its default.
 _SWITCH_WORDS = {
+    "cp_exchange": "cp {}",
     "sequence_parallel": "seq. parallel",
     "tp_overlap": "overlap {}",
     "scatter_gather": "no scatter",
     "p2p_overlap": "blocking p2p",
-    "layer_split": "split {}",
 }
 
 
-class _SearchOptions(Schema):
+class _SearchOptions(RunnerOptions):
     gpus: Count | None = None
-    framework: str | None = None
-    keep: tuple[_Choice, ...] = ()
+    keep: tuple[Name, ...] = ()
 
 
 def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     asked = _SearchOptions.parse(options)
-    scenario = from_panel(scenario)
-    setup = resolve(scenario)
-    freed = scenario.replace(**_fixed_keys(setup, set(asked.keep)))
-    found = search(freed, asked.gpus or setup.gpus, framework=asked.framework)
-    plans = {id(plan): plan for plan in found.ranked + found.ranked_frontier}
+    for choice in sorted({*asked.keep} - _KEYS.keys()):
+        raise InputError(f"keep: unknown value '{choice[:80]}'. {suggest(choice, _KEYS)}", "keep")
+    freed, gpus = _freed(from_panel(scenario), set(asked.keep))
+    found = search(freed, asked.gpus or gpus, framework=asked.runs_on)
     best = found.ranked[0]
-    rows = [_row(plan, best.result) for plan in plans.values()]
+    plans = _marked(found)
+    rows = [_row(plan, best.result, asked) | marks for plan, marks in plans]
     points = {
-        key: Point(row, rows[row]["label"], plan.result.step_ms, max(plan.result.peak_memory_gib))
-        for row, (key, plan) in enumerate(plans.items())
+        id(plan): Point(
+            index, row["mark"], row["label"], row["step_ms"], max(plan.result.peak_memory_gib)
+        )
+        for index, ((plan, _), row) in enumerate(zip(plans, rows))
     }
     frontier = [points.pop(id(plan)) for plan in found.ranked_frontier]
+    batch = best.result.setup.global_batch_size
     return {
         "verdict": found.verdict.replace(best.label, rows[0]["label"]),
         "fits": best.result.fits,
         "facts": [
-            f"{found.gpus:,} GPUs",
-            f"global batch {setup.global_batch_size:,}",
-            f"{found.candidates:,} candidates",
+            counted(found.gpus, "GPU"),
+            f"global batch {batch:,}",
+            *asked.facts,
+            counted(found.candidates, "candidate"),
         ],
-        "notes": found.notes + (outlook(best.result) if setup.tokens else []),
+        "notes": found.notes + (outlook(best.result) if scenario.tokens else []),
         "rows": rows,
+        "has_experts": bool((model := best.result.setup.model) and model.experts),
+        "near_misses": [_near_miss(miss, best.result, asked) for miss in found.near_misses],
         "figure": frontier_figure(frontier, list(points.values()), usable_gib(best.result.outline)),
     }
 
 
-def _fixed_keys(setup: Setup, keep: set[_Choice]) -> dict[str, Any]:
-    """Return the values to keep, and `None` for each key that the search may choose."""
-    if setup.costs is not None:  # Times per stage hold for these stages alone.
-        keep |= {"pp", "tp", "dp", "schedule"} if setup.virtual_stages > 1 else {"pp", "tp", "dp"}
-    return {"global_batch_size": setup.global_batch_size} | {
-        key: getattr(setup, key) if choice in keep else None
-        for choice, keys in _KEYS.items()
-        for key in keys
+def _freed(scenario: Scenario, keep: set[str]) -> tuple[Scenario, int]:
+    """Return the scenario without the keys that the search may choose, and the panel's GPUs.
+
+    With a model, the panel's own layout need not be valid: it may be what is being looked for.
+    """
+    has_costs = scenario.costs is not None or scenario.model is None
+    if has_costs or is_csv_name(scenario.schedule):
+        setup = resolve(scenario)
+        shape = {key: getattr(setup, key) for key in ("pp", "virtual_stages", "micro_batches")}
+        scenario = scenario.replace(**shape)
+        if has_costs:  # Times per stage hold for these stages alone.
+            keep |= {"pp", "tp", "dp", *["schedule"] * (setup.virtual_stages > 1)}
+    micro_batches = scenario.micro_batches or 4 * scenario.pp
+    batch = scenario.global_batch_size or scenario.dp * micro_batches * scenario.micro_batch_size
+    keys = {
+        key: getattr(scenario, key) if choice in keep else None
+        for choice, listed in _KEYS.items()
+        for key in listed
     }
+    gpus = scenario.tp * scenario.cp * scenario.pp * scenario.dp
+    return scenario.replace(global_batch_size=batch, **keys), gpus
 
 
-def _row(plan: Ranked, best: Result) -> Json:
+def _marked(found: Search) -> list[tuple[Ranked, Json]]:
+    """The ranking is numbered. Plans that are listed for another reason have letters."""
+    plans = [
+        (plan, {"group": "ranking", "mark": str(place)})
+        for place, plan in enumerate(found.ranked, 1)
+    ]
+    others = [(plan, "frontier") for plan in found.ranked_frontier]
+    others += [(found.ranked_tight, "tight")] if found.ranked_tight else []
+    others = [(plan, group) for plan, group in others if not any(plan is p for p in found.ranked)]
+    for index, (plan, group) in enumerate(others):
+        rounds, letter = divmod(index, len(ascii_uppercase))
+        plans.append((plan, {"group": group, "mark": ascii_uppercase[letter] * (rounds + 1)}))
+    return plans
+
+
+def _row(plan: Ranked, best: Result, asked: _SearchOptions) -> Json:
     setup = plan.result.setup
     words = {key: word.format(getattr(setup, key)) for key, word in _SWITCH_WORDS.items()}
     words = switch_words(setup) | words
+    words["layer_split"] = "even split" if setup.layer_split == "even" else "fitted split"
     return result_row(plan.result, best) | {
         "label": ", ".join([str(setup.mesh), *expert_axes(setup), schedule_label(setup)]),
         "batch": f"{setup.micro_batches:,} × {setup.micro_batch_size}",
         "switches": ", ".join(words[key] for key in setup.changed(list(words))),
+        "tie": plan.tie,
         "why_lost": plan.why_lost,
-        "scenario": to_panel(setup),
+        "scenario": _to_open(setup, asked),
     }
+
+
+def _near_miss(miss: NearMiss, best: Result, asked: _SearchOptions) -> Json:
+    setup = resolve(best.setup.to_scenario().replace(**miss.changes))
+    return {
+        "label": miss.label,
+        "fit": miss.fit,
+        "reason": miss.reason,
+        "figures": {
+            "step": duration_like(miss.step_ms, best.step_ms),
+            "against_best": change(miss.step_ms, best.step_ms),
+            "peak": memory(miss.peak_memory_gib),
+        },
+        "scenario": _to_open(setup, asked),
+    }
+
+
+def _to_open(setup: Setup, asked: _SearchOptions) -> Json:
+    """Return a plan for the panel, such that a search from there asks the same question."""
+    keys = to_panel(setup) | {"global_batch_size": setup.global_batch_size}
+    del keys["micro_batches"]
+    if asked.limits and not setup.p2p_overlap:
+        without = resolve(Scenario.parse(keys | {"p2p_overlap": None}))
+        if not asked.as_run(without).p2p_overlap:  # It is the framework's doing, for this plan.
+            del keys["p2p_overlap"]
+    return keys

@@ -7,6 +7,7 @@ import { downloadMenu } from "../downloads.js";
 import { planPicker } from "../plans.js";
 import { isAuto, sizeOf, withValue } from "../scenario.js";
 import { requestView } from "../service.js";
+import { pinButton } from "./diff.js";
 
 const PREVIEW_SIZE = 2000;
 
@@ -17,29 +18,52 @@ export function compareView(app) {
   const remedy = plans.action("", "Make it fit", (reply) => app.edit(reply.remedy.changes));
   const run = plans.action(".primary", "Run", () => app.go({ view: "runs" }));
   const comparison = new Comparison({
-    actions: [remedy, picker.element, downloadMenu(app), run],
-    onToggle: (schedules) => app.update({ show: schedules.join(",") }),
+    actions: [remedy, picker.element, pinButton(app), downloadMenu(app), run],
+    onToggle: (schedules) => app.update({ show: schedules.join(","), best: plans.current.rows[0].schedule }),
     fetchWindow: (...question) => app.attempt(fetchChart(...question)),
   });
+  const element = el("div.column", {}, plans.guard(comparison.element));
 
-  /** Simulating one schedule takes a twentieth of the time that all of them take. */
-  async function preview({ scenario }, signal) {
-    if (plans.current || !(sizeOf(scenario) >= PREVIEW_SIZE)) return;
+  /** One schedule takes a twentieth of the time of all, so it is drawn meanwhile. Returns its chart. */
+  async function preview({ scenario, for: framework }, signal) {
+    if (plans.current || framework || !(sizeOf(scenario) >= PREVIEW_SIZE)) return null;
     const quick = isAuto(scenario) ? withValue(scenario, "schedule", undefined) : scenario;
-    await comparison.preview(await fetchChart({ scenario: quick }, {}, signal));
+    // If it fails, so does the comparison, which says why.
+    const chart = await fetchChart({ scenario: quick }, {}, signal).catch(() => null);
+    if (chart && !plans.current && !signal.aborted) await comparison.preview(chart);
+    return isAuto(scenario) ? null : chart;
+  }
+
+  /** Returns the ticked schedules. Ticks outlast an edit, but never hide a new winner. */
+  function ticked({ show, best }, reply) {
+    const winner = reply.rows[0].schedule;
+    const names = listed(show) ?? [...reply.shown, plans.chosen(reply).schedule];
+    return best && best !== winner ? [...names, winner] : names;
   }
 
   async function refresh(state, signal) {
-    await preview(state, signal);
-    const summary = await plans.load(signal);
-    const rowOf = (name) => summary.rows.find(({ schedule }) => schedule === name);
-    const shown = (listed(state.show) ?? summary.shownAtFirst).filter(rowOf);
-    const missing = shown.filter((schedule) => !summary.charts.some(({ title }) => title === schedule));
-    summary.charts.push(...(await Promise.all(missing.map((schedule) => fetchChart(rowOf(schedule), {}, signal)))));
-    picker.show(summary);
-    remedy.hidden = !summary.remedy;
-    await comparison.show(summary, summary.charts, shown);
+    comparison.endPreview();
+    const previewed = preview(state, signal);
+    const reply = await plans.load(signal).catch(async (error) => {
+      await previewed;
+      if (!signal.aborted) comparison.endPreview();
+      throw error;
+    });
+    const [shown, chosen] = [ticked(state, reply), plans.chosen(reply)];
+    const lacking = () => reply.rows.filter(({ schedule }) => shown.includes(schedule) && !reply.charts.some(({ title }) => title === schedule));
+    const early = await previewed;
+    signal.throwIfAborted();
+    if (lacking().some(({ schedule }) => schedule === early?.title)) reply.charts.push(early);
+    const missing = Promise.all(lacking().map((row) => fetchChart(row, {}, signal)));
+    picker.show(reply);
+    remedy.hidden = !reply.remedy;
+    const drawn = comparison.show(reply, reply.charts, shown, chosen);
+    app.drawn(element); // The table is current, and does not wait for its timelines.
+    const [charts] = await Promise.all([missing, drawn]);
+    signal.throwIfAborted();
+    reply.charts.push(...charts);
+    if (charts.length) await comparison.show(reply, reply.charts, shown, chosen);
   }
 
-  return { title: "Compare", element: el("div.column", {}, plans.guard(comparison.element)), refresh };
+  return { title: "Compare", element, refresh };
 }

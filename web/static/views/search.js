@@ -5,39 +5,44 @@ import { button, el, fill, option } from "../dom.js";
 import { Plot } from "../plot.js";
 import { Result } from "../result.js";
 import { requestView } from "../service.js";
-import { resultColumns, table } from "../table.js";
+import { figureColumn, fitBadge, resultColumns, table } from "../table.js";
 import { Verdict } from "../verdict.js";
 
 const KEEPABLE = {
   pp: "pp",
   tp: "tp",
   dp: "dp",
+  cp: "cp",
+  ep: "ep",
   schedule: "schedule",
+  layer_split: "split",
   micro_batch_size: "micro-batch size",
   recompute: "recompute",
   switches: "switches",
 };
+const GROUPS = {
+  tight: "Faster, but tight: it may run out of memory",
+  frontier: "If memory is tighter: each is the fastest that needs 10% less than the one before",
+};
+const TIE = "Closer to the best than the prediction's error";
 
 export function searchView(app) {
   const search = new Result(
     app,
-    ({ scenario, gpus, framework, keep }) => [scenario, { gpus, framework, keep: listed(keep) }],
+    ({ scenario, gpus, for: runs_on, keep }) => [scenario, { gpus, runs_on, keep: listed(keep) }],
     (question, signal) => requestView("search", ...question, signal),
   );
   let shown = null;
-  const open = ({ scenario, schedule }) => app.open(scenario, { plan: schedule });
+  // The question stays in the URL, so that the Search tab asks it again.
+  const open = ({ scenario }) => app.open(scenario, { gpus: app.state.gpus, for: app.state.for, keep: app.state.keep });
   const plot = new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].customdata]) } });
-  const [verdict, results] = [new Verdict(), el("section.card")];
+  const [verdict, results, misses] = [new Verdict(), el("section.card.ranking"), el("section.card.near-misses")];
 
-  const onchange = () =>
-    app.update({
-      gpus: gpus.value || undefined,
-      framework: framework.value || undefined,
-      keep: keep.filter((box) => box.checked).map((box) => box.value).join(",") || undefined,
-    });
-  const gpus = el("input.narrow", { type: "number", min: 1, name: "gpus", onchange });
-  const frameworks = app.choices.frameworks.map((name) => option(name));
-  const framework = el("select", { onchange }, option("", "Pipeloom"), frameworks);
+  const oninput = () => app.type({ gpus: gpus.value.trim() || undefined });
+  const gpus = el("input.narrow", { inputmode: "numeric", autocomplete: "off", name: "gpus", oninput });
+  const frameworks = Object.keys(app.choices.frameworks).map((name) => option(name));
+  const framework = el("select", { onchange: () => app.update({ for: framework.value || undefined }) }, option("", "Pipeloom"), frameworks);
+  const onchange = () => app.update({ keep: keep.filter((box) => box.checked).map((box) => box.value).join(",") || undefined });
   const keep = Object.keys(KEEPABLE).map((value) => el("input", { type: "checkbox", value, onchange }));
   const controls = el(
     "div.toolbar.controls",
@@ -48,33 +53,53 @@ export function searchView(app) {
     keep.map((box) => el("label.inline", {}, box, KEEPABLE[box.value])),
   );
 
-  async function refresh(state, signal) {
-    const options = { gpus: state.gpus, framework: state.framework, keep: listed(state.keep) };
+  function showQuestion(state) {
     const { pp = 1, tp = 1, cp = 1, dp = 1 } = state.scenario;
-    Object.assign(gpus, { value: options.gpus ?? "", placeholder: pp * tp * cp * dp || "" });
-    framework.value = options.framework ?? "";
-    for (const box of keep) box.checked = options.keep?.includes(box.value);
-    const reply = await search.load(signal);
-    if (reply === shown) return;
-    const { rows, figure } = (shown = reply);
-    const columns = [
-      { title: "#", kind: "number", cell: (row) => `${rows.indexOf(row) + 1}` },
-      { title: "Plan", cell: (row) => button(".link", row.label) },
-      { title: "Batch", help: "Micro-batches × their size", kind: "number", cell: (row) => row.batch },
-      { title: "Switches", kind: "wide muted", cell: (row) => row.switches },
-      ...resultColumns(),
-    ];
-    const clickable = (row) => ({
-      class: `opens ${row === rows[0] && row.fits ? "best" : ""}`,
-      title: row.why_lost,
-      onclick: () => open(row),
-    });
-    verdict.show(reply);
-    fill(results, table(columns, rows, clickable));
-    await plot.draw(figure);
+    if (gpus.value.trim() !== (state.gpus ?? "")) gpus.value = state.gpus ?? "";
+    gpus.placeholder = pp * tp * cp * dp || "";
+    framework.value = state.for ?? "";
+    for (const box of keep) box.checked = listed(state.keep)?.includes(box.value);
   }
 
-  const caption = el("p.hint", {}, "Each plan on the line is the fastest that needs clearly less memory. Click a plan to open it.");
+  function showPlans(rows) {
+    const columns = [
+      { title: "#", kind: "mark", cell: (row) => [row.mark, row.tie && el("abbr", { title: TIE }, " =")] },
+      { title: "Plan", kind: "wide", cell: (row) => [button(".link", row.label), el("div.hint", {}, row.switches)] },
+      { title: "Batch", help: "Micro-batches × their size", kind: "number", cell: (row) => row.batch },
+      ...resultColumns(),
+    ];
+    const clickable = (row) => ({ class: `opens ${row === rows[0] && row.fits ? "best" : ""}`, title: row.why_lost, onclick: () => open(row) });
+    const ties = rows.some(({ tie }) => tie) && el("div.table-foot.muted", {}, `= ${TIE}: measure before you rule it out.`);
+    fill(results, table(columns, rows, clickable, (row) => GROUPS[row.group]), ties);
+  }
+
+  function showMisses(rows) {
+    const columns = [
+      { title: "Near misses: one change to the best", cell: (row) => button(".link", row.label) },
+      figureColumn("Step", "step"),
+      figureColumn("vs first", "against_best"),
+      { title: "Peak", kind: "number", cell: (row) => [row.figures.peak, fitBadge(row.fit)] },
+      { title: "Why it lost", kind: "wide muted", cell: (row) => row.reason },
+    ];
+    fill(misses, table(columns, rows, (row) => ({ class: "opens", onclick: () => open(row) }))).hidden = !rows.length;
+  }
+
+  async function refresh({ scenario }, signal) {
+    const reply = await search.load(signal);
+    // Only a model with experts has an `ep` to keep.
+    const ep = keep.find((box) => box.value === "ep");
+    ep.parentElement.hidden = !ep.checked && !scenario.ep && !reply.has_experts;
+    if (reply === shown) return;
+    shown = reply;
+    verdict.show(reply);
+    showPlans(reply.rows);
+    showMisses(reply.near_misses);
+    await plot.draw(reply.figure);
+  }
+
+  app.addEventListener("change", () => showQuestion(app.state));
+  const caption = el("p.hint", {}, "Each plan on the line is the fastest that needs clearly less memory. Hover to name a plan, and click to open it.");
   const frontier = el("section.card.padded", {}, plot.element, caption);
-  return { title: "Search", element: el("div.column", {}, controls, search.guard(el("div.column", {}, verdict.element, frontier, results))), refresh };
+  const result = search.guard(el("div.column", {}, verdict.element, results, frontier, misses));
+  return { title: "Search", element: el("div.column", {}, controls, result), refresh };
 }
