@@ -115,7 +115,9 @@ def _local_rows(sharded: Any) -> range:
     """`fully_shard` cuts rows as `torch.chunk` does."""
     mesh, rows = sharded.device_mesh, _all_rows(sharded)
     each = -(-len(rows) // mesh.size())
-    return rows[mesh.get_local_rank() * each :][:each]
+    # Not by its group: DTensor's cache may give an equal mesh of a group that has been destroyed.
+    [place] = mesh.get_coordinate()
+    return rows[place * each :][:each]
 
 
 def _tensors(stages: Mapping[int, nn.Module]) -> dict[tuple[int, str], Tensor]:
