@@ -48,12 +48,15 @@ def bytes_per_parameter(setup: Setup, of_experts: bool = False) -> dict[str, flo
     """Return what each dense parameter of a rank keeps resident, or each of its routed experts'."""
     zero, replicas = zero_of(setup), setup.mesh.size("expert_dp" if of_experts else REPLICA_AXES)
     mixed = setup.dtype != "fp32"
-    weights, state = weight_bytes(setup), 2 * FP32_BYTES  # Adam's two moments.
+    weights: float = weight_bytes(setup)
+    state: float = 2 * FP32_BYTES  # Adam's two moments.
     if zero.weights and setup.framework.fp32_shards:
         weights = FP32_BYTES
     elif mixed:
         remainders = setup.framework.master_remainders and setup.dtype == "bf16"
         state += FP32_BYTES - weights * remainders  # A master copy, or what the weight lacks of it.
+    if setup.zero == 2 and replicas > 1 and setup.framework.keeps_weight_shard:
+        weights += weights / replicas
     factor, gradients = setup.device.state_factor, gradient_bytes(setup)
     return {
         "weights": factor * weights / (replicas if zero.weights else 1),

@@ -81,6 +81,8 @@ class Framework(Schema):
     """Whether a weight gradient is made in 16 bits before it is accumulated."""
     fp32_shards: bool = False
     """Whether FSDP keeps its shards in fp32 alone, and copies them into and out of its buffers."""
+    keeps_weight_shard: bool = False
+    """Whether `zero: 2` keeps each weight's shard beside the whole that it gathers from it."""
     overlaps_weight_gather: bool = False
     """Whether `zero: 1` gathers the weights under the next step's forward."""
     overlaps_across_stages: bool = False

@@ -19,6 +19,8 @@ LAYOUTS = {
     "llama3-1b": {"model": "llama3-1b"},
     "1F1B": GPT2 | {"pp": 2, "micro_batches": 3},
     "zero": {"model": LLAMA, "dp": 2, "zero": 1},
+    "zero 2": {"model": LLAMA, "pp": 1, "dp": 2, "zero": 2},
+    "zero 2, pp": {"model": LLAMA, "pp": 2, "dp": 2, "zero": 2},
     "zero 3": {"model": LLAMA, "pp": 1, "dp": 2, "zero": 3},
     "bf16 gradients": {"model": LLAMA, "pp": 1, "grad_dtype": "bf16"},
     "deferred": {"model": LLAMA, "pp": 2, "schedule": "ZBV", "micro_batches": 4},
@@ -51,9 +53,3 @@ def _peaks(**keys):
 def test_each_ranks_predicted_peak_is_within_3_percent_of_the_count(keys):
     for predicted, counted, holders in _peaks(**keys):
         assert predicted == pytest.approx(counted, rel=0.03), holders
-
-
-def test_zero_2_also_holds_the_shard_that_it_gathers_from():
-    shard_gib = 2 * simulate(Scenario(model=LLAMA, pp=1)).parameters / 2 / GIB
-    for predicted, counted, holders in _peaks(model=LLAMA, pp=1, dp=2, zero=2):
-        assert predicted + shard_gib == pytest.approx(counted, rel=0.03), holders

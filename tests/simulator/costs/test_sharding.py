@@ -85,6 +85,25 @@ def test_reducing_once_a_step_keeps_whole_gradients():
     assert one == two
 
 
+@pytest.mark.parametrize(
+    ("keys", "size"),
+    [
+        ({"dp": 5}, 2.4),
+        ({"dp": 5, "pp": 2}, 2.4),
+        ({"dp": 1}, 2),
+        ({"dp": 5, "dtype": "fp32"}, 4.8),
+    ],
+)
+def test_the_executor_keeps_the_shard_beside_the_whole_weight_at_stage_2(keys, size):
+    def weights(**more):
+        ranks = draft(**keys | more).costs.ranks
+        return sum(rank.resident_gib["weights"] for rank in ranks)
+
+    whole = 4 if "dtype" in keys else 2
+    assert weights(zero=2, framework="pipeloom") == pytest.approx(weights(zero=0) * size / whole)
+    assert weights(zero=2) == weights(zero=1, framework="pipeloom") == weights(zero=0)
+
+
 def test_torchs_fsdp_keeps_no_16_bit_shard():
     priced = draft(dp=6, zero=3, framework="torchtitan")
     assert state_bytes(priced) == pytest.approx(16 / 6 * parameter_count(priced.setup.model))
@@ -184,6 +203,7 @@ def test_the_engine_the_scorer_and_the_bounds_agree(seed):
     keys |= {"schedule": dice.choice(["1F1B", "Interleaved1F1B", "ZBV", "DualPipeV"])}
     keys |= {"pp": 2, "dp": 4, "micro_batches": 6, "zero": 2 + (seed % 3 > 0)}
     keys |= {"device": device(dice.choice([5, 200])), "slow_ranks": {1: 1.5}}
+    keys |= {"framework": "pipeloom"} if seed % 2 else {}
     priced = draft(**keys)
     plan = plan_from_dict(plan_to_dict(make_plan(scenario(**keys))))
     timeline = run_engine(plan, priced)
