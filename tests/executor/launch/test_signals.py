@@ -4,17 +4,26 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
-from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
+from pipeloom.executor.checkpoints.checkpoint import find_checkpoint, verify_checkpoint
+from pipeloom.executor.checkpoints.saver import Saver
 from pipeloom.executor.launch.signals import StopAgreement
+from pipeloom.executor.training.loop import run_on_rank
+from pipeloom.executor.training.resolver import resolve_run
 from pipeloom.simulator import InputError, Scenario
+from pipeloom.simulator.base.errors import StoppedError
 from pipeloom.simulator.results.run_folder import RunFolder
+from pipeloom.simulator.spec.run_options import RunOptions
 from tests.executor.launch.commands import command, is_alive
-from tests.executor.training.runs import STAGES, execute, scenario
+from tests.executor.training.runs import STAGES, execute, resume, scenario, world_of_pool
+from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -73,6 +82,41 @@ def test_a_rank_that_is_behind_waits_for_the_decision_and_then_catches_up():
             rank.decide(5, signal.SIGTERM)
         assert after_step_4.result(10) is None
     assert behind.signal_after(5) == ahead.signal_after(5) == signal.SIGTERM
+
+
+def _stop_while_saving(run, step):
+    """The background write begins only once the rank knows that it stops."""
+    world, stopping, write = world_of_pool(), threading.Event(), Saver._write
+    world.stop.decide(step, signal.SIGTERM)
+    signal_after = world.stop.signal_after
+
+    def announced(after):
+        if number := signal_after(after):
+            assert not run.folder.checkpoints()
+            dist.barrier()
+            stopping.set()
+        return number
+
+    def late_write(*args):
+        assert stopping.wait(60)
+        write(*args)
+
+    world.stop.signal_after = announced
+    with mock.patch.object(Saver, "_write", late_write), pytest.raises(StoppedError):
+        run_on_rank(world, run)
+    verify_checkpoint(find_checkpoint(run.options.folder))
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_stop_waits_for_the_save_in_flight_and_keeps_each_steps_own_state(step, tmp_path):
+    source = scenario(pp=1, dp=2, zero=3)
+    run = resolve_run(source, RunOptions(steps=5, checkpoint_every=2, out=tmp_path))
+    run_on_ranks(2, _stop_while_saving, run, step)
+    expected, folder = execute(source, steps=5)["losses"], RunFolder(tmp_path)
+    for saved in range(step, 1, -1):
+        assert resume(tmp_path)["losses"] == expected[saved:]
+        folder.discard(folder.latest_checkpoint())
+    assert not folder.checkpoints()
 
 
 def test_auto_resume_can_be_repeated_wherever_an_attempt_ended(tmp_path):

@@ -7,14 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipeloom.executor import Pipeline, transformers_model
+from pipeloom.executor import InferencePipeline, Pipeline, transformers_model
 from pipeloom.executor.checkpoints.checkpoint import find_checkpoint
 from pipeloom.executor.data.batches import read_batch
+from pipeloom.executor.inference.resolver import GenerateOptions, resolve_generation
 from pipeloom.executor.training.resolver import resolve_run, source_to_resume
 from pipeloom.simulator import InputError
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.spec.lora import LORA_KEYS
 from pipeloom.simulator.spec.run_options import RunOptions
+from tests.executor.data.chat_model import save_chat_model, write_chats
 from tests.executor.models.hf.families import (
     VOCAB,
     batch,
@@ -164,6 +166,49 @@ def test_packed_samples_have_the_unpacked_loss_or_are_refused(tmp_path):
     assert packed["loss"] == pytest.approx(alone["loss"], rel=1e-5)
     with pytest.raises(InputError, match="--pack does not go with model_type 'bloom'"):
         resolve_run(scenario_of("bloom"), RunOptions(data=data, pack=True))
+
+
+def test_lora_packs_validates_and_goes_on_with_auto_resume(tmp_path):
+    model = save_chat_model(tmp_path / "base")
+    files = {
+        "data": write_chats(tmp_path / "a", range(9)),
+        "val_data": write_chats(tmp_path / "b", range(20, 25)),
+    }
+    flags = ADAM | files | {"val_every": 1}
+    keys = LORA | {"seq_len": 100}
+    # Either way, one batch has all the samples.
+    alone = execute(scenario_of(model, global_batch_size=9, pp=1, **keys), steps=3, **flags)
+    rows = len(resolve_run(scenario_of(model, **keys), RunOptions(pack=True, **flags)).tokens)
+    source = scenario_of(model, global_batch_size=rows, pp=2, schedule="ZBH1", **keys)
+    flags |= {"pack": True, "out": tmp_path / "run", "auto_resume": True}
+    execute(source, steps=1, **flags)
+    packed = execute(source, steps=3, **flags)
+    assert rows < 5 and find_checkpoint(tmp_path / "run").progress.step == 3
+    assert packed["losses"] == pytest.approx(alone["losses"], rel=1e-4)
+    assert dict(packed["val_losses"]) == pytest.approx(dict(alone["val_losses"]), rel=1e-4)
+
+
+def _generated(config):
+    pipeline = InferencePipeline(config.plan)
+    return pipeline.generate(config.prompts, config.max_new_tokens).token_ids
+
+
+def test_the_merged_export_of_lora_generates_as_its_adapter_does_under_peft(tmp_path):
+    import peft
+
+    base, merged = save_chat_model(tmp_path / "base"), tmp_path / "merged"
+    execute(scenario_of(base, pp=2, **LORA), steps=2, lr=0.1, export=merged)
+    options = GenerateOptions(prompts=["Hello"], chat=True, max_new_tokens=6)
+    config = resolve_generation(scenario_of(merged, pp=2), options).config
+
+    def continued(model):
+        tokens = torch.tensor(config.prompts)
+        made = model.generate(tokens, max_new_tokens=6, eos_token_id=None, do_sample=False)
+        return made[:, -6:].tolist()
+
+    expected = continued(peft.PeftModel.from_pretrained(load(base), merged / "adapter"))
+    assert expected != continued(load(base))
+    assert run_on_ranks(2, _generated, config) == [expected] * 2
 
 
 def _gradients_on_rank(models):
