@@ -11,6 +11,7 @@ from pipeloom.executor.models.steps import Step, with_inputs
 from pipeloom.executor.models.tiled.attention import Pattern, TiledAttention
 from pipeloom.executor.parallel.context import heads
 from pipeloom.executor.parallel.context.ring import Ring
+from pipeloom.executor.parallel.exchange import start_exchange
 from pipeloom.simulator.costs.transformer.context_parallel import ring_transfers
 from pipeloom.simulator.spec.models.layers import AttentionSpec, LayerSpec
 
@@ -55,7 +56,8 @@ def with_heads_exchanged(build: Build, spec: AttentionSpec, core: Sequence[Step]
     shapes = (queries, spec.head_dim), (keys, spec.head_dim), (keys, spec.value_dim)
 
     def exchange(context: Context, residual: Tensor, sent: Tensor) -> State:
-        context.in_flight = heads.start_exchange(sent, peers, context.peers)
+        trade = peers.start_all_to_all
+        context.in_flight = start_exchange(sent, trade, trade, context.peers)
         return residual, context.in_flight.result
 
     def unpack(residual: Tensor, received: Tensor) -> State:

@@ -16,7 +16,7 @@ from pipeloom.executor.data.holdout import Share, Subset
 from pipeloom.executor.models import build_stage, build_whole, make_loss, tied_groups
 from pipeloom.executor.models.builder import DTYPES, parameter_loader
 from pipeloom.executor.models.seeds import seed_at
-from pipeloom.executor.parallel.tensor.vocab import IGNORED
+from pipeloom.executor.parallel.tensor.cross_entropy import counted_targets
 from pipeloom.executor.runtime.passes.loss import CountFunction, LossFunction
 from pipeloom.executor.training.custom_stages import load_custom_stages
 from pipeloom.executor.training.run_config import RunConfig
@@ -68,7 +68,7 @@ class _BuiltIn:
         self.tied: Tied = () if self._is_whole else tied_groups(run.plan)
         whole = replace(setup, tp=1, cp=1, sequence_parallel=False, compile=False)
         self.loss_fn: LossFunction = make_loss(whole if self._is_whole else setup, self._group)
-        self.count: CountFunction | None = _counted_targets
+        self.count: CountFunction | None = counted_targets
         self.dataset, self.val_dataset = run.tokens, run.data.val
         self._first_tied: dict[int, nn.Parameter] = {}
         self.unrounded: dict[Tensor, Tensor] = {}
@@ -113,10 +113,6 @@ class _BuiltIn:
     def seed_step(self, stages: Iterable[nn.Module], first_sample: int) -> None:
         for stage in stages:
             vars(stage)["first_sequence"] = first_sample
-
-
-def _counted_targets(targets: Tensor) -> Tensor:
-    return (targets != IGNORED).sum()
 
 
 class _Custom:

@@ -7,7 +7,7 @@ from torch import Tensor
 from pipeloom.executor.checkpoints.checkpoint import load_weights
 from pipeloom.executor.checkpoints.shards import shards_of_rank, whole_shapes
 from pipeloom.executor.comm.mesh import build_mesh
-from pipeloom.executor.data.batches import read_batch, replica_numbers
+from pipeloom.executor.data.batches import Dataset, read_batch, replica_numbers
 from pipeloom.executor.launch import World
 from pipeloom.executor.models.experts.balance import ExpertLoad
 from pipeloom.executor.runtime.passes.stages import in_eval_mode
@@ -52,6 +52,13 @@ class RankModel:
             check_custom_stages_follow_plan(pipeline)
         self.shards = shards_of_rank(pipeline, provider.tied)
 
+    def evaluate(self, dataset: Dataset, seed: int, first: int) -> tuple[Tensor, float]:
+        """Return a batch's loss and count. No sample is read twice, so the last may be short."""
+        numbers = replica_numbers(self.run.plan.setup, first, self.dp_rank)
+        unseen = range(numbers.start, min(numbers.stop, len(dataset)))
+        loss = self.pipeline.evaluate(*read_batch(dataset, seed, unseen))
+        return loss, float(self.pipeline.count)
+
 
 class Evaluator(RankModel):
     def __init__(self, world: World, run: RunConfig) -> None:
@@ -61,12 +68,9 @@ class Evaluator(RankModel):
             load_weights(run.checkpoint, run.saved(self.shards))
 
     def step(self, step: int) -> Metrics:
-        """The data is read once at most, so the last batch may be short."""
-        setup, dataset = self.run.plan.setup, self.provider.dataset
-        numbers = replica_numbers(setup, (step - 1) * setup.global_batch_size, self.dp_rank)
-        unseen = range(numbers.start, min(numbers.stop, len(dataset)))
-        loss = self.pipeline.evaluate(*read_batch(dataset, self.run.settings.seed, unseen))
-        return {"loss": _finite(loss), "count": float(self.pipeline.count)}
+        first = (step - 1) * self.run.plan.setup.global_batch_size
+        loss, count = self.evaluate(self.provider.dataset, self.run.settings.seed, first)
+        return {"loss": _finite(loss), "count": count}
 
 
 class Trainer(RankModel):

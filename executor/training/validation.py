@@ -2,7 +2,6 @@
 
 import math
 
-from pipeloom.executor.data.batches import read_batch, replica_numbers
 from pipeloom.executor.training.outcome import Metrics
 from pipeloom.executor.training.trainer import RankModel
 
@@ -20,10 +19,7 @@ def validate_if_due(model: RankModel, step: int) -> Metrics:
     total = count = 0.0
     for number, first in enumerate(firsts, 1):
         model.world.begin_phase(f"validating after step {step}, batch {number} of {len(firsts)}")
-        numbers = replica_numbers(setup, first, model.dp_rank)
-        unseen = range(numbers.start, min(numbers.stop, len(dataset)))
-        mean = float(model.pipeline.evaluate(*read_batch(dataset, _SEED, unseen)))
-        counted = float(model.pipeline.count)
-        total, count = total + mean * counted, count + counted
+        mean, counted = model.evaluate(dataset, _SEED, first)
+        total, count = total + float(mean) * counted, count + counted
     loss = total / count if count else math.nan
     return {"val_loss": loss if math.isfinite(loss) else None}

@@ -17,7 +17,8 @@ from pipeloom.executor.models.experts import tensor_peers
 from pipeloom.executor.models.experts.route import Route
 from pipeloom.executor.models.experts.router import choose, gates_of, probabilities, scores_of
 from pipeloom.executor.models.steps import Step
-from pipeloom.executor.parallel.expert.dispatch import Dispatch, start_exchange
+from pipeloom.executor.parallel.exchange import start_exchange
+from pipeloom.executor.parallel.expert.dispatch import Dispatch
 from pipeloom.executor.parallel.expert.permutation import put_rows, take_rows
 from pipeloom.executor.parallel.tensor.peers import InFlight
 from pipeloom.simulator.spec.models.experts import ExpertMlp

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pipeloom.executor.models.hf.stage import LogitsAndAuxLoss
-from pipeloom.executor.parallel.tensor.cross_entropy import IGNORED, cross_entropy
+from pipeloom.executor.parallel.tensor.cross_entropy import cross_entropy
 from pipeloom.executor.parallel.tensor.peers import Peers
 
 
@@ -12,7 +12,3 @@ def token_loss(output: Tensor | LogitsAndAuxLoss, targets: Tensor) -> tuple[Tens
     logits = output if isinstance(output, Tensor) else output.logits
     total, count = cross_entropy(logits, targets, Peers(None), logits.size(-1))
     return (total if isinstance(output, Tensor) else total + count * output.aux_loss), count
-
-
-def counted_targets(targets: Tensor) -> Tensor:
-    return (targets != IGNORED).sum()

@@ -13,7 +13,7 @@ from pipeloom.executor.models.builder import DTYPES
 from pipeloom.executor.models.hf.config import Keys, build_model, dropout_keys, read_config
 from pipeloom.executor.models.hf.export import stored_tensors, write_adapter
 from pipeloom.executor.models.hf.loading import cast_parameters, fill_buffers, fill_parameters
-from pipeloom.executor.models.hf.loss import counted_targets, token_loss
+from pipeloom.executor.models.hf.loss import token_loss
 from pipeloom.executor.models.hf.proof import Cut, prove_cut
 from pipeloom.executor.models.hf.stage import PREFIX, TransformersStage, packing_error
 from pipeloom.executor.models.hf.structure import aliases
@@ -21,6 +21,7 @@ from pipeloom.executor.models.hf.weights import FirstValues, SeededValues, Store
 from pipeloom.executor.models.model_folder import write_model
 from pipeloom.executor.models.pretrained import source_of
 from pipeloom.executor.models.weights import WeightFiles, find_weight_files
+from pipeloom.executor.parallel.tensor.cross_entropy import counted_targets
 from pipeloom.simulator.base.text import StrPath
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.schedules.stages import Stage

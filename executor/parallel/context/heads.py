@@ -4,14 +4,11 @@ This is DeepSpeed Ulysses (Jacobs et al., 2023). What is sent is [cp, tokens, ba
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeloom.executor.autograd.function import Function, once_differentiable
 from pipeloom.executor.parallel.context.peers import ContextPeers
-from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
 
 
 def sort_heads(parts: Sequence[Tensor], peers: ContextPeers) -> Tensor:
@@ -42,29 +39,5 @@ def own_outputs(received: Tensor) -> Tensor:
     return received.permute(2, 1, 0, 3).flatten(2)
 
 
-def start_exchange(sent: Tensor, peers: ContextPeers, tensor_peers: Peers) -> InFlight:
-    """Start a differentiable all-to-all. `tensor_peers` knows of a pair that may hide it."""
-    started = peers.start_all_to_all(sent)
-    received = _Exchanged.apply(sent, (started.result,), peers, tensor_peers)
-    return InFlight(received, started.work)
-
-
 def _pieces_by_peer(peers: ContextPeers) -> list[int]:
     return [piece for rank in range(peers.size) for piece in peers.pieces_of(rank)]
-
-
-class _Exchanged(Function):
-    """What is received comes in a tuple, so that autograd takes it for an output only."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, sent: Tensor, received: tuple[Tensor], peers: ContextPeers, tensor_peers: Peers
-    ) -> Tensor:
-        ctx.peers, ctx.tensor_peers = peers, tensor_peers
-        return received[0].detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        returned = ctx.tensor_peers.wait_in_backward(ctx.peers.start_all_to_all(grad))
-        return returned, None, None, None

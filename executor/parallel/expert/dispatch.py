@@ -1,18 +1,13 @@
 """Where one micro-batch's rows go in one layer, worked out from every peer's counts."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeloom.executor.autograd.function import Function
 from pipeloom.executor.parallel.expert.grouped import RowGroups
 from pipeloom.executor.parallel.expert.peers import ExpertPeers
-from pipeloom.executor.parallel.tensor.peers import InFlight, Peers
-
-Start = Callable[[Tensor], InFlight]
+from pipeloom.executor.parallel.tensor.peers import InFlight
 
 
 class Dispatch:
@@ -69,22 +64,3 @@ class Dispatch:
 def read_counts(counts: Tensor) -> Tensor:
     """An all-to-all needs its sizes on the host. This is a layer's only wait for the device."""
     return counts.cpu()
-
-
-def start_exchange(rows: Tensor, there: Start, back: Start, pauses: Peers) -> InFlight:
-    """Start a collective whose gradient is `back`. A pair takes its turn through `pauses`."""
-    started = there(rows.detach())
-    return InFlight(_Exchanged.apply(rows, (started.result,), back, pauses), started.work)
-
-
-class _Exchanged(Function):
-    """The result comes in a tuple, so that autograd takes it for an output only."""
-
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, result: tuple[Tensor], back: Start, pauses: Peers) -> Tensor:
-        ctx.back, ctx.pauses = back, pauses
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.pauses.wait_in_backward(ctx.back(grad)), None, None, None

@@ -57,4 +57,6 @@ def add_grouped_products(totals: Tensor, left: Tensor, right: Tensor, groups: Ro
 def _has_kernel(rows: Tensor, outputs: int) -> bool:
     dtypes = (torch.bfloat16,) if rows.is_cuda else (torch.bfloat16, torch.float16, torch.float32)
     aligned = all(size * rows.itemsize % _ALIGNMENT_BYTES == 0 for size in (rows.size(1), outputs))
+    if rows.is_cuda and torch.cuda.get_device_properties(rows.device).major < 8:
+        return False
     return aligned and rows.dtype in dtypes and len(rows) > 0

@@ -24,6 +24,11 @@ _CHUNKS = 32
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 16, 1 << 24  # Of a chunk.
 
 
+def counted_targets(targets: Tensor) -> Tensor:
+    """Return the count that `cross_entropy` will."""
+    return (targets != IGNORED).sum()
+
+
 def cross_entropy(
     logits: Tensor, targets: Tensor, peers: Peers, vocab: int, compiles: bool = False
 ) -> tuple[Tensor, Tensor]:
