@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeloom.cli.flags import ApproximateFlag, JsonFlag
+from pipeloom.cli.flags import ApproximateFlag, JsonFlag, VocabFlag
 from pipeloom.cli.output import print_json, say
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import Plan, Scenario, make_plan
@@ -20,11 +20,12 @@ from pipeloom.simulator.schedules.torch_csv import is_csv_name, jobs_in, read_cs
 def command(
     file: Annotated[Path, typer.Argument(help="A saved plan, or a torch schedule CSV.")],
     approximate: ApproximateFlag = False,
+    vocab_size: VocabFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a plan has every job and cannot deadlock, even if every send blocks."""
     with input_errors(str(file)):
-        source = ScenarioInput(file, {}, approximate)
+        source = ScenarioInput(file, {}, approximate, vocab_size)
         plan = _plan_of_csv(file) if is_csv_name(file.name) else source.plan()
         check_plan(plan)
         draft_of(plan)  # Pricing checks the overlap cuts against their op lists.

@@ -24,6 +24,10 @@ ApproximateFlag = Annotated[
         help="In another framework's file, price what can be priced, and list the rest in notes.",
     ),
 ]
+VocabFlag = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="For a Megatron file that leaves it to the tokenizer."),
+]
 
 _SWITCHES = [key for key, field in Scenario.model_fields.items() if field.annotation is bool]
 _TABLES = ("costs", "slow_ranks", "slow_links")
@@ -39,15 +43,18 @@ def takes_scenario(
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def with_source(file: Path | None, approximate: bool, **options: Any) -> None:
+        def with_source(
+            file: Path | None, approximate: bool, vocab_size: int | None, **options: Any
+        ) -> None:
             typed = {key: options.pop(key) for key in keys}
             flags = {key: _parse(key, text) for key, text in typed.items() if text is not None}
-            command(ScenarioInput(file, flags, approximate), **options)
+            command(ScenarioInput(file, flags, approximate, vocab_size), **options)
 
         _, *own = inspect.signature(command).parameters.values()
         file = _parameter("file", Annotated[Path | None, typer.Argument(help=file_help)])
         approximate = _parameter("approximate", ApproximateFlag).replace(default=False)
-        return _with_parameters(with_source, [file, *own, approximate, *map(_scenario_flag, keys)])
+        importing = approximate, _parameter("vocab_size", VocabFlag)
+        return _with_parameters(with_source, [file, *own, *importing, *map(_scenario_flag, keys)])
 
     return decorate
 

@@ -32,7 +32,7 @@ def command(
         raise InputError("--detach needs --launcher slurm.", "detach")
     reuses_plan = options.resume and source.file is None and "model" not in source.flags
     # Read first, so that a bad file is refused before torch takes seconds to import.
-    given = None if reuses_plan else source.plan_or_scenario()
+    given = None if reuses_plan else replace(source, keeps_framework=False).plan_or_scenario()
     from pipeloom.cli.run_report import print_summary, showing_progress
     from pipeloom.executor.profiling.quick import needs_profile, with_quick_profile
     from pipeloom.executor.training.folders import lock_folders

@@ -50,6 +50,7 @@ def command(
     """Find the fastest layout, schedule and settings for a number of GPUs."""
     from pipeloom.simulator.searching import search
 
+    source = source.for_search(gpus is not None, runs_on)
     with progress_bar("Searching") as show:
 
         def report(now: "Progress") -> None:
@@ -154,6 +155,8 @@ def _plan_command(source: ScenarioInput, setup: Setup) -> str:
         for key in _CHOSEN_KEYS
         if getattr(setup, key) not in (None, getattr(given, key))
     }
+    if source.any_gpus and source.file:  # Or an imported file's GPU count would hold again.
+        keys["dp"] = setup.dp
     if setup.framework_name not in (None, given.framework):  # Implied by --for.
         keys["framework"] = setup.framework_name
     if setup.virtual_stages == 1 and setup.schedule != AUTO:
@@ -164,6 +167,8 @@ def _plan_command(source: ScenarioInput, setup: Setup) -> str:
         keys["global_batch_size"] = setup.global_batch_size
     flags = [word for key, value in keys.items() for word in _flag(key, value)]
     file = [str(source.file)] if source.file else []
+    flags += ["--approximate"] * source.approximate
+    flags += _flag("vocab_size", source.vocab_size) if source.vocab_size else []
     return shlex.join(["pipeloom", "plan", *file, *flags, "-o", "plan.json"])
 
 

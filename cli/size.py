@@ -1,6 +1,5 @@
 """`pipeloom size`."""
 
-import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,9 +10,9 @@ from pipeloom.cli.flags import JsonFlag, takes_scenario
 from pipeloom.cli.output import console, log, print_json, say, table
 from pipeloom.cli.results import budget_titles, say_notes
 from pipeloom.cli.scenario_input import ScenarioInput
-from pipeloom.simulator import InputError
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.results.summary import budget_figures
+from pipeloom.simulator.spec.gpu_list import read_counts
 
 if TYPE_CHECKING:  # Searching loads NumPy, which `--help` should not wait for.
     from pipeloom.simulator import Sizing
@@ -41,8 +40,8 @@ def command(
     from pipeloom.simulator.sizing.answer import label_of
 
     found = size(
-        source.scenario(),
-        None if gpus is None else _counts(gpus),
+        source.for_search(True, runs_on).scenario(),
+        None if gpus is None else read_counts(gpus, "--gpus"),
         days=days,
         framework=runs_on,
         progress=lambda count: log(f"Searching on {count:,} GPU{'s' * (count > 1)}"),
@@ -61,13 +60,6 @@ def command(
         say(f"Skipped {count:,}: {reason}", "dim")
     say_notes(found.notes)
     say(found.verdict, "bold")
-
-
-def _counts(text: str) -> list[int]:
-    words = re.findall(r"[^\s,\[\]]+", text)
-    if wrong := [word for word in words if not re.fullmatch(r"[0-9]{1,18}", word)]:
-        raise InputError(f"--gpus takes counts such as 16,32,64, not '{wrong[0][:80]}'.", "gpus")
-    return list(map(int, words))
 
 
 def _sizes_table(found: "Sizing") -> Table:

@@ -19,6 +19,8 @@ class ImportOptions:
     any_gpus: bool = False  # The caller chooses the GPU count, so `dp` stays unset.
     folder: Path | None = None  # Where the file lies. Without it, no other file is read.
     within: Path | None = None  # No file outside this folder is read.
+    vocab_size: int | None = None  # In place of what Megatron's flags say, or leave open.
+    keeps_framework: bool = True  # False where the caller prices other software than the file's.
 
 
 class Imported(NamedTuple):
@@ -40,6 +42,8 @@ def overridden(
     scenario: Scenario, gpus: int | None, options: ImportOptions, notes: list[str]
 ) -> Imported:
     """Apply the overrides to a file's scenario, and set `dp` from the file's GPU count."""
+    if not options.keeps_framework:
+        scenario = scenario.replace(framework=None)
     changed = scenario.replace(**options.overrides)
     changed = changed.replace(**dict.fromkeys(_outdated(scenario, changed, options.overrides)))
     if "dp" in options.overrides or options.any_gpus:
@@ -54,7 +58,7 @@ def overridden(
             f"{gpus} GPUs are not a multiple of {_degrees(changed)} = {fewest}. Give --dp.", "dp"
         )
     dp = fewest // _replica(changed)
-    cause = f"The file starts {gpus:,} GPUs, too few" if gpus else "The file gives no GPU count"
+    cause = f"The file starts only {gpus:,} GPUs" if gpus else "The file gives no GPU count"
     note = f"{cause}, so it is priced on the fewest that hold its layout: {fewest:,}, with dp {dp}."
     return Imported(changed.replace(dp=dp if dp > 1 else None), [*notes, f"{note} Set it by --dp."])
 

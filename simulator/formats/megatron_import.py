@@ -1,59 +1,124 @@
 """Megatron's flags as a scenario. An absent flag means Megatron's default, not Pipeloom's."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pipeloom.simulator.base.errors import InputError, LimitError
 from pipeloom.simulator.base.limits import MAX_STAGES
-from pipeloom.simulator.formats.importing import Imported, ImportOptions, overridden
-from pipeloom.simulator.formats.megatron_flags import (
-    notes_on_unread,
-    refuse_misspelt,
-    refuse_unpriced,
-)
+from pipeloom.simulator.formats.importing import Imported, ImportOptions, overridden, unpriced_notes
+from pipeloom.simulator.formats.megatron_config import config_flags
+from pipeloom.simulator.formats.megatron_flags import Flags, UndecidedError
 from pipeloom.simulator.formats.megatron_layout import parse_layout
 from pipeloom.simulator.formats.megatron_model import read_model, required_count
-from pipeloom.simulator.formats.megatron_script import Flags
+from pipeloom.simulator.formats.megatron_script import script_flags
+from pipeloom.simulator.formats.megatron_switches import (
+    read_framework,
+    read_recompute,
+    read_switches,
+)
+from pipeloom.simulator.formats.megatron_unread import (
+    list_unpriced,
+    notes_on_unread,
+    refuse_misspelt,
+)
+from pipeloom.simulator.formats.megatron_vocab import read_vocab
 from pipeloom.simulator.spec.scenario import Scenario
 
 _LAYOUT = "--pipeline-model-parallel-layout"
 _LAYERS_PER_STAGE = "--num-layers-per-virtual-pipeline-stage"
 _STAGES_PER_RANK = "--num-virtual-stages-per-pipeline-rank"
+_GROUP = "--microbatch-group-size-per-virtual-pipeline-stage"
 
 
 def read_megatron(text: str, options: ImportOptions | None = None) -> Imported:
-    """Read a launch script or bare flags. Raise `InputError` for a flag that cannot be priced."""
-    flags, options = Flags(text), options or ImportOptions()
-    gpus, per_node = _gpus(flags)
-    refuse_unpriced(flags)
-    tp = flags.count("--tensor-model-parallel-size")
-    pp = flags.count("--pipeline-model-parallel-size")
-    model = read_model(flags, tp or 1)
-    split = _layer_split(flags, model["layers"], pp or 1)
-    interleaved = len(split) > (pp or 1)
-    blocking = flags.has("--no-overlap-p2p-communication") or (len(split) > 1 and not interleaved)
-    micro_batch_size = flags.count("--micro-batch-size")
-    global_batch_size = flags.count("--global-batch-size")
-    scenario = Scenario(
-        model=model,
-        tp=tp,
-        pp=pp,
-        gpus_per_node=per_node,
-        schedule="Interleaved1F1B" if interleaved else None,
-        virtual_stages=len(split) // (pp or 1) if interleaved else None,
-        layer_split="even" if len(set(split)) == 1 else split,
-        p2p_overlap=not blocking,
-        seq_len=required_count(flags, "--seq-length", "--encoder-seq-length"),
-        micro_batch_size=micro_batch_size,
-        global_batch_size=global_batch_size,
-        micro_batches=None if global_batch_size else 1,
-        recompute=_recompute(flags, max(split)),
-        dtype=_dtype(flags),
-        flash_attention=_flash_attention(flags),
-        **_switches(flags),
+    """Read a launch script or bare flags. Raise `InputError` for flags that cannot be priced."""
+    options = options or ImportOptions()
+    try:
+        return import_flags(script_flags(text, options), options)
+    except UndecidedError:
+        if not options.approximate:
+            raise
+    return import_flags(script_flags(text, options, lenient=True), options)
+
+
+def read_megatron_config(document: Mapping[Any, Any], options: ImportOptions) -> Imported:
+    flags = config_flags(document, options.approximate)
+    return import_flags(flags, options, lists_unread="language_model" not in document)
+
+
+def import_flags(flags: Flags, options: ImportOptions, lists_unread: bool = True) -> Imported:
+    """Without `lists_unread`, say nothing of idle flags: the source holds every default too."""
+    list_unpriced(flags)
+    scenario = _scenario(flags, options)
+    if lists_unread and not options.approximate:
+        refuse_misspelt(flags)
+    notes = [*unpriced_notes(flags.unpriced, options), *dict.fromkeys(flags.notes)]
+    rounds_down = flags.has("--decrease-batch-size-if-needed")
+    notes += notes_on_unread(flags) if lists_unread else []
+    scenario, notes = overridden(scenario, flags.gpus, options, notes)
+    if rounds_down and (batch := scenario.global_batch_size):
+        at_once = scenario.dp * scenario.micro_batch_size
+        scenario = scenario.replace(global_batch_size=batch - batch % at_once or batch)
+    return Imported(scenario, notes)
+
+
+def _scenario(flags: Flags, options: ImportOptions) -> Scenario:
+    tp, pp, cp, ep = (
+        flags.count(f"--{axis}-parallel-size")
+        for axis in ("tensor-model", "pipeline-model", "context", "expert-model")
     )
-    refuse_misspelt(flags)
-    return overridden(scenario, gpus, options, [*flags.notes, *notes_on_unread(flags)])
+    tp = tp or flags.count("--model-parallel-size")  # Its name before pipelines.
+    expert_tp = flags.count("--expert-tensor-parallel-size")
+    model = read_model(flags)
+    lengths = ["--seq-length", "--encoder-seq-length"]
+    seq_len = required_count(flags, *lengths, *["--max-position-embeddings"] * options.approximate)
+    split = _layer_split(flags, model["layers"], pp or 1)
+    if "m" in flags.peek(_LAYOUT) and not model["mtp_layers"]:
+        raise InputError(f"{_LAYOUT} has multi-token prediction, m. Give --mtp-num-layers.")
+    keys = {
+        **_pipeline(flags, split, pp or 1),
+        **_batch(flags),
+        **read_switches(flags, tp or 1, pp or 1, cp or 1, ep or 1),
+        **read_recompute(flags, model, max(split)),
+    }
+    keys["framework"] = read_framework(flags, model, keys)
+    if model.get("experts"):
+        keys["expert_tp"] = None if expert_tp == (tp or 1) else expert_tp
+    model["vocab"] = 1 if "model" in options.overrides else read_vocab(flags, tp or 1, options)
+    keys |= {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "gpus_per_node": flags.gpus_per_node}
+    return Scenario(model=model, seq_len=seq_len, **keys)
+
+
+def _batch(flags: Flags) -> dict[str, Any]:
+    batch = flags.count("--global-batch-size")
+    growth = re.findall(r":([0-9]{1,9})", " ".join(flags.texts("--step-batch-size-schedule")))
+    batch = int(growth[-1]) if growth else batch
+    if batch and (growth or "--rampup-batch-size" in flags.values):
+        flags.asked.add("--rampup-batch-size")
+        flags.notes.append(f"The batch grows during the run. It is priced at its last, {batch:,}.")
+    return {
+        "micro_batch_size": flags.count("--micro-batch-size") or flags.count("--batch-size"),
+        "global_batch_size": batch,
+        "micro_batches": None if batch else 1,
+    }
+
+
+def _pipeline(flags: Flags, split: tuple[int, ...], pp: int) -> dict[str, Any]:
+    interleaved = len(split) > pp > 1
+    blocking = flags.has("--no-overlap-p2p-communication") or (pp > 1 and not interleaved)
+    if (flags.count(_GROUP) or pp) != pp and interleaved:
+        flags.cannot_price("groups of other than pp micro-batches", _GROUP)
+    layer_split: object = "even" if len(set(split)) == 1 or pp == 1 else split
+    if 0 in split[1:-1] and pp > 1:
+        flags.cannot_price("an inner stage without layers", _LAYOUT)
+        layer_split = "balanced"
+    return {
+        "schedule": "Interleaved1F1B" if interleaved else None,
+        "virtual_stages": len(split) // pp if interleaved else None,
+        "layer_split": layer_split,
+        "p2p_overlap": not blocking,
+    }
 
 
 def _layer_split(flags: Flags, layers: int, pp: int) -> tuple[int, ...]:
@@ -72,6 +137,8 @@ def _layer_split(flags: Flags, layers: int, pp: int) -> tuple[int, ...]:
         if uneven or embedding or loss:
             raise InputError(f"{_LAYOUT} places every layer. Remove the other flags that do.")
         return _checked_layout(parse_layout(layout), layers, pp)
+    if pp == 1:  # Megatron interleaves only a pipeline.
+        return (layers,)
     # The embedding and the loss may each take the place of a layer.
     slots = layers + embedding + loss
     per_rank = _share(slots, pp * per_stage, "layers of a round") if per_stage else per_rank or 1
@@ -100,74 +167,3 @@ def _share(layers: int, parts: int, what: str) -> int:
             f"flags. Give {_LAYOUT}."
         )
     return layers // (parts or 1)
-
-
-def _gpus(flags: Flags) -> tuple[int | None, int | None]:
-    """Megatron has no flag for dp. It follows from the number of GPUs that the launcher starts."""
-    counted = re.compile("[1-9][0-9]{0,8}")
-    per_node, nodes = flags.peek("--nproc-per-node"), flags.peek("--nnodes") or "1"
-    world_size = flags.variables.get("WORLD_SIZE", "")
-    tasks_per_node = flags.variables.get("SLURM_NTASKS_PER_NODE", "1")
-    # Slurm starts the ranks itself. A single task per node is most likely a launcher.
-    if not per_node and not world_size and tasks_per_node != "1":
-        per_node, nodes = tasks_per_node, flags.variables.get("SLURM_NNODES", "")
-    if counted.fullmatch(per_node) and counted.fullmatch(nodes):
-        flags.asked |= {"--nproc-per-node", "--nnodes"}
-        return int(per_node) * int(nodes), int(per_node) if nodes != "1" else None
-    return int(world_size) if counted.fullmatch(world_size) else None, None
-
-
-def _recompute(flags: Flags, most_layers: int) -> str | None:
-    granularity = flags.choice("--recompute-granularity", "selective", "full")
-    if flags.has("--recompute-activations"):
-        return "selective"
-    if flags.has("--checkpoint-activations"):  # The name before 2022.
-        return "full"
-    if granularity == "full":
-        method = flags.choice("--recompute-method", "uniform", "block") or "uniform"
-        count = flags.count("--recompute-num-layers") or 1
-        if count > 1 if method == "uniform" else count < most_layers:
-            raise InputError(
-                f"--recompute-method {method} with --recompute-num-layers {count} cannot be "
-                "priced. Pipeloom recomputes every layer on its own, as uniform with 1 does."
-            )
-    return granularity
-
-
-def _dtype(flags: Flags) -> str:
-    bf16, fp16 = flags.has("--bf16"), flags.has("--fp16")
-    if bf16 and fp16:
-        raise InputError("give --bf16 or --fp16, not both.", "dtype")
-    if not flags.has("--accumulate-allreduce-grads-in-fp32") and fp16:
-        flags.notes.append("Gradients are priced in fp32; this run keeps them in fp16 as well.")
-    return "bf16" if bf16 else "fp16" if fp16 else "fp32"
-
-
-def _flash_attention(flags: Flags) -> bool:
-    backend = flags.choice("--attention-backend", "flash", "fused", "auto", "unfused", "local")
-    layers = flags.choice("--transformer-impl", "transformer_engine", "local")
-    core_models, asked_for = flags.has("--use-mcore-models"), flags.has("--use-flash-attn")
-    if backend is not None:
-        return backend not in ("unfused", "local")
-    # Transformer Engine picks a fused kernel by itself.
-    if asked_for or layers == "transformer_engine" or (core_models and layers is None):
-        return True
-    flags.notes.append(
-        "Attention is priced unfused. If Transformer Engine fuses it, add --use-flash-attn."
-    )
-    return False
-
-
-def _switches(flags: Flags) -> dict[str, Any]:
-    """Return the keys that one flag sets. None leaves a key unset, and so open to a search."""
-    synchronous = flags.has("--no-async-tensor-model-parallel-allreduce")
-    if flags.has("--overlap-param-gather"):
-        flags.notes.append("The parameters' all-gather is priced in full, though it overlaps.")
-    return {
-        "sequence_parallel": flags.has("--sequence-parallel") or None,
-        "fp32_residual": flags.has("--fp32-residual-connection") or None,
-        "zero": 1 if flags.has("--use-distributed-optimizer") else None,
-        "dp_overlap": flags.has("--overlap-grad-reduce"),
-        "scatter_gather": False if flags.has("--no-scatter-gather-tensors-in-pipeline") else None,
-        "tp_overlap": "none" if synchronous else None,
-    }

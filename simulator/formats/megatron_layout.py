@@ -1,7 +1,11 @@
-"""Megatron's layout string: `Et*3|(tt|)*29,L` lists each stage's embedding, layers and loss."""
+"""Megatron's layout string: `Et*3|(tt|)*29,L` lists each stage's embedding, layers and loss.
 
+Also its patterns by layer, such as `[0]*3+[1]*58`.
+"""
+
+import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from pipeloom.simulator.base.errors import InputError, LimitError
@@ -23,16 +27,17 @@ def format_layout(layer_split: Sequence[int]) -> str:
 def parse_layout(text: str) -> tuple[int, ...]:
     """Return each stage's number of layers."""
     # Scripts escape the bars and brackets, often once more than the shell removes.
-    flat = _expand(_REPEATED_SYMBOL, _expand(_REPEATED_GROUP, re.sub(r"[,\\]", "", text)))
-    if "m" in flat:
-        raise InputError("the layout has multi-token prediction (m), which Pipeloom cannot price.")
-    if stray := re.search(r"[^EtL|]", flat):
+    flat = _expand(_REPEATED_SYMBOL, _expand(_REPEATED_GROUP, re.sub(r"[,\\_'\"]", "", text)))
+    if stray := re.search(r"[^EtmL|]", flat):
         raise InputError(
-            f"the layout cannot be read at '{stray[0]}'. Write E, t, L and |, repeated as t*3 or "
-            "(tt|)*3, without nesting."
+            f"the layout cannot be read at '{stray[0]}'. Write E, t, m, L and |, repeated as t*3 "
+            "or (tt|)*3, without nesting."
         )
-    if not re.fullmatch(r"E[t|]*L", flat):
-        raise InputError("the layout must start with the embedding, E, and end with the loss, L.")
+    if not re.fullmatch(r"E[t|]*+[m|]*+L", flat):
+        raise InputError(
+            "the layout must start with the embedding, E, and end with any multi-token "
+            "prediction, m, and the loss, L."
+        )
     return tuple(stage.count("t") for stage in flat.split("|"))
 
 
@@ -51,3 +56,38 @@ def _expand(pattern: re.Pattern[str], text: str) -> str:
         return match[1] * times
 
     return pattern.sub(repeat, text)
+
+
+def layers_in_pattern(
+    flag: str, text: str, layers: int, every: Callable[[int, int], bool]
+) -> tuple[int, ...]:
+    """Return the layers that a list marks with 1, or for a number n, where `every(layer, n)`."""
+    if layers > MAX_LAYERS:
+        raise LimitError(f"{layers:,} layers are above the limit of {MAX_LAYERS:,}.")
+
+    def value(node: ast.expr) -> int | list[int]:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.List(items):
+                return [int(bool(value(item))) for item in items]
+            case ast.BinOp(left, sign, right):
+                match value(left), sign, value(right):
+                    case list(first), ast.Add(), list(second):
+                        return (first + second)[: layers + 1]
+                    case (list(part), ast.Mult(), int(n)) | (int(n), ast.Mult(), list(part)):
+                        return (part * min(n, layers // max(1, len(part)) + 1))[: layers + 1]
+        raise ValueError
+
+    try:
+        pattern = value(ast.parse(re.sub(r"[\\_'\"]", "", text), mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        pattern = 0
+    if isinstance(pattern, list) and len(pattern) == layers:
+        return tuple(at for at in range(layers) if pattern[at])
+    if isinstance(pattern, int) and pattern:
+        return tuple(at for at in range(layers) if every(at, pattern))
+    raise InputError(
+        f"{flag} should be a number, or a list with a 0 or 1 for each of the {layers} layers, "
+        f"such as [0]*1+[1]*{layers - 1}. It is '{text[:40]}'."
+    )

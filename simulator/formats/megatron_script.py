@@ -1,31 +1,26 @@
 """Finds Megatron's flags in pasted text: a whole launch script, a command, arrays or bare flags."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.formats.shell import (
-    MAX_SCRIPT_CHARS,
-    Script,
-    read_script,
-    split_words,
-    unknown_in,
-    without_marks,
-)
+from pipeloom.simulator.formats.importing import ImportOptions
+from pipeloom.simulator.formats.launchers import gpu_count, slurm_variables
+from pipeloom.simulator.formats.megatron_flags import Flags
+from pipeloom.simulator.formats.shell import MAX_SCRIPT_CHARS, Script, read_script
+from pipeloom.simulator.formats.shell_sources import Sources
+from pipeloom.simulator.formats.shell_words import split_words
 
 _MEGATRON_FLAG = re.compile(
     r"(?<![\w-])--(num.layers|hidden.size|num.attention.heads|seq.length"
     r"|(tensor|pipeline).model.parallel.size)(?![\w-])"
 )
+_HIDDEN_SIZE = re.compile(r"--hidden.size\b")
 _COMMENT = re.compile(r"(^|\s)#.*")
-_SBATCH_OPTION = re.compile(r"^#SBATCH[ \t]+(-[\w-]+)[= \t]+(?:\S*:)?([0-9]{1,9})\b", re.MULTILINE)
-_SLURM_VARIABLES = {
-    "--nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "-N": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "--gpus-per-node": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
-    "--gres": ("SLURM_GPUS_ON_NODE",),
-    "--ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
-}
+_SCRIPT_NAME = re.compile(r"\.(sh|bash|sbatch|slurm|sub)(\.gz)?$", re.IGNORECASE)
+_SCRIPT_START = re.compile(r"\A\s*+#!.*sh\b|^#SBATCH\s", re.MULTILINE)
+_LAUNCHERS = ("torchrun", "srun", "mpirun", "python", "python3", "deepspeed")
+_OTHER_MODELS = re.compile(r"pretrain_(t5|mamba|hybrid|vlm|retro|ict|vision\w*)\.py$")
 
 
 def is_megatron_script(text: str) -> bool:
@@ -33,121 +28,99 @@ def is_megatron_script(text: str) -> bool:
     return _MEGATRON_FLAG.search(_COMMENT.sub("", text[:MAX_SCRIPT_CHARS])) is not None
 
 
-class Flags:
-    """A launch's flags. Remembers which were read, so that the rest can be accounted for."""
-
-    def __init__(self, text: str) -> None:
-        slurm = {
-            name: value
-            for option, value in _SBATCH_OPTION.findall(text[:MAX_SCRIPT_CHARS])
-            for name in _SLURM_VARIABLES.get(option, ())
-        }
-        script = read_script(text, slurm)
-        self.variables = script.variables
-        self.notes = [
-            f"Line {line} cannot be parsed as bash, so settings from there on may be lost."
-            for line in script.unparsed_lines[:1]
-        ]
-        self.asked: set[str] = set()
-        self._values: dict[str, list[str]] = {}
-        self._conditional: dict[str, str] = {}  # The variable that each depends on.
-        self._repeated: set[str] = set()
-        self._collect(_launch_words(script))
-
-    def _collect(self, words: Iterable[str]) -> None:
-        values: list[str] = []
-        for word in words:
-            if not word.startswith("--"):
-                values.append(word)
-                continue
-            typed, _, value = word.partition("=")
-            name = without_marks(typed).replace("_", "-")[:80]
-            if name in self._values:
-                self._repeated.add(name)
-            if variable := unknown_in(word if not value else typed):
-                self._conditional[name] = variable
-            values = self._values[name] = [value.strip("'\"")] if value else []
-
-    def unread(self) -> list[str]:
-        return [name for name in self._values if name not in self.asked]
-
-    def peek(self, name: str) -> str:
-        """Return a flag's value as far as it is known, without counting the flag as read."""
-        return "".join(self._values.get(name, [])[:1])
-
-    def has(self, name: str) -> bool:
-        """Read a flag that takes no value."""
-        return self._read(name, takes=0) is not None
-
-    def text(self, name: str) -> str | None:
-        values = self._read(name, takes=1)
-        if values is None:
-            return None
-        if not values:
-            raise InputError(f"{name} needs a value.")
-        if variable := unknown_in(values[0]):
-            raise _unknown_value(name, variable)
-        if name in self._repeated:
-            self._repeated.remove(name)
-            self.notes.append(f"{name} is given more than once; the last, {values[0]}, counts.")
-        return values[0]
-
-    def choice(self, name: str, *choices: str) -> str | None:
-        value = self.text(name)
-        if value is not None and value not in choices:
-            raise InputError(f"{name} {value[:40]} cannot be priced. Use {' or '.join(choices)}.")
-        return value
-
-    def count(self, name: str, least: int = 1) -> int | None:
-        value = self.text(name)
-        if value is not None and not (re.fullmatch("[0-9]{1,9}", value) and int(value) >= least):
-            raise InputError(f"{name} should be a whole number from {least}, not '{value[:40]}'.")
-        return None if value is None else int(value)
-
-    def amount(self, name: str, default: float) -> float:
-        value = self.text(name)
-        try:
-            return default if value is None else float(value)
-        except ValueError:
-            raise InputError(f"{name} should be a number, not '{str(value)[:40]}'.") from None
-
-    def _read(self, name: str, takes: int) -> list[str] | None:
-        first_time = name not in self.asked
-        self.asked.add(name)
-        if name in self._conditional:
-            raise _unknown_value(name, self._conditional[name])
-        values = self._values.get(name)
-        for word in (values or [])[takes:] if first_time else ():
-            if word.lower() in ("false", "0") and not takes:
-                raise InputError(f"{name} takes no value. To turn it off, leave it out.")
-            if variable := unknown_in(word):
-                self.notes.append(f"The script does not set {variable}; any flags in it are lost.")
-        return values
+def is_shell_script(text: str, name: str) -> bool:
+    return bool(_SCRIPT_NAME.search(name) or _SCRIPT_START.search(text[:MAX_SCRIPT_CHARS]))
 
 
-def _unknown_value(name: str, variable: str) -> InputError:
-    return InputError(
-        f"{name} depends on {variable}, which the script does not set, or sets only in a branch. "
-        "Set it at the top, or paste the command as `bash -x` prints it."
-    )
+def script_flags(text: str, options: ImportOptions, lenient: bool = False) -> Flags:
+    """If `lenient`, conditions take unset variables as empty, and undecided flags are absent."""
+    environment = slurm_variables(text[:MAX_SCRIPT_CHARS])
+    script = read_script(text, environment, Sources(options.folder, options.within), lenient)
+    notes = _notes_on(script, options)
+    words = _launch_words(script, options, notes)
+    if not any(map(_MEGATRON_FLAG.match, words)):
+        raise InputError(
+            " ".join(["the script has no Megatron flags, such as --num-layers.", *notes])
+            + " Give the script or the config that holds them."
+        )
+    program = next((at for at, word in enumerate(words) if word.endswith(".py")), 0)
+    flags = Flags(words, lenient)
+    flags.notes += notes
+    flags.gpus, flags.gpus_per_node = gpu_count(words[: program or None], _known(script))
+    flags.asked |= {*Flags(words[:program]).values, "--nnodes", "--nproc-per-node"}
+    if other := _OTHER_MODELS.search(words[program]):
+        flags.cannot_price("models other than GPT", other[0])
+    elif words[program].endswith("pretrain_bert.py"):
+        flags.notes.append("BERT is priced as a decoder of the same size, with causal attention.")
+    return flags
 
 
-def _launch_words(script: Script) -> list[str]:
+def _known(script: Script) -> Mapping[str, str]:
+    return {name: value.strip() for name, value in script.variables.items()}
+
+
+def _notes_on(script: Script, options: ImportOptions) -> list[str]:
+    needed = [name for name, is_sure in script.missing.items() if is_sure]
+    if needed and not options.approximate:
+        raise InputError(
+            f"the script reads {', '.join(needed[:20])} with `source`, but there is no such file "
+            "to read beside it. Put it there, or paste its lines in. Add --approximate to price "
+            "the rest."
+        )
+    notes = [
+        f"Line {line} cannot be parsed as bash, so settings from there on may be lost."
+        for line in script.unparsed_lines[:1]
+    ]
+    if missing := ", ".join(list(script.missing)[:20]):
+        notes.append(f"Not found beside the script, so any settings in it are lost: {missing}.")
+    if assumed := ", ".join(list(dict.fromkeys(script.assumed))[:20]):
+        notes.append(f"The script does not set {assumed}, so its conditions take that as empty.")
+    return notes
+
+
+def _launch_words(script: Script, options: ImportOptions, notes: list[str]) -> list[str]:
     """Return the words of the launch command, or else of the variables that would make it up."""
-    commands = [words for words in script.commands if words and words[0] not in ("echo", "printf")]
-    launches = {tuple(words): None for words in commands if _is_launch(words)}
-    if sum("--hidden-size" in words for words in launches) > 1:
-        raise InputError("the script launches more than one run. Keep one.")
-    if launches:
-        return [word for words in launches for word in words]
-    holders = [name for name, value in script.variables.items() if "--" in value]
-    outermost = [script.variables[name] for name in holders if name not in script.used]
-    if not any(map(_MEGATRON_FLAG.search, outermost)):
-        outermost = [script.variables[name] for name in holders]
-    return split_words(" ".join(outermost))
+    commands = _joined(script.commands)
+    launches = [words for words in commands if any(map(_MEGATRON_FLAG.match, words))]
+    if not launches:
+        holders = [name for name, value in script.variables.items() if "--" in value]
+        outermost = [script.variables[name] for name in holders if name not in script.used]
+        if not any(map(_MEGATRON_FLAG.search, outermost)):
+            outermost = [script.variables[name] for name in holders]
+        return split_words(" ".join(outermost))
+    whole = [words for words in launches if any(map(_HIDDEN_SIZE.match, words))]
+    # A script may also convert a checkpoint, or start one run through either of two launchers.
+    training = [words for words in whole if "train" in _from_program(words)[0]]
+    runs = {_from_program(words)[1:]: words for words in training or whole}
+    if len(runs) > 1:
+        if not options.approximate:
+            raise InputError(
+                "the script launches more than one run. Keep one, or add --approximate for the "
+                "first."
+            )
+        notes.append(f"The script launches {len(runs)} runs. The first is priced.")
+    if training or len(runs) > 1:
+        return next(iter(runs.values()))
+    parts = (words for words in commands if words in launches or words[0] == "torchrun")
+    return [word for words in dict.fromkeys(map(tuple, parts)) for word in words]
 
 
-def _is_launch(words: list[str]) -> bool:
-    # Lines pasted without their continuation marks each look like a command.
-    starts = words[0].startswith("--") or words[0] == "torchrun"
-    return starts or any(map(_MEGATRON_FLAG.match, words))
+def _joined(commands: Sequence[list[str]]) -> list[list[str]]:
+    """Lines pasted without their continuation marks each look like a command. Join them."""
+    joined: list[list[str]] = []
+    is_open = False
+    for words in commands:
+        if not words or words[0] in ("echo", "printf"):
+            continue
+        if words[0].startswith("--") and is_open:
+            joined[-1] += words
+            continue
+        joined.append(list(words))
+        is_open = words[0].startswith(("--", *_LAUNCHERS)) or any(map(_MEGATRON_FLAG.match, words))
+    return joined
+
+
+def _from_program(words: Sequence[str]) -> tuple[str, ...]:
+    """Return the Python file that is launched, or "", and then its arguments."""
+    at = next((at for at, word in enumerate(words) if word.endswith(".py")), None)
+    return ("", *words) if at is None else (words[at].rpartition("/")[2], *words[at + 1 :])

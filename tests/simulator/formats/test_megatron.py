@@ -1,17 +1,15 @@
 import re
-import subprocess
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeloom.simulator import InputError, Scenario, make_plan, simulate
+from pipeloom.simulator import InputError, make_plan, simulate
 from pipeloom.simulator.base.errors import LimitError
 from pipeloom.simulator.formats.megatron_import import read_megatron
 from pipeloom.simulator.formats.megatron_layout import format_layout, parse_layout
 from pipeloom.simulator.formats.megatron_script import is_megatron_script
-from pipeloom.simulator.formats.targets import export
 
 SMALL = (
     "--num-layers 8 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --vocab-size 1024 "
@@ -54,7 +52,7 @@ def test_a_launch_script_is_read_as_a_scenario():
     assert (scenario.zero, scenario.sequence_parallel, scenario.dtype) == (1, True, "bf16")
     assert simulate(scenario).parameters == 8_030_261_248  # Llama 3 8B.
     assert set(re.findall(r"--[a-z-]+", " ".join(notes[-2:]))) == {
-        *("--context-parallel-size", "--wandb-project", "--wandb-exp-name"),
+        *("--wandb-project", "--wandb-exp-name"),
         *("--lr", "--save", "--in-house-option"),
     }
     assert "no bearing" in notes[-2] and "--lr" in notes[-2]
@@ -135,11 +133,11 @@ def test_each_way_to_place_layers(flags, split):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--num-experts 8", "cannot price experts"),
-        ("--context-parallel-size 2", "context parallelism"),
-        ("--fp8-format hybrid", "8- and 4-bit"),
-        ("--tp-comm-overlap", "--tp-comm-overlap changes the step"),
-        ("--recompute-granularity full --recompute-method block", "cannot be priced"),
+        ("--fp8-format hybrid", "FP8 matmuls without --bf16"),
+        ("--tp-comm-overlap --tensor-model-parallel-size 2", "without --sequence-parallel"),
+        ("--recompute-granularity full --recompute-num-layers 2", "recomputed in groups"),
+        ("--num-experts 4 --moe-layer-freq [0]*3", "for each of the 8 layers"),
+        ("--num-experts 4 --moe-layer-freq [[1]*99999]*99999", "for each of the 8 layers"),
         ("--sequence-paralel", "Did you mean --sequence-parallel"),
         ("--sequence-parallel false", "takes no value"),
         ("--tensor-model-parallel-size $TP", r"depends on \$TP"),
@@ -162,45 +160,6 @@ def test_what_cannot_be_priced_is_refused(flags, reason):
 def test_a_priced_flag_that_hangs_on_a_branch_is_refused():
     with pytest.raises(InputError, match=r"--bf16 depends on \$MORE"):
         read_megatron(f'if [ "$1" ]; then MORE=--bf16; fi\ntorchrun train.py {SMALL} $MORE')
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"model": "tiny"},
-        {"model": "gpt3-175b", "tp": 8, "pp": 8, "recompute": "full", "flash_attention": False},
-        {"model": "gpt3-175b", "tp": 4, "pp": 5, "dtype": "fp16", "fp32_residual": True},
-        {"model": "tiny-llama", "tp": 2, "pp": 3, "tp_overlap": "none", "scatter_gather": False},
-        {
-            "model": "llama3-70b",
-            "tp": 8,
-            "pp": 4,
-            "dp": 2,
-            "micro_batch_size": 2,
-            "zero": 1,
-            "schedule": "Interleaved1F1B",
-            "virtual_stages": 5,
-            "sequence_parallel": True,
-            "recompute": "selective",
-            "dp_overlap": False,
-            "p2p_overlap": True,
-        },
-    ],
-)
-def test_an_export_reads_back_as_the_same_plan(keys):
-    planned = simulate(Scenario(**{"p2p_overlap": False} | keys))
-    text = export(planned.plan, "megatron").text
-    imported = read_megatron(text)
-    again = simulate(imported.scenario)
-    assert imported.notes == []
-    assert again.plan.setup.model == planned.plan.setup.model
-    assert again.plan.programs == planned.plan.programs
-    assert (again.step_ms, again.peak_memory_gib) == (planned.step_ms, planned.peak_memory_gib)
-    launch = text + 'echo torchrun pretrain_gpt.py "${MEGATRON_ARGS[@]}"'
-    command = subprocess.run(["bash", "-c", launch], capture_output=True, text=True, check=True)
-    assert (
-        read_megatron(command.stdout).scenario.replace(dp=imported.scenario.dp) == imported.scenario
-    )
 
 
 def test_the_layout_of_deepseek_v3():

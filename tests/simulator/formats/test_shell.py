@@ -53,7 +53,7 @@ def test_what_only_a_run_would_tell_is_marked(script, cause):
 
 
 def test_a_branch_that_appends_leaves_the_earlier_words_certain():
-    words = last_command('A="--x"\nif true; then A="$A --y"; fi\nB=2\nrun $A $B')
+    words = last_command('A="--x"\nif [ "$1" ]; then A="$A --y"; fi\nB=2\nrun $A $B')
     assert [unknown_in(word) for word in words] == [None, None, "$A", None]
 
 
