@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.spec.models.lookup import is_hub_id
+from pipeloom.simulator.spec.models.presets import preset_name
 from pipeloom.simulator.spec.scenario import Scenario
 
 
@@ -56,6 +58,17 @@ class DataFolder:
             if isinstance(name, str) and os.path.isdir(path := self.locate(name, key)):  # noqa: PTH112
                 for entry in path.iterdir():  # A model's config, weights or tokenizer may be links.
                     self.locate(str(Path(name, entry.name)), key)
+
+    def check_model_to_run(self, scenario: Scenario) -> None:
+        """A plan holds its model's sizes, but a run also reads the model's files."""
+        name = scenario.model
+        if not isinstance(name, str) or preset_name(name) or is_hub_id(name):
+            return
+        path = self.locate(name, "model")
+        if path == self.root:  # Uploads would be its files, and a tokenizer's can name any path.
+            raise InputError("model: give it a folder of its own inside the data folder.", "model")
+        if not os.path.isdir(path):  # noqa: PTH112
+            self.locate_file(name, "model")
 
 
 @contextmanager

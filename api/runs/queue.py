@@ -124,18 +124,12 @@ class RunQueue:
         self._folder.check_scenario(scenario)
         input_paths(self._folder, request)
         if not request.rehearse and (stored := await self._plans.model(plan["id"])):
-            self._check_model_has_own_folder(scenario)
+            self._folder.check_model_to_run(scenario)
             check_model_runs(model := Model.parse(stored), scenario)
             if request.verify:
                 device = load_device(await self._plans.device(plan["id"]))
                 copy_gib = await asyncio.to_thread(verify_gib, scenario, model, device)
         return self._launcher.admit(plan, request, copy_gib)
-
-    def _check_model_has_own_folder(self, scenario: Scenario) -> None:
-        """Uploads would count as its files, and a tokenizer's settings can name any path."""
-        name = scenario.model
-        if isinstance(name, str) and self._folder.locate(name, "model") == self._folder.root:
-            raise InputError("model: give it a folder of its own inside the data folder.", "model")
 
     def _check_resumable(self, earlier: Run) -> None:
         """One that is still under way may yet save a checkpoint."""

@@ -141,6 +141,7 @@ class Database:
         for number, script in enumerate(migrations[version:], start=version + 1):
             with self._connection:  # A script that fails leaves the earlier version whole.
                 self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")
+        self._connection.execute("PRAGMA shrink_memory")  # Cached pages would hide later damage.
 
 
 def _damaged(path: object, cause: object) -> str:

@@ -143,6 +143,8 @@ def test_a_scenario_names_uploaded_files(client):
     for name in named.values():  # A plan holds all that they said.
         assert client.delete(f"/v1/files/{quote(name)}").status_code == 204
     assert client.get(f"/v1/plans/{plan_id}/timeline").json()["step_ms"] == expected.step_ms
+    refused = problem(client.post("/v1/runs", json={"plan_id": plan_id}), 422, "invalid-input")
+    assert "no file 'small.json'" in refused["detail"]
 
 
 def test_what_a_run_still_needs_cannot_be_deleted(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeloom.api.schemas.stored import PlanPage, RunPage, RunReply
+from pipeloom.api.schemas.stored import FilePage, PlanPage, RunPage, RunReply
 from pipeloom.api.store.database import Database, released_migrations
 from pipeloom.simulator import InputError
 from tests.api.replies import problem, typed
@@ -40,6 +40,20 @@ def test_the_first_versions_database_still_opens(file):
     assert timeline["step_ms"] == plan["step_ms"] == 90
     assert (run["status"], run["plan_id"]) == ("succeeded", plan["id"])
     assert len(run["result"]["step_ms"]) == 3
+    assert (run["name"], run["model"], run["scenario"]) == (None, None, plan["scenario"])
+    assert run["expected_s"] == pytest.approx(3 * 0.090)
+
+
+def test_the_second_versions_database_opens(tmp_path):
+    shutil.copy(TESTS / "samples" / "v2" / "pipeloom.db", tmp_path)
+    with serving(tmp_path) as server:
+        [file] = typed(server.client.get("/v1/files"), FilePage)["items"]
+        plans = typed(server.client.get("/v1/plans"), PlanPage)["items"]
+        run, _ = typed(server.client.get("/v1/runs"), RunPage)["items"]
+        predicted = server.client.get(f"/v1/runs/{run['id']}/timeline?which=predicted").json()
+    assert (file["name"], len(plans)) == ("corpus.txt", 2)
+    assert (run["name"], run["launcher"], run["scenario"]["lora_rank"]) == ("adapters", "local", 2)
+    assert 0 < predicted["step_ms"] != plans[0]["step_ms"]  # That of its own plan, with LoRA.
 
 
 def test_a_later_migration_runs_once_and_keeps_the_rows(file):
