@@ -15,6 +15,7 @@ from pipeloom.executor.parallel.tensor import (
     sum_replicated_gradients,
     vocab_parallel_cross_entropy,
 )
+from pipeloom.executor.profiling.job_labels import label_jobs
 from pipeloom.executor.runtime.pipeline import Pipeline
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Pipeline",
     "RowParallelLinear",
     "VocabParallelEmbedding",
+    "label_jobs",
     "p_norm",
     "parallelize",
     "sum_replicated_gradients",

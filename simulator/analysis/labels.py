@@ -2,9 +2,11 @@
 
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pipeloom.simulator.analysis.events import Event, Trace
+from pipeloom.simulator.analysis.layout import Messages
 from pipeloom.simulator.engine.timeline import OPTIMIZER, ClosingSpan, JobSpan
 from pipeloom.simulator.schedules.jobs import Job
 
@@ -12,14 +14,14 @@ _JOB = r"[0-9]{1,9}[FBIW][0-9]{1,9}"
 _STAGED = re.compile(rf"PP:(?:({_JOB})|\(({_JOB});({_JOB})\)OVERLAP_F_B)")
 _GPIPE = re.compile(r"(F|B)(?:orward|ackward) ([0-9]{1,9})")
 _RECEIVE = re.compile(r"PP:[0-9]{1,9}RECV_[FB][0-9]{1,9}")
+_MESSAGE = re.compile(r"(?:c10d:|gloo|nccl):(send|recv)")
+_COLLECTIVE_KERNEL = re.compile(r"[nr]ccl", re.IGNORECASE)
 _SEND_FORWARD = re.compile(r"PP:([0-9]{1,9})SEND_F[0-9]{1,9}")
 
 
 def fewest_stages(trace: Trace) -> int:
     """Return how many stages the pipeline must have, to notice that its last files are missing."""
     names = {event.name for event in trace.events}
-    if any(map(_GPIPE.fullmatch, names)):  # These labels name no stage, so every rank is one.
-        return trace.world_size or 1
     return max(
         (int(sent[1]) + 2 for sent in map(_SEND_FORWARD.fullmatch, names) if sent), default=1
     )
@@ -45,15 +47,22 @@ class RankTrace:
         self._ops = _Events([event for event in self._host if event.category == "cpu_op"])
         self._receives = _Events([event for event in self._host if event.name == "gloo:recv"])
         self._launches = _Events([e for e in self._host if e.category.startswith("cuda_")])
-        self._kernels = {
-            str(event.args.get("correlation")): event
-            for event in trace.events
-            if event.category == "kernel" and "SendRecv" not in event.name
-        }
+        self._kernels = _compute_kernels(trace)
 
     @property
     def has_labels(self) -> bool:
         return bool(self._labels)
+
+    @property
+    def names_stages(self) -> bool:
+        return not any(_GPIPE.fullmatch(label.name) for label in self._labels)
+
+    def forward_messages(self) -> Messages:
+        """Return what the last of GPipe's forwards did. The first may also exchange shapes."""
+        messages = _Events([event for event in self._host if _MESSAGE.match(event.name)])
+        forwards = [label for label in self._labels if label.name.startswith("Forward")]
+        names = [e.name for label in forwards[-1:] for e in messages.within(*label[:2])]
+        return Messages(*(any(way in name for name in names) for way in ("recv", "send")))
 
     def jobs(self, own_stage: int) -> list[JobSpan]:
         """Return the jobs of every step, in order. GPipe's labels do not name `own_stage`."""
@@ -112,10 +121,30 @@ class RankTrace:
     def _on_device(self, start_ms: float, end_ms: float) -> tuple[float, float]:
         """On a GPU the host runs ahead, so a span is that of the kernels launched during it."""
         keys = (str(e.args.get("correlation")) for e in self._launches.within(start_ms, end_ms))
-        kernels = [self._kernels[key] for key in keys if key in self._kernels]
+        kernels = [kernel for key in keys for kernel in self._kernels.get(key, ())]
         if not kernels:
             return start_ms, end_ms
         return min(kernel.start_ms for kernel in kernels), max(kernel.end_ms for kernel in kernels)
+
+
+def _compute_kernels(trace: Trace) -> dict[str, list[Event]]:
+    """Return the compute stream's kernels by their launch, which for a CUDA graph has many.
+
+    Collectives and copies on other streams run beside later jobs, and a receive is a wait.
+    """
+    streams: defaultdict[str, list[Event]] = defaultdict(list)
+    for event in trace.events:
+        if event.category == "kernel" and "SendRecv" not in event.name:
+            streams[str(event.args.get("stream", event.thread))].append(event)
+
+    def compute_ms(kernels: list[Event]) -> float:
+        own = (e for e in kernels if not _COLLECTIVE_KERNEL.search(e.name))
+        return sum(event.end_ms - event.start_ms for event in own)
+
+    by_launch: defaultdict[str, list[Event]] = defaultdict(list)
+    for kernel in max(streams.values(), key=compute_ms, default=[]):
+        by_launch[str(kernel.args.get("correlation"))].append(kernel)
+    return by_launch
 
 
 def _after_wait(span: JobSpan, arrivals: dict[str, float]) -> JobSpan:

@@ -1,29 +1,22 @@
 """`Analysis`: the measured bubble, the slowest rank and link, and the gain from balancing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
+from pipeloom.simulator.analysis.imbalance import EvenSplit, Imbalance, per_layer_ms
+from pipeloom.simulator.analysis.measured_scenario import COST_KEYS, measured_scenario
 from pipeloom.simulator.analysis.replay import Replay, Worker
-from pipeloom.simulator.analysis.steps import Replica, TracedStep
+from pipeloom.simulator.analysis.steps import TracedStep, ending_at
 from pipeloom.simulator.base.wording import duration, percent
 from pipeloom.simulator.engine.explain import Explanation
-from pipeloom.simulator.engine.timeline import Timeline, work_ms
+from pipeloom.simulator.engine.timeline import JobSpan, Timeline, work_ms
 from pipeloom.simulator.results.breakdown import breakdown_ms
-from pipeloom.simulator.schedules import AUTO, SCHEDULES
 from pipeloom.simulator.schedules.jobs import Job, Kind
-from pipeloom.simulator.schedules.shape import Shape
 from pipeloom.simulator.spec.scenario import Scenario
 
-_COST_KEYS: dict[Kind, str] = {
-    "F": "forward_ms",
-    "B": "backward_ms",
-    "I": "backward_input_ms",
-    "W": "backward_weight_ms",
-}
-_NOTABLY_SLOWER = 1.05
 _NOTABLY_SLOWER_LINK = 2.0
 
 
@@ -34,26 +27,35 @@ class Link(NamedTuple):
 
 
 class Analysis:
-    """Times are medians over the steps. The timelines show the slowest replica of a median step."""
+    """Job times are medians over the steps. The timelines show the median step's slowest replica.
 
-    def __init__(self, steps: Sequence[TracedStep]) -> None:
-        self._steps = steps
+    Step times are those of that one step. A run's are medians, as in the run's own report.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[TracedStep],
+        notes: Sequence[str] = (),
+        layers: Sequence[int] | None = None,
+        is_run: bool = False,
+    ) -> None:
+        self._steps, self._layers = steps, layers
         self._replays = [Replay(step) for step in steps]
-        self._median_index = sorted(range(len(steps)), key=lambda i: steps[i].measured_ms)[
-            len(steps) // 2
-        ]
-        self._dp_rank = self._replays[self._median_index].last_replica
-        self._replica = steps[self._median_index].replicas[self._dp_rank]
-        self.measured_step_ms = median(step.measured_ms for step in steps)
-        self.replayed_step_ms = median(replay.step_ms for replay in self._replays)
+        by_time = sorted(zip(steps, self._replays), key=lambda each: each[0].measured_ms)
+        self._step, self._replay = by_time[len(steps) // 2]
+        self._replica = self._step.replicas[self._replay.last_replica]
+        timed = by_time if is_run else [(self._step, self._replay)]
+        self.measured_step_ms = median(step.measured_ms for step, _ in timed)
+        self.replayed_step_ms = median(replay.step_ms for _, replay in timed)
+        self.notes = list(notes)
 
-    @property
+    @cached_property
     def measured(self) -> Timeline:
-        return self._replica.timeline
+        return ending_at(self._replica.timeline, self._step.measured_ms)
 
     @cached_property
     def replayed(self) -> Timeline:
-        return self._replays[self._median_index].timeline(self._dp_rank)
+        return ending_at(self._replayed_from_first_job, self._replay.step_ms)
 
     @cached_property
     def bubble(self) -> float:
@@ -70,6 +72,34 @@ class Analysis:
         dp_rank, pp_rank = max(self._compute_ms, key=self._compute_ms.__getitem__)
         return {"pp_rank": pp_rank, "dp_rank": dp_rank}
 
+    @property
+    def slow(self) -> list[dict[str, Any]]:
+        """The stages that are slow in every replica, then the machines that are slow in one."""
+        return [
+            {key: getattr(slow, key) for key in ("kind", "stage", "pp_rank", "dp_rank", "ratio")}
+            for slow in self._imbalance.slow_stages + self._imbalance.slow_machines
+        ]
+
+    @cached_property
+    def even_split(self) -> EvenSplit | None:
+        """The layer split that evens a slow stage, if one makes the replay shorter."""
+        present, split = self._imbalance.even_layers(self._layers)
+        if not self._imbalance.slow_stages or split == present:
+            return None
+        layer_ms = {
+            kind: per_layer_ms({s: ms for (s, k), ms in self._job_ms.items() if k == kind}, present)
+            for kind in COST_KEYS
+        }
+
+        def job_ms(span: JobSpan) -> float:
+            stage, kind, _ = span.job
+            return max(0.0, work_ms(span) + (split[stage] - present[stage]) * layer_ms[kind])
+
+        step_ms = self._changed_step_ms(Replay(step, job_ms) for step in self._steps)
+        shares = [count / sum(split) for count in split]
+        found = EvenSplit(shares, split if self._layers else None, step_ms)
+        return found if step_ms < self.replayed_step_ms else None
+
     @cached_property
     def slowest_link(self) -> Link | None:
         return max(self._links, key=lambda link: link.transfer_ms, default=None)
@@ -81,7 +111,7 @@ class Analysis:
             {"stage": stage, "rank": rank}
             | {
                 key: self._job_ms[stage, kind]
-                for kind, key in _COST_KEYS.items()
+                for kind, key in COST_KEYS.items()
                 if (stage, kind) in self._job_ms
             }
             for stage, rank in enumerate(self._replica.placement)
@@ -89,12 +119,12 @@ class Analysis:
 
     @cached_property
     def critical_path(self) -> list[Job]:
-        return Explanation(self.replayed).critical_path()
+        return Explanation(self._replayed_from_first_job).critical_path()
 
     @cached_property
     def balanced_step_ms(self) -> float:
         """The replay with the same work spread evenly over stages, replicas and micro-batches."""
-        return median(_balanced_replay(step).step_ms for step in self._steps)
+        return self._changed_step_ms(map(_balanced_replay, self._steps))
 
     @property
     def imbalance_gain(self) -> float:
@@ -104,20 +134,12 @@ class Analysis:
     @cached_property
     def scenario(self) -> Scenario:
         """The measured costs, for `compare`. Memory is not measured, so every schedule fits."""
-        replica = self._replica
-        pp, stages = len(replica.timeline.jobs), len(replica.placement)
-        shape = Shape(pp, stages // pp, 1 + max(job.micro_batch for job in replica.jobs[0]))
-        after_jobs_ms = median(replay.step_ms - replay.jobs_end_ms for replay in self._replays)
-        costs = self._stage_costs() | {
-            "p2p_ms": fmean([link.transfer_ms for link in self._links] or [0.0]),
-            "optimizer_ms": after_jobs_ms / shape.virtual_stages,
-        }
-        return Scenario(
-            **shape._asdict(),
-            dp=len(self._steps[0].replicas),
-            schedule=_closest_schedule(replica, shape),
-            p2p_overlap=not replica.timeline.blocking_sends,
-            costs={key: _rounded(value) for key, value in costs.items()},
+        return measured_scenario(
+            self._replica,
+            len(self._step.replicas),
+            self._job_ms,
+            fmean([link.transfer_ms for link in self._links] or [0.0]),
+            median(replay.step_ms - replay.jobs_end_ms for replay in self._replays),
         )
 
     @property
@@ -129,7 +151,7 @@ class Analysis:
             f"The {which} takes {duration(self.measured_step_ms)}, with "
             f"a bubble of {percent(self.bubble)}. Replayed from its job times it takes "
             f"{duration(self.replayed_step_ms)} ({error:+.1%}).",
-            self._slowest_rank_sentence(),
+            " ".join(self._imbalance.sentences),
         ]
         others = sorted(link.transfer_ms for link in self._links)[:-1]
         link = self.slowest_link
@@ -142,6 +164,8 @@ class Analysis:
             f"With the work spread evenly, a step would take {duration(self.balanced_step_ms)}: "
             f"{percent(self.imbalance_gain)} less."
         )
+        if self.even_split:
+            sentences.append(self._split_sentence(self.even_split))
         return sentences
 
     def to_dict(self) -> dict[str, Any]:
@@ -154,22 +178,39 @@ class Analysis:
             "breakdown_ms": breakdown_ms(self.measured),
             "slowest": self.slowest,
             "slowest_link": self.slowest_link and self.slowest_link._asdict(),
+            "slow": self.slow,
+            "even_split": self.even_split and self.even_split._asdict(),
             "stages": self.stages,
             "critical_path": list(map(str, self.critical_path)),
             "balanced_step_ms": self.balanced_step_ms,
             "imbalance_gain": self.imbalance_gain,
             "scenario": self.scenario.to_dict(),
             "summary": self.summary,
+            "notes": self.notes,
         }
 
-    def _slowest_rank_sentence(self) -> str:
-        *others, longest = sorted(self._compute_ms.values())
-        if not others or longest <= _NOTABLY_SLOWER * median(others):
-            return "No rank computes notably longer than the others."
+    def _split_sentence(self, split: EvenSplit) -> str:
+        gain = percent(1 - split.step_ms / self.replayed_step_ms)
+        outcome = f"A step would take {duration(split.step_ms)}: {gain} less."
+        if split.layers:
+            return f"To even the stages, split the layers {split.layers}. {outcome}"
         return (
-            "The slowest is pp rank {pp_rank} of dp rank {dp_rank}: ".format(**self.slowest)
-            + f"it computes for {duration(longest)} a step, against {duration(median(others))}."
+            f"To even the stages, split the layers {' / '.join(map(percent, split.shares))}, if "
+            f"they are split evenly now. {outcome} Give --layers for whole layers."
         )
+
+    def _changed_step_ms(self, replays: Iterable[Replay]) -> float:
+        """Return the replayed step, changed by the same share as the median of all steps."""
+        before_ms = median(replay.step_ms for replay in self._replays)
+        return self.replayed_step_ms * median(each.step_ms for each in replays) / (before_ms or 1)
+
+    @cached_property
+    def _imbalance(self) -> Imbalance:
+        return Imbalance(self._steps)
+
+    @cached_property
+    def _replayed_from_first_job(self) -> Timeline:
+        return self._replay.timeline(self._replay.last_replica)
 
     @cached_property
     def _compute_ms(self) -> dict[Worker, float]:
@@ -197,28 +238,9 @@ class Analysis:
     def _links(self) -> list[Link]:
         return [
             Link(replica.placement[boundary], dp_rank, ms)
-            for dp_rank, replica in self._steps[self._median_index].replicas.items()
+            for dp_rank, replica in self._step.replicas.items()
             for boundary, ms in replica.transfer_ms.items()
         ]
-
-    def _stage_costs(self) -> dict[str, float | list[float]]:
-        """Where a stage never split its backward, the halves are taken as equal."""
-        forward, input_grad, weight_grad = [], [], []
-        for stage, rank in enumerate(self._replica.placement):
-            overhead_ms = self._replica.overhead_ms.get(rank, 0.0)
-            half_ms = self._job_ms.get((stage, "B"), 0.0) / 2
-            forward.append(self._job_ms[stage, "F"] + overhead_ms)
-            input_grad.append(self._job_ms.get((stage, "I"), half_ms) + overhead_ms)
-            weight_grad.append(self._job_ms.get((stage, "W"), half_ms))
-        return {
-            _COST_KEYS["F"]: forward,
-            _COST_KEYS["I"]: input_grad,
-            _COST_KEYS["W"]: weight_grad,
-        }
-
-
-def _rounded(ms: float | list[float]) -> float | list[float]:
-    return [round(each, 4) for each in ms] if isinstance(ms, list) else round(ms, 4)
 
 
 def _balanced_replay(step: TracedStep) -> Replay:
@@ -229,20 +251,3 @@ def _balanced_replay(step: TracedStep) -> Replay:
                 times[span.job.kind].append(work_ms(span))
     mean_ms = {kind: fmean(values) for kind, values in times.items()}
     return Replay(step, lambda span: mean_ms[span.job.kind])
-
-
-def _closest_schedule(replica: Replica, shape: Shape) -> str:
-    """Return the named schedule that agrees with the most of the measured order."""
-    measured = replica.jobs
-    agreement = {
-        name: sum(
-            job == other
-            for own, others in zip(measured, schedule.jobs(shape))
-            for job, other in zip(own, others)
-        )
-        for name, schedule in SCHEDULES.items()
-        if shape.virtual_stages in schedule.virtual_stages
-        and schedule.placement(shape) == replica.placement
-    }
-    # 1F1B is what most frameworks run, so it wins where the orders are the same.
-    return max(agreement, key=lambda name: (agreement[name], name == "1F1B"), default=AUTO)

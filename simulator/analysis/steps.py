@@ -2,15 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pipeloom.simulator.engine.dependencies import cross_rank_dependencies
-from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan, Timeline, TransferSpan
+from pipeloom.simulator.engine.timeline import (
+    ClosingSpan,
+    CollectiveSpan,
+    JobSpan,
+    Timeline,
+    TransferSpan,
+)
 from pipeloom.simulator.schedules.job_checks import check_jobs
 from pipeloom.simulator.schedules.jobs import Job
 
 JobSpans = Sequence[Sequence[JobSpan]]  # By rank.
+_Span = TypeVar("_Span", ClosingSpan, CollectiveSpan, TransferSpan)
 
 
 class Replica(NamedTuple):
@@ -62,6 +70,28 @@ def observed_delays(
                     overheads[rank].append(span.start_ms - before.end_ms)
     overhead_ms = {rank: max(0.0, median(gaps)) for rank, gaps in overheads.items()}
     return {boundary: max(0.0, median(gaps)) for boundary, gaps in transfers.items()}, overhead_ms
+
+
+def partial_step_notes(count: int) -> list[str]:
+    return [f"Steps that lack some of their jobs, left out: {count:,}."] if count else []
+
+
+def ending_at(timeline: Timeline, end_ms: float) -> Timeline:
+    """Return the timeline after as much lead time as its step had before the first job."""
+    ms = end_ms - timeline.step_ms
+    if ms < 1e-9:
+        return timeline
+
+    def later(span: _Span) -> _Span:
+        return span._replace(start_ms=span.start_ms + ms, end_ms=span.end_ms + ms)
+
+    return replace(
+        timeline,
+        jobs=[[moved(span, ms) for span in spans] for spans in timeline.jobs],
+        transfers=[later(span) for span in timeline.transfers],
+        closing=[[later(span) for span in spans] for spans in timeline.closing],
+        collectives=[[later(span) for span in spans] for spans in timeline.collectives],
+    )
 
 
 def moved(span: JobSpan, ms: float) -> JobSpan:

@@ -10,7 +10,13 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from pipeloom.simulator.analysis.events import Event, Trace
-from pipeloom.simulator.analysis.steps import Replica, TracedStep, placement_of, traced_timeline
+from pipeloom.simulator.analysis.steps import (
+    Replica,
+    TracedStep,
+    partial_step_notes,
+    placement_of,
+    traced_timeline,
+)
 from pipeloom.simulator.base.errors import InputError, PlanError
 from pipeloom.simulator.base.limits import MAX_RANKS
 from pipeloom.simulator.engine.timeline import ClosingSpan, JobSpan
@@ -41,8 +47,8 @@ def is_worker_trace(trace: Trace) -> bool:
     return any(event.name in _KINDS for event in trace.events)
 
 
-def read_worker_traces(traces: Sequence[Trace]) -> list[TracedStep]:
-    """Return the complete steps. A recording may start or stop in the middle of one."""
+def read_worker_traces(traces: Sequence[Trace]) -> tuple[list[TracedStep], list[str]]:
+    """Return the whole steps, and notes. A recording may start or stop in the middle of one."""
     steps: defaultdict[int, dict[int, Workers]] = defaultdict(dict)
     for trace in traces:
         for number, dp_rank, pp_rank, event in _events_by_rank(trace):
@@ -67,7 +73,7 @@ def read_worker_traces(traces: Sequence[Trace]) -> list[TracedStep]:
         whole.append(TracedStep(measured_ms, replicas))
     if not whole:
         raise InputError(f"no step of the trace is whole: {problem}")
-    return whole
+    return whole, partial_step_notes(len(steps) - len(whole))
 
 
 def _events_by_rank(trace: Trace) -> Iterable[tuple[int, int, int, Event]]:

@@ -147,6 +147,11 @@ class _Reader:
         self.end_row()
         self._header = header if "algbw" in header else []
         if self._ranks:
+            if len(self._ranks) <= max(self._ranks):
+                raise InputError(
+                    f"{self._source}: its 'Rank' lines list {len(self._ranks)} of at least "
+                    f"{max(self._ranks) + 1} GPUs. Give the whole output."
+                )
             # Under NCCL_TESTS_SPLIT, each group of ranks runs the test by itself.
             first_group, _ = self._ranks[min(self._ranks)]
             self._hosts = [host for group, host in self._ranks.values() if group == first_group]

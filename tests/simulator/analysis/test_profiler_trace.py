@@ -18,7 +18,9 @@ def record(schedule_name, folder):
     import torch.distributed as dist
     from torch.distributed import pipelining
 
-    rank = dist.get_rank()
+    dp = dist.get_world_size() // 2
+    rank, dp_rank = divmod(dist.get_rank(), dp)
+    group = [dist.new_group([first, first + dp]) for first in range(dp)][dp_rank]
 
     class Stage(torch.nn.Linear):
         def forward(self, hidden):
@@ -28,7 +30,9 @@ def record(schedule_name, folder):
     indices = {"Interleaved1F1B": [rank, rank + 2], "DualPipeV": [rank, 3 - rank]}
     own = indices.get(schedule_name, [rank])
     count = 2 * len(own)
-    stages = [pipelining.PipelineStage(Stage(8, 8), index, count, "cpu") for index in own]
+    stages = [
+        pipelining.PipelineStage(Stage(8, 8), index, count, "cpu", group=group) for index in own
+    ]
     schedule = getattr(pipelining, f"Schedule{schedule_name}")(
         stages if len(own) > 1 else stages[0], 4, loss_fn=torch.nn.functional.mse_loss
     )
@@ -45,7 +49,7 @@ def record(schedule_name, folder):
         dist.barrier()
         step()
         step()
-    profiler.export_chrome_trace(f"{folder}/rank{rank}.json" + ".gz" * rank)
+    profiler.export_chrome_trace(f"{folder}/rank{dist.get_rank()}.json" + ".gz" * rank)
 
 
 @pytest.mark.parametrize(
@@ -77,14 +81,24 @@ def test_real_traces_of_torchs_pipelining(theirs, ours, tmp_path):
         analyze(tmp_path / "rank0.json")
 
 
+def test_real_traces_of_two_stages_in_two_replicas(tmp_path):
+    run_on_ranks(4, record, "GPipe", tmp_path)
+    analysis = analyze(tmp_path)
+    assert (analysis.scenario.pp, analysis.scenario.dp) == (2, 2)
+    assert "Stage 1 is slow in every replica" in analysis.summary[1]
+
+
 def test_a_trace_without_labels_gets_instructions(tmp_path):
     run_on_ranks(2, record, "1F1B", tmp_path)
-    with pytest.raises(InputError, match=r"no job labels.*record_function"):
+    with pytest.raises(InputError, match=r"no job labels.*label_jobs.*record_function"):
         analyze(tmp_path)
 
 
 def test_on_a_gpu_a_job_is_the_kernels_that_its_label_launched():
-    """The host issues everything in the first millisecond, and the device follows."""
+    """The host issues everything in the first millisecond, and the device follows.
+
+    Each job also starts a long all-reduce and a copy, on streams of their own.
+    """
     timeline = simulate(Scenario(pp=2, micro_batches=3, costs={"forward_ms": [2, 5]})).timeline
     files = {}
     for rank, spans in enumerate(timeline.jobs):
@@ -98,6 +112,9 @@ def test_on_a_gpu_a_job_is_the_kernels_that_its_label_launched():
                 {"name": "ncclDevKernel_SendRecv", "cat": "kernel", "ts": ts, "args": wait_key},
                 {"name": "gemm", "cat": "kernel", "ts": 1e3 * (1 + start_ms), "args": key}
                 | {"dur": 1e3 * (end_ms - start_ms)},
+                {"name": "ncclDevKernel_AllReduce", "cat": "kernel", "tid": 20, "args": key}
+                | {"ts": 1e3 * end_ms, "dur": 50_000},
+                {"name": "copy_kernel", "cat": "kernel", "tid": 24, "ts": ts, "args": key},
             ]
         complete = [{"ph": "X", "dur": 1} | event for event in events]
         document = {"traceEvents": complete, "distributedInfo": {"rank": rank}}

@@ -18,8 +18,8 @@ EVEN = Scenario(
 )
 
 
-def analysis_of(events):
-    return analyze_uploads({"trace.json.gz": gzip.compress(json.dumps(events).encode())})
+def analysis_of(events, **given):
+    return analyze_uploads({"trace.json.gz": gzip.compress(json.dumps(events).encode())}, **given)
 
 
 def test_the_slow_rank_of_the_slow_replica_is_found(tmp_path):
@@ -67,7 +67,8 @@ def test_the_scenario_gives_the_step_back_and_prices_other_schedules(schedule, p
 
 def test_a_step_that_was_cut_off_is_left_out():
     events = worker_trace([EVEN], steps=3)
-    assert analysis_of(events[:-40]).to_dict()["steps"] == 2
+    found = analysis_of(events[:-40]).to_dict()
+    assert found["steps"] == 2 and "left out: 1." in found["notes"][0]
     with pytest.raises(InputError, match="no step of the trace is whole"):
         analysis_of(worker_trace([EVEN])[:-40])
 
@@ -79,3 +80,69 @@ def test_a_damaged_trace_is_refused_or_gives_finite_json(events):
         assert json.dumps(analysis_of(events).to_dict(), allow_nan=False)
     except InputError as refusal:
         assert str(refusal)
+
+
+def with_head(layers):
+    """A layer takes 2 ms forward and 4 ms backward, and the head as long as four layers."""
+    forward_ms = [2 * count for count in (*layers[:-1], layers[-1] + 4)]
+    backward_ms = [2 * ms for ms in forward_ms]
+    return EVEN.replace(costs={"forward_ms": forward_ms, "backward_ms": backward_ms, "p2p_ms": 1})
+
+
+def test_a_stage_that_is_slow_in_every_replica_gets_the_split_that_evens_it():
+    events = worker_trace([with_head([5, 5, 5, 5])] * 2)
+    analysis = analysis_of(events, layers=20)
+    assert analysis.summary[1].startswith("Stage 3 is slow in every replica")
+    assert [(slow["kind"], slow["stage"]) for slow in analysis.slow] == [("stage", 3)]
+    assert analysis.even_split.layers == [6, 6, 6, 2]
+    evened = analysis_of(worker_trace([with_head([6, 6, 6, 2])] * 2))
+    assert analysis.even_split.step_ms == pytest.approx(evened.measured_step_ms)
+    assert not evened.slow and evened.even_split is None
+    assert analysis_of(events).even_split[:2] == (pytest.approx([0.3, 0.3, 0.3, 0.1]), None)
+    uneven = analysis_of(worker_trace([with_head([6, 5, 5, 4])] * 2), layers=[6, 5, 5, 4])
+    assert uneven.even_split.layers == [6, 6, 6, 2]
+
+
+def test_one_slow_machine_is_not_a_slow_stage():
+    analysis = analysis_of(worker_trace([EVEN, EVEN.replace(slow_ranks={2: 1.5})]))
+    assert analysis.summary[1].startswith("One machine is slow: pp rank 2 of dp rank 1")
+    assert analysis.even_split is None and len(analysis.slow) == 1
+
+
+def test_a_slow_machine_is_found_beside_a_slow_stage():
+    stages = with_head([5, 5, 5, 5])
+    analysis = analysis_of(worker_trace([stages.replace(slow_ranks={1: 1.2}), stages]), layers=20)
+    found = [(slow["kind"], slow["pp_rank"], slow["dp_rank"]) for slow in analysis.slow]
+    assert found == [("stage", 3, None), ("machine", 1, 0)]
+    assert analysis.even_split.layers == [6, 6, 6, 2]
+
+
+def test_a_replica_that_is_slow_throughout_is_named_once():
+    slow = EVEN.replace(slow_ranks=dict.fromkeys(range(4), 1.3))
+    sentence = analysis_of(worker_trace([EVEN, slow])).summary[1]
+    assert "dp rank 1 is slow at every stage" in sentence and "One machine" not in sentence
+
+
+def test_the_timelines_are_as_long_as_the_step_times():
+    events = worker_trace([EVEN, EVEN.replace(slow_ranks={2: 1.5})], steps=2)
+    events[-1]["dur"] += 9000
+    analysis = analysis_of(events)
+    assert analysis.measured.step_ms == pytest.approx(analysis.measured_step_ms)
+    assert analysis.replayed.step_ms == pytest.approx(analysis.replayed_step_ms)
+    parts_ms = analysis.to_dict()["breakdown_ms"]
+    assert sum(parts_ms.values()) == pytest.approx(analysis.measured_step_ms)
+
+
+def test_a_few_odd_events_are_mended_or_skipped_and_counted():
+    events = worker_trace([EVEN], steps=3)
+    clean = analysis_of(events)
+    for event in [event for event in events if event["name"] == "forward-send"][:8]:
+        event["dur"] = -3
+    analysis = analysis_of([*events, {"ph": "X", "name": "x", "ts": None, "dur": 1}, 7])
+    assert analysis.notes == [
+        "Events with a slightly negative duration, taken as 0: 8.",
+        "Malformed events, skipped: 2.",
+    ]
+    assert analysis.replayed_step_ms == pytest.approx(clean.replayed_step_ms) and not clean.notes
+    with pytest.raises(InputError, match="too many"):
+        analysis_of([event | {"dur": -3} for event in events])

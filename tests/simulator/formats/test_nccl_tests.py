@@ -175,6 +175,7 @@ def test_the_out_of_place_time_is_taken():
         ("hello", "found 0 timed sizes"),
         ("\n".join(line for line in as_text().splitlines() if "Rank" not in line), "'Rank' lines"),
         (as_text(hosts=2).replace("Rank  8", "Rank  0"), "MPI=1"),
+        (as_text().replace("Rank  3", "..."), "7 of at least 8 GPUs"),
         (as_text() + "8 2 float sum -1 fast 1 1 0 1 1 1 0", "line 21: does not fit the header"),
         ('{"results": []}', "not nccl-tests output"),
     ],
