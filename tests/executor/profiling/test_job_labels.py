@@ -128,7 +128,12 @@ def megatron(folder, tp, pp, chunks):
     zeros = torch.zeros
     with (
         patch("torch.zeros", lambda *shape, **keys: zeros(*shape, **keys | {"device": "cpu"})),
-        patch.multiple(torch.cuda, current_device=lambda: "cpu", synchronize=lambda: None),
+        patch.multiple(
+            torch.cuda,
+            current_device=lambda: "cpu",
+            synchronize=lambda: None,
+            is_current_stream_capturing=lambda: False,
+        ),
     ):
         profiled(step, folder)
     parallel_state.destroy_model_parallel()
