@@ -146,13 +146,16 @@ async def analyze(
     request: Request,
     window: WindowQuery,
     pools: PoolsDep,
+    pp: Annotated[int | None, Query(description="Pipeline ranks, if traces do not tell.")] = None,
+    tp: Annotated[int | None, Query(description="Consecutive ranks that share each job.")] = None,
+    layers: Annotated[int | None, Query(description="The model's, for a proposed split.")] = None,
     view: Annotated[bool, Query(include_in_schema=False)] = False,
 ) -> Response:
     """Explain a measured step from its Chrome or Kineto traces, which may be gzipped."""
     body = await read_body(request, MAX_UPLOAD_BYTES)
     content_type = request.headers.get("content-type", "")
     return await pools.slow.respond(
-        tasks.analysis, content_type, body, window.given() if view else None
+        tasks.analysis, content_type, body, window.given() if view else None, (pp, tp, layers)
     )
 
 

@@ -200,6 +200,24 @@ class StageTimes(Reply):
     backward_weight_ms: float | None = None
 
 
+class Slow(Reply):
+    """A stage that is slow in every replica, or a machine that is slow in one."""
+
+    kind: Literal["stage", "machine"]
+    stage: int | None
+    pp_rank: int
+    dp_rank: int | None
+    ratio: float
+
+
+class EvenSplit(Reply):
+    """The split of the layers that evens a slow stage."""
+
+    shares: list[float]
+    layers: list[int] | None
+    step_ms: float
+
+
 class AnalysisReply(Reply):
     steps: int
     measured_step_ms: float
@@ -208,6 +226,8 @@ class AnalysisReply(Reply):
     breakdown_ms: dict[str, float]
     slowest: Worker
     slowest_link: Link | None
+    slow: list[Slow]
+    even_split: EvenSplit | None
     stages: list[StageTimes]
     critical_path: list[str]
     balanced_step_ms: float
@@ -216,3 +236,4 @@ class AnalysisReply(Reply):
     scenario: Scenario
     """The measured costs, for asking what another schedule would do."""
     summary: list[str]
+    notes: list[str]

@@ -166,8 +166,13 @@ def run_timeline(folder: Path, plan_file: bytes, side: Side, window: Window) -> 
     return _windowed(shown, window)
 
 
-def analysis(content_type: str, body: bytes, view: Mapping[str, Any] | None) -> bytes:
-    found = analyze_uploads(files_in(content_type, body))
+def analysis(
+    content_type: str,
+    body: bytes,
+    view: Mapping[str, Any] | None,
+    layout: tuple[int | None, int | None, int | None],
+) -> bytes:
+    found = analyze_uploads(files_in(content_type, body), *layout)
     if view is None:
         return encode(found.to_dict())
     from pipeloom.web.views import trace_view

@@ -53,13 +53,17 @@ def parse_trace(document: object, source: str) -> Trace:
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             trace.odd["skipped"] += 1
     odd = trace.odd.total()
-    if odd > min(len(entries) / 2, max(_FEW_EVENTS, _FEW_SHARE * len(entries))):
+    if not are_few(odd, len(entries)):
         raise InputError(
             f"{source}: {odd:,} of {len(entries):,} events are malformed, which is too many to "
             "leave out. A span needs a name, a finite 'ts' and a 'dur' of 0 or more."
         )
     trace.events.sort(key=lambda event: (event.start_ms, -event.end_ms))
     return trace
+
+
+def are_few(odd: int, events: int) -> bool:
+    return odd <= min(events / 2, max(_FEW_EVENTS, _FEW_SHARE * events))
 
 
 def odd_event_notes(traces: Sequence[Trace]) -> list[str]:

@@ -29,6 +29,18 @@ def peers_per_stage(trace: Trace) -> int | None:
     return prod(len(_group(trace, names)) or 1 for names in (_TP_GROUPS, _CP_GROUPS))
 
 
+def missing_rank_notes(traces: Sequence[Trace], pp: int) -> list[str]:
+    """Refuse traces that lack a pipeline rank, or say that they may."""
+    group, world_size = _group(traces[0], _PP_GROUPS), traces[0].world_size or 0
+    _check_count(pp, len(group))
+    if len(traces) >= world_size:
+        return []
+    unseen = "replicas" if group else "replicas, or any later stages,"
+    return [
+        f"The traces are of {len(traces)} of {world_size:,} ranks. Other {unseen} are not seen."
+    ]
+
+
 def unnamed_stages(
     traces: Sequence[Trace], messages: Sequence[Messages], pp: int | None
 ) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipeloom.simulator.analysis.events import HOW_TO_RECORD, Trace
 from pipeloom.simulator.analysis.labels import RankTrace, fewest_stages
-from pipeloom.simulator.analysis.layout import peers_per_stage, unnamed_stages
+from pipeloom.simulator.analysis.layout import missing_rank_notes, peers_per_stage, unnamed_stages
 from pipeloom.simulator.analysis.steps import (
     JobSpans,
     Replica,
@@ -48,6 +48,7 @@ def read_profiler_traces(
     if tp and named_tp and tp != named_tp:
         raise InputError(f"tp is {tp}, but the traces' process groups give {named_tp}.", "tp")
     peers = _by_pipeline_rank(traces, pp, tp or named_tp or 1)
+    notes = missing_rank_notes(traces, len(peers))
     if len(set(map(len, peers))) > 1:
         raise InputError("some stages have more traces than others. Give one file for every rank.")
     pipelines = [_pipeline_steps(pipeline) for pipeline in zip(*peers)]
@@ -60,7 +61,7 @@ def read_profiler_traces(
         TracedStep(max(replica.timeline.step_ms for replica in step), dict(enumerate(step)))
         for step in zip(*pipelines)
     ]
-    notes = partial_step_notes(max(len(own) for files in peers for own in files) - len(steps))
+    notes += partial_step_notes(max(len(own) for files in peers for own in files) - len(steps))
     if len(pipelines) > 1 and not (tp or named_tp):
         notes.append(
             f"The {len(pipelines)} traces of each stage are read as replicas. If some are "

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from pipeloom.simulator.analysis.events import Event, Trace
+from pipeloom.simulator.analysis.events import Event, Trace, are_few
 from pipeloom.simulator.analysis.steps import (
     Replica,
     TracedStep,
@@ -82,15 +82,25 @@ def _events_by_rank(trace: Trace) -> Iterable[tuple[int, int, int, Event]]:
         process = trace.process_names.get(thread[0], thread[0])
         if (pp_rank := _PP_RANK.search(name)) and (dp_rank := _NUMBER.search(process)):
             places[thread] = (int(dp_rank[0]), int(pp_rank[1]))
+    jobs = unplaced = 0
     for event in trace.events:
-        step = event.args.get("step")
-        if event.thread in places and type(step) is int:
+        step, is_job = event.args.get("step"), event.name in _KINDS
+        jobs += is_job
+        if event.thread in places and type(step) is int and (not is_job or _names_job(event)):
             yield step, *places[event.thread], event
-        elif event.name in _KINDS:
-            raise InputError(
-                f"{trace.source}: a {event.name} event needs an integer 'step' in its args, and a "
-                "thread named like 'PP rank 0' in a process named like 'DP rank 0'."
-            )
+        else:
+            unplaced += is_job
+    if not are_few(unplaced, jobs):
+        raise InputError(
+            f"{trace.source}: a compute event needs an integer 'step', 'mb_id' and 'model_chunk' "
+            "in its args, and a thread named like 'PP rank 0' in a process named like 'DP rank 0'."
+        )
+    trace.odd["skipped"] += unplaced
+
+
+def _names_job(event: Event) -> bool:
+    chunk, micro_batch = event.args.get("model_chunk") or 0, event.args.get("mb_id")
+    return type(chunk) is int and type(micro_batch) is int and micro_batch >= 0
 
 
 def _replica(workers: Workers, pp: int, link_ms: dict[int, float]) -> Replica:
@@ -115,9 +125,7 @@ def _job_spans(events: list[Event], rank: int, pp: int) -> list[JobSpan]:
     for event in events:
         if event.name not in _KINDS:
             continue
-        chunk, micro_batch = event.args.get("model_chunk") or 0, event.args.get("mb_id")
-        if type(chunk) is not int or type(micro_batch) is not int or micro_batch < 0:
-            raise InputError(f"a {event.name} event needs an integer 'mb_id' and 'model_chunk'.")
+        chunk, micro_batch = event.args.get("model_chunk") or 0, event.args["mb_id"]
         job = Job(max(chunk, 0) * pp + rank, _KINDS[event.name], micro_batch)
         if job not in longest or _ms(event) > _ms(longest[job]):
             longest[job] = event

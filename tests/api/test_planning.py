@@ -148,6 +148,9 @@ def test_uploaded_traces_are_analysed(client):
     assert found["slowest"]["pp_rank"] == 2
     assert client.post("/v1/analyze", content=trace).json() == found
     assert client.post("/v1/analyze?view=true", content=trace).status_code == 200
+    split = client.post("/v1/analyze?layers=24", content=trace).json()["even_split"]
+    assert sum(split["layers"]) == 24
+    assert "pp is 7" in client.post("/v1/analyze?pp=7", content=trace).text
     damaged = client.post("/v1/analyze", files={"traces": ("rank0.json", trace[:99])})
     assert "rank0.json" in problem(damaged, 422, "invalid-input")["detail"]
 

@@ -70,6 +70,13 @@ def test_one_whole_pipeline_is_enough_but_a_part_of_one_is_not():
             analyze_uploads(only(files, *ranks))
 
 
+def test_labelled_traces_that_lack_the_last_stages_are_no_shorter_pipeline():
+    groups = {"PIPELINE_MODEL_PARALLEL_GROUP": lambda rank: [rank % 2 + 2 * s for s in range(3)]}
+    with pytest.raises(InputError, match="1 of 3 ranks"):
+        analyze_uploads(only(traces(OUTERMOST, named=True, groups=groups), 0))
+    assert "later stages" in analyze_uploads(only(traces(OUTERMOST, named=True), 0, 2)).notes[0]
+
+
 def test_tensor_parallel_peers_are_not_replicas():
     stages = [0] * 4 + [1] * 4
     groups = {"TENSOR_MODEL_PARALLEL_GROUP": lambda rank: [rank // 2 * 2, rank // 2 * 2 + 1]}

@@ -146,3 +146,15 @@ def test_a_few_odd_events_are_mended_or_skipped_and_counted():
     assert analysis.replayed_step_ms == pytest.approx(clean.replayed_step_ms) and not clean.notes
     with pytest.raises(InputError, match="too many"):
         analysis_of([event | {"dur": -3} for event in events])
+
+
+def test_a_job_without_its_micro_batch_costs_only_its_step():
+    events = worker_trace([EVEN], steps=3)
+    jobs = [event for event in events if event["name"].endswith("-compute")]
+    del jobs[0]["args"]["mb_id"]
+    found = analysis_of(events).to_dict()
+    assert found["steps"] == 2 and found["notes"][0] == "Malformed events, skipped: 1."
+    for job in jobs:
+        del job["args"]["step"]
+    with pytest.raises(InputError, match="needs an integer 'step'"):
+        analysis_of(events)
