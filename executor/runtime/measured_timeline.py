@@ -28,6 +28,7 @@ from pipeloom.simulator.schedules.jobs import Job
 
 _ROUND_TRIPS = 5
 _AT_ONCE_MS = 0.05  # A wait this short found its message already there.
+_LATE_RECEIVER_SHARE = 0.1  # So did one of at most this share of the time since the message left.
 # These begin with a wait for the last rank to arrive, which is idle time and not their cost.
 _JOINT_SPANS = ("tied_embedding", "grad_norm")
 
@@ -39,11 +40,13 @@ class _Interval(NamedTuple):
     end_ms: float
 
 
-def measure_timeline(plan: Plan, groups: Groups, recording: Recording) -> Timeline:
+def measure_timeline(
+    plan: Plan, groups: Groups, recording: Recording, with_memory: bool = True
+) -> Timeline:
     """Every rank of the pipeline calls this, with its recording of one step."""
     offset_ms = clock_offset_ms(groups.pp)
     marks = [mark._replace(time_ms=mark.time_ms + offset_ms) for mark in recording.marks()]
-    own = (groups.pp.position, marks, _peak_memory_gib(groups.device))
+    own = (groups.pp.position, marks, _peak_memory_gib(groups.device) if with_memory else None)
     _, all_marks, peaks_gib = zip(*sorted(gather_objects(own, groups.pp.host_group)))
     return timeline_of(plan, all_marks, peaks_gib)
 
@@ -72,7 +75,7 @@ def clock_offset_ms(pipeline: AxisGroup) -> float:
 
 
 def timeline_of(
-    plan: Plan, marks: Sequence[Sequence[Mark]], peaks_gib: Sequence[float]
+    plan: Plan, marks: Sequence[Sequence[Mark]], peaks_gib: Sequence[float | None]
 ) -> Timeline:
     starts_ms = (mark.time_ms for own in marks for mark in own if mark.state == "running")
     origin_ms = min(starts_ms, default=0.0)
@@ -89,7 +92,7 @@ def timeline_of(
         jobs=jobs,
         transfers=sorted(_transfer_spans(plan, jobs, intervals), key=lambda span: span.start_ms),
         closing=_closing_spans(intervals),
-        memory=[[MemorySample(0.0, peak)] for peak in peaks_gib],
+        memory=[[] if peak is None else [MemorySample(0.0, peak)] for peak in peaks_gib],
         blocking_sends=not plan.setup.p2p_overlap,
         measured=True,
         collectives=collectives if any(collectives) else (),
@@ -139,8 +142,11 @@ def _transfer_spans(
     usual_ms = {boundary: median(times) for boundary, times in seen_ms.items()}
     for message, wait in waits.items():
         start_ms, end_ms = left_ms[message], wait.end_ms
-        if wait.end_ms - wait.start_ms <= _AT_ONCE_MS:
-            end_ms = min(wait.start_ms, start_ms + usual_ms.get(message.boundary, 0.0))
+        due_ms = start_ms + usual_ms.get(message.boundary, 0.0)
+        # Picking up a message that came long ago takes a moment too, and more on a busy host.
+        late_ms = wait.start_ms - start_ms if due_ms <= wait.start_ms else 0.0
+        if wait.end_ms - wait.start_ms <= max(_AT_ONCE_MS, _LATE_RECEIVER_SHARE * late_ms):
+            end_ms = min(wait.start_ms, due_ms)
         ends = placement[message.stage], placement[message.target_stage]
         yield TransferSpan(message, *ends, start_ms, max(start_ms, end_ms))
 

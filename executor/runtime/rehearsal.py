@@ -82,7 +82,7 @@ class Rehearsal:
             )
             interpreter.run(self._program)
             run_step_end(self._step_end.actions, self._sleep_through)
-            return measure_timeline(self.plan, self._groups, recording)
+            return measure_timeline(self.plan, self._groups, recording, with_memory=False)
 
     def _sleep_through(self, action: GroupAction | FsdpAction) -> None:
         if isinstance(action, FsdpAction):  # Its time is part of its job's.

@@ -66,7 +66,12 @@ def test_a_step_records_its_jobs_transfers_closing_spans_and_memory():
         assert stored.step_ms == pytest.approx(timeline.step_ms, abs=1e-3)
 
 
-def test_an_arrival_that_nobody_saw_takes_the_usual_time():
+@pytest.mark.parametrize(
+    ("waited_ms", "arrival_ms"),
+    [(0, 2.5), (0.3, 2.5), (5, 14)],
+    ids=["no wait", "the receiver was only busy", "the message was late"],
+)
+def test_an_arrival_that_nobody_saw_takes_the_usual_time(waited_ms, arrival_ms):
     first, second = Message(0, "F", 0), Message(0, "F", 1)
     jobs = [Job.parse(text) for text in ("0F0", "0F1", "1F0", "1F1")]
     sender = [("running", jobs[0], 100), ("running", jobs[1], 101), ("idle", None, 102)]
@@ -74,12 +79,12 @@ def test_an_arrival_that_nobody_saw_takes_the_usual_time():
         ("receiving", first, 100),
         ("running", jobs[2], 101.5),
         ("receiving", second, 109),
-        ("running", jobs[3], 109),
-        ("idle", None, 110),
+        ("running", jobs[3], 109 + waited_ms),
+        ("idle", None, 120),
     ]
     marks = [[Mark(*mark) for mark in own] for own in (sender, receiver)]
     timeline = measured_timeline.timeline_of(plan_of(pp=2, micro_batches=2), marks, [1, 1])
-    assert timeline.transfers == [(first, 0, 1, 1, 1.5), (second, 0, 1, 2, 2.5)]
+    assert timeline.transfers == [(first, 0, 1, 1, 1.5), (second, 0, 1, 2, arrival_ms)]
 
 
 def _offset_ms(ahead_s):
@@ -126,3 +131,4 @@ def test_a_rehearsal_follows_its_plan_and_is_never_ahead_of_the_simulation():
         for ours, theirs in zip(rehearsed.jobs, predicted.jobs):
             assert all(a.end_ms >= b.end_ms - 1e-6 for a, b in zip(ours, theirs))
         assert rehearsed.step_ms >= predicted.step_ms
+        assert not any(rehearsed.memory)
