@@ -1,7 +1,7 @@
 import json
 import re
 from collections import Counter
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
 import plotly.graph_objects as go
@@ -59,15 +59,6 @@ def test_a_paired_backward_is_drawn_around_its_wait_for_the_forward():
         assert sum(time_by_style(lane).values()) == approx(timeline.step_ms)
 
 
-def test_an_outline_encloses_its_bars_and_nothing_else():
-    chart = timeline_chart(timeline_of())
-    [backward] = named(chart, "Backward")
-    corners = [*zip(backward["x"], backward["y"])]
-    # Plotly goes across and then up or down, so only the horizontal moves sweep any area.
-    area = sum((x1 - x0) * y0 for (x0, y0), (x1, _) in pairwise([*corners, corners[0]]))
-    assert abs(area) == approx(4 * 8 * 2 * chart["lanes"][0]["height_px"])
-
-
 def test_the_number_of_traces_does_not_grow_with_the_timeline():
     small, large = (timeline_chart(timeline_of(pp=pp, micro_batches=8 * pp)) for pp in (4, 16))
     assert len(small["figure"]["data"]) == len(large["figure"]["data"]) <= 12
@@ -77,7 +68,7 @@ def test_the_number_of_traces_does_not_grow_with_the_timeline():
 def test_plotly_accepts_every_attribute():
     text = json.dumps(timeline_chart(timeline_of(schedule="ZBV"), capacity_gib=5)["figure"])
     assert all(f"--{name}:" in THEME for name in re.findall(r"var\(--([\w-]+)\)", text))
-    assert len(go.Figure(json.loads(re.sub(r"var\(--[\w-]+\)", "#000000", text))).data) > 8
+    assert len(go.Figure(json.loads(re.sub(r"var\(--[\w-]+\)", "#000000", text))).data) == 4
 
 
 def test_merging_narrow_bars_keeps_each_styles_total_time():

@@ -7,6 +7,8 @@ from pytest import approx
 pytestmark = pytest.mark.browser
 
 # Under 1F1B the step takes 41 ms. Rank 0 runs 0F0 to 0F3 in the first 4 ms, and 0B0 from 13 to 15.
+LAST_RANKS_FIRST_PIXEL = """canvas =>
+    `rgb(${canvas.getContext("2d").getImageData(2, 80, 1, 1).data.slice(0, 3).join(", ")})`"""
 WITH_TRANSFERS = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5, "activation_gib": 1}}
 RANK_0, SENDS_OF_RANK_0 = 8, 20  # Pixels below a chart's top.
 
@@ -86,19 +88,20 @@ def test_figures_follow_the_theme_and_the_critical_path_can_be_hidden(dashboard,
     dashboard.open(**WITH_TRANSFERS, show="1F1B")
     plot = dashboard.chart("1F1B").locator(".plot")
 
-    def backgrounds(theme):
+    def painted(theme):
+        """Return the colour of the last rank's warm-up, which must be the legend's."""
         expect(page.locator("html")).to_have_attribute("data-theme", theme)
         dashboard.next_frame()
-        card = page.locator(".stack:visible").evaluate("card => getComputedStyle(card).background")
-        paper = plot.evaluate("plot => plot.layout.paper_bgcolor")
-        assert card.startswith(paper)
-        return paper
+        swatch = page.locator(".stack:visible .legend li", has_text="Warm-up").locator(".swatch")
+        pixel = dashboard.chart("1F1B").locator(".bars").evaluate(LAST_RANKS_FIRST_PIXEL)
+        assert pixel == swatch.evaluate("swatch => getComputedStyle(swatch).backgroundColor")
+        return pixel
 
-    light = backgrounds("light")
+    light = painted("light")
     page.emulate_media(color_scheme="dark")
-    assert backgrounds("dark") != light
+    assert painted("dark") != light
     page.get_by_role("button", name="Light").click()
-    assert backgrounds("light") == light
+    assert painted("light") == light
 
     names = "plot => plot.data.map(({name}) => name)"
     assert "critical" in plot.evaluate(names)

@@ -1,7 +1,7 @@
 """A Gantt chart: bars in lanes along a time axis. Timelines of jobs and of ops both use it.
 
-All bars of one style are a single filled outline, so a figure has a dozen traces however many bars
-it shows. The page adds what depends on the zoom (labels, seams, hover) from the same lanes.
+The figure holds only the axes, and is transparent. The page paints the bars beneath it from the
+lanes, and adds what depends on the zoom: labels, seams and hover.
 """
 
 from collections import defaultdict
@@ -10,10 +10,11 @@ from math import floor, log10
 from typing import NamedTuple
 
 from pipeloom.simulator.base.wording import duration
-from pipeloom.web.figures.style import STYLES, Json, axis, colour, figure, legend
+from pipeloom.web.figures.style import Json, axis, colour, figure, legend
 
 # Fixed, so that stacked figures line up and the page can turn pixels into times.
 MARGIN = {"l": 64, "r": 14, "t": 0, "b": 22, "pad": 2, "autoexpand": False}
+_CLEAR = "rgba(0, 0, 0, 0)"
 
 
 class Bar(NamedTuple):
@@ -42,22 +43,20 @@ def lanes_chart(lanes: Sequence[Lane], height_px: float, ticks: dict[float, str]
         [(round(bar[0] * scale) / scale, round(bar[1] * scale) / scale, *bar[2:]) for bar in bars]
         for *_, bars in lanes
     ]
-    outlines: defaultdict[tuple[str, bool], _Outline] = defaultdict(_Outline)
-    for lane, bars in zip(lanes, rows):
-        top, bottom = lane.top_px, lane.top_px + lane.height_px
-        for start_ms, end_ms, style, _, _, _, pale in bars:
-            outlines[style, pale].add(start_ms, end_ms, top, bottom)
+    x_axis = axis(ticksuffix=" ms", exponentformat="none", separatethousands=True, showgrid=False)
     y_axis = axis(range=[height_px, 0], fixedrange=True, showgrid=False)
     return {
         "figure": figure(
-            [outline.trace(*key) for key, outline in outlines.items()],
+            [{"name": "axes", "x": [], "y": []}],  # Plotly draws only axes that a trace uses.
+            paper_bgcolor=_CLEAR,
+            plot_bgcolor=_CLEAR,
             height=height_px + MARGIN["b"],
             margin=MARGIN,
-            xaxis=axis(ticksuffix=" ms", exponentformat="none", separatethousands=True),
+            xaxis=x_axis | {"ticks": "outside", "ticklen": 3, "tickcolor": colour("muted")},
             yaxis=y_axis | {"tickvals": list(ticks), "ticktext": list(ticks.values())},
         ),
         "lanes": [lane._replace(bars=bars)._asdict() for lane, bars in zip(lanes, rows)],  # type: ignore[arg-type]
-        "legend": legend({style for style, _ in outlines}),
+        "legend": legend({bar.style for lane in lanes for bar in lane.bars}),
     }
 
 
@@ -88,36 +87,3 @@ def _totals(run: Sequence[Bar]) -> Iterator[Bar]:
     for style, ms in total_ms.items():
         yield Bar(clock, clock + ms, style, detail=detail)
         clock += ms
-
-
-class _Outline:
-    """A square wave along each lane's bottom edge. What joins its bars has no area."""
-
-    def __init__(self) -> None:
-        self._x: list[float] = []
-        self._y: list[float] = []
-
-    def add(self, start_ms: float, end_ms: float, top: float, bottom: float) -> None:
-        if not self._y or self._y[-1] != bottom:
-            self._x.append(0.0)
-            self._y.append(bottom)
-        self._x += start_ms, end_ms
-        self._y += top, bottom
-
-    def trace(self, style: str, pale: bool) -> Json:
-        name, paint, _, hatch = STYLES[style]
-        trace = {
-            "type": "scatter",
-            "name": name,
-            "mode": "none",
-            "x": [*self._x, 0.0],
-            "y": [*self._y, self._y[-1]],
-            "line": {"shape": "hv"},
-            "fill": "toself",
-            "fillcolor": colour(f"{paint}-pale" if pale else paint),
-            "hoverinfo": "skip",
-        }
-        if hatch:
-            colours = {"fgcolor": colour(paint), "bgcolor": colour("idle"), "fgopacity": 1}
-            trace["fillpattern"] = {"shape": hatch, "size": 5, "solidity": 0.2, **colours}
-        return trace

@@ -71,8 +71,8 @@ def _trace(curves: dict[int, list[MemorySample]], paint: str, width: float) -> J
     y: list[float | None] = []
     ranks: list[int] = []
     for rank, curve in curves.items():  # A null breaks the line between two ranks.
-        x += [*(round(sample.time_ms, 6) for sample in curve), None]
-        y += [*(round(sample.gib, 6) for sample in curve), None]
+        x += [*(sample.time_ms for sample in curve), None]
+        y += [*(sample.gib for sample in curve), None]
         ranks += [rank] * (len(curve) + 1)
     return {
         "name": "memory",

@@ -1,8 +1,8 @@
 """One step as a picture: a row per rank, the critical path, and memory beneath."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.engine.explain import Explanation, IdleSpan
@@ -25,13 +25,16 @@ _BARS_PER_MERGED_RUN = 6  # About: three kinds of job, two causes of idling, and
 _MAX_CRITICAL_CORNERS = 4_000
 _MAX_RANK_TICKS = 64
 
+_Span = TypeVar("_Span", JobSpan, TransferSpan, ClosingSpan, IdleSpan)
+
 
 class Window(NamedTuple):
     start_ms: float = 0.0
     end_ms: float = inf
 
-    def touches(self, span: JobSpan | TransferSpan | ClosingSpan | IdleSpan) -> bool:
-        return span.end_ms >= self.start_ms and span.start_ms <= self.end_ms
+    def touching(self, spans: Iterable[_Span]) -> list[_Span]:
+        start_ms, end_ms = self
+        return [span for span in spans if span.end_ms >= start_ms and span.start_ms <= end_ms]
 
 
 WHOLE_STEP = Window()
@@ -60,31 +63,37 @@ def timeline_chart(
     window: Window = WHOLE_STEP,
     capacity_gib: float | None = None,
     max_jobs: int = MAX_JOBS_DRAWN,
+    generating: int | None = None,
 ) -> Json:
-    """Draw what touches `window`. `detailed` says whether each job there has its own bar."""
+    """Draw what touches `window`. `detailed` says whether each job there has its own bar.
+
+    In inference, `generating` is the number of micro-batches, whose passes are numbered on and on.
+    """
     ranks = range(len(timeline.jobs))
     row = _Row.for_ranks(len(ranks))
     window = Window(min(window.start_ms, timeline.step_ms), min(window.end_ms, timeline.step_ms))
     explanation = Explanation(timeline)
-    jobs = [list(filter(window.touches, spans)) for spans in timeline.jobs]
+    jobs = [window.touching(spans) for spans in timeline.jobs]
     detailed = sum(map(len, jobs)) <= max_jobs
     runs_per_lane = max(1, max_jobs // (_BARS_PER_MERGED_RUN * len(ranks)))
     narrowest_ms = 0.0 if detailed else (window.end_ms - window.start_ms) / runs_per_lane
 
     def lane(name: str, top_px: float, height_px: float, bars: list[Bar]) -> Lane:
         bars.sort()
+        if generating:
+            bars = [_as_generated(bar, generating) for bar in bars]
         return Lane(name, top_px, height_px, bars if detailed else [*merged(bars, narrowest_ms)])
 
     sends: list[list[Bar]] = [[] for _ in ranks]
-    for transfer in filter(window.touches, timeline.transfers):
+    for transfer in window.touching(timeline.transfers):
         sends[transfer.source].append(_transfer_bar(transfer))
     lanes = []
     for rank in ranks:
-        closing = filter(window.touches, timeline.closing[rank])
+        closing = window.touching(timeline.closing[rank])
         bars = [
             *_job_bars(jobs[rank], {span.job.stage for span in timeline.jobs[rank]}),
             *(_closing_bar(span) for span in closing if span.end_ms > span.start_ms),
-            *map(_idle_bar, filter(window.touches, explanation.idle(rank))),
+            *map(_idle_bar, window.touching(explanation.idle(rank))),
         ]
         top_px = row.top_px(rank)
         lanes.append(lane(f"rank {rank}", top_px, row.compute_px, bars))
@@ -106,15 +115,28 @@ def _job_bars(spans: Sequence[JobSpan], stages: set[int]) -> Iterator[Bar]:
     pale = set(sorted(stages)[1::2])
     for job, start_ms, end_ms, partner, stall in spans:
         stage, kind, micro_batch = job
-        style, detail = _JOB_STYLES[kind], f"{job}: stage {stage}, micro-batch {micro_batch}"
+        style, label = _JOB_STYLES[kind], str(micro_batch)
+        detail = f"{stage}{kind}{label}: stage {stage}, micro-batch {label}"
         followed: tuple[int, ...] = (micro_batch,)
         if partner:
             style, detail = "pair", f"{detail}, with most of {partner}"
             followed += (partner.micro_batch,)
-        rest = style, str(micro_batch), detail, followed, stage in pale
         if stall:
-            yield Bar(start_ms, stall[0], *rest)
-        yield Bar(stall[1] if stall else start_ms, end_ms, *rest)
+            yield Bar(start_ms, stall[0], style, label, detail, followed, stage in pale)
+        yield Bar(
+            stall[1] if stall else start_ms, end_ms, style, label, detail, followed, stage in pale
+        )
+
+
+def _as_generated(bar: Bar, count: int) -> Bar:
+    if not bar.micro_batches:
+        return bar._replace(detail="")
+    token, micro_batch = divmod(bar.micro_batches[0], count)
+    detail = f"Micro-batch {micro_batch}, " + (f"new token {token + 1}" if token else "its prompts")
+    label = bar.label and str(micro_batch)
+    return bar._replace(
+        label=label, detail=detail, micro_batches=(micro_batch,), pale=token % 2 > 0
+    )
 
 
 def _closing_bar(span: ClosingSpan) -> Bar:

@@ -1,5 +1,6 @@
-// One figure of lanes in a stack. Plotly draws the bars and the axes; hover and clicks are handled here.
+// One figure of lanes in a stack. Plotly draws the axes and the curves, over the bars and under their labels.
 
+import { paintBars } from "./bars.js";
 import { el, fill, svg } from "./dom.js";
 import { duration } from "./format.js";
 import { swatch } from "./legend.js";
@@ -8,12 +9,14 @@ import { Plot } from "./plot.js";
 import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const REACH_PX = 3; // How far from a narrow bar the pointer may be.
+const CURVE_STEP_PX = 3; // A curve needs no more detail than this.
 
 export class Chart {
   data = null;
   #look = null; // {range, critical, followed}, the same for the whole stack.
   #caption = el("figcaption");
   #overlay = svg("svg", { class: "overlay", "aria-hidden": "true" });
+  #bars = el("canvas.bars", { "aria-hidden": "true" });
   #plot;
 
   constructor({ onZoom, onReset, onFollow }) {
@@ -23,7 +26,10 @@ export class Chart {
     this.#plot = new Plot({
       config: { doubleClick: false },
       events: { plotly_relayout, plotly_doubleclick: onReset },
-      onDraw: () => this.#drawOverlay(),
+      onDraw: () => {
+        this.#drawBars();
+        this.#drawOverlay();
+      },
     });
     const pointing = {
       onmousemove: (event) => this.#hover(event),
@@ -31,7 +37,7 @@ export class Chart {
       onmousedown: hideTooltip,
       onclick: (event) => onFollow(this.#barAt(event)?.microBatches[0] ?? null),
     };
-    const canvas = el("div.canvas", pointing, this.#plot.element, this.#overlay);
+    const canvas = el("div.canvas", pointing, this.#bars, this.#plot.element, this.#overlay);
     this.element = el("figure.chart", {}, this.#caption, canvas);
   }
 
@@ -51,7 +57,9 @@ export class Chart {
     );
     const { data: traces, layout } = data.figure;
     await this.#plot.draw({
-      data: traces.filter((trace) => look.critical || trace.name !== "critical"),
+      data: traces
+        .filter((trace) => look.critical || trace.name !== "critical")
+        .map((trace) => (trace.name === "memory" ? thinned(trace, look.range, Math.ceil(innerWidth / CURVE_STEP_PX)) : trace)),
       layout: { ...layout, xaxis: { ...layout.xaxis, range: [...look.range] } },
     });
   }
@@ -75,6 +83,12 @@ export class Chart {
     const [start, end] = this.#look.range;
     const pxPerMs = this.#width / (end - start);
     return (ms) => (ms - start) * pxPerMs;
+  }
+
+  #drawBars() {
+    const { margin, height } = this.data.figure.layout;
+    this.#bars.style.left = `${margin.l}px`;
+    paintBars(this.#bars, this.data, this.#toPx(), this.#width, height);
   }
 
   #drawOverlay() {
@@ -110,4 +124,20 @@ export class Chart {
       el("div.muted", {}, `${duration(bar.end - bar.start)} · ${when} · ${bar.lane}`),
     );
   }
+}
+
+/** Keeps the highest and the last point of each of `count` intervals of a range, and those beside it. */
+function thinned(trace, [start, end], count) {
+  const { x, y, customdata } = trace;
+  const intervalOf = (ms) => (ms === null ? NaN : Math.max(-1, Math.min(count, Math.floor((count * (ms - start)) / (end - start)))));
+  const kept = [];
+  for (let first = 0, last = 0; first < x.length; first = ++last) {
+    let highest = first;
+    const interval = intervalOf(x[first]);
+    while (last + 1 < x.length && intervalOf(x[last + 1]) === interval) if (y[++last] > y[highest]) highest = last;
+    if (interval === count) highest = first; // Only the first after the range shapes the line within it.
+    kept.push(...(highest === last ? [last] : [highest, last]));
+  }
+  const pick = (values) => kept.map((index) => values[index]);
+  return { ...trace, x: pick(x), y: pick(y), customdata: pick(customdata) };
 }

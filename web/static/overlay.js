@@ -1,5 +1,5 @@
 // What is drawn over a figure of lanes, and changes with the zoom: seams between bars, the labels
-// that fit, hairlines for transfers too short to see, and the micro-batch being followed.
+// that fit, and the micro-batch being followed.
 
 import { svg } from "./dom.js";
 
@@ -16,7 +16,7 @@ export function readBar([start, end, style, label, detail, microBatches]) {
 
 /** Returns the overlay's elements. `toPx` turns a time into pixels from the left of `width`. */
 export function overlay({ lanes, legend }, toPx, width, followed) {
-  const [seams, hairlines, labels, highlights, route] = [[], new Set(), [], [], []];
+  const [seams, labels, highlights, route] = [[], [], [], []];
   for (const { bars, top_px: top, height_px: height } of lanes) {
     const labelled = height >= LABELLED_LANE_PX;
     for (const row of bars) {
@@ -32,7 +32,6 @@ export function overlay({ lanes, legend }, toPx, width, followed) {
         highlights.push(svg("rect", { ...box, class: "followed", fill: `var(--${legend[bar.style].colour})` }));
       }
       if (labelled && room >= SEAMED_BAR_PX) seams.push(`M${right} ${top}v${height}`);
-      if (!labelled && room < 1 && bar.end > bar.start) hairlines.add(`M${Math.floor(x) + 0.5} ${top}v${height}`);
       const fits = bar.label && labelled && room >= bar.label.length * CHARACTER_PX + 2;
       if (fits && (followed === null || isFollowed)) {
         const place = { x: x + room / 2, y: top + height / 2 + 3.5 };
@@ -42,7 +41,6 @@ export function overlay({ lanes, legend }, toPx, width, followed) {
   }
   return [
     svg("path", { class: "seams", d: seams.join("") }),
-    svg("path", { class: "hairlines", d: [...hairlines].join("") }),
     svg("path", { class: "route", d: hops(route) }),
     ...highlights,
     ...labels,

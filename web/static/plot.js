@@ -57,7 +57,8 @@ function painted(value, lookUp, key = "") {
 
 const knownColours = new Map();
 
-function colourLookup() {
+/** Returns a function from `var(--name)` to the colour that it has in the present theme. */
+export function colourLookup() {
   const themeName = document.documentElement.dataset.theme;
   return (colour) => {
     const key = `${themeName} ${colour}`;
