@@ -19,7 +19,7 @@ from pipeloom.web.typed_keys import without_mistakes
 
 _router = APIRouter(include_in_schema=False)
 
-_SLOW_VIEWS = ("search", "sweep")
+_SLOW_VIEWS = ("search", "size", "sweep")
 _NO_CACHE = {"Cache-Control": "no-cache"}  # Or a browser would mix old files with an upgrade's.
 
 
@@ -79,6 +79,5 @@ async def run_view(
     run = await service.runs.get(run_id)
     check_measured(run)
     folder, file = service.folder.run_dir(run.id), await service.plans.file(run.own_plan_id)
-    return await pools.for_plan(file).respond(
-        tasks.dashboard_run_view, folder, file, window.given()
-    )
+    options = window.given() | {"rehearsal": bool(run.request.get("rehearse"))}
+    return await pools.for_plan(file).respond(tasks.dashboard_run_view, folder, file, options)

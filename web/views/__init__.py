@@ -10,9 +10,11 @@ from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.compare import compare_view, timeline_view
 from pipeloom.web.views.form import choices_view, form_view
+from pipeloom.web.views.inference import inference_view, inference_window_view
 from pipeloom.web.views.measured import run_view, trace_view
 from pipeloom.web.views.overlap import overlap_view
 from pipeloom.web.views.search import search_view
+from pipeloom.web.views.size import size_view
 from pipeloom.web.views.sweep import sweep_view
 
 VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
@@ -23,6 +25,9 @@ VIEWS: dict[str, Callable[[Scenario, Mapping[str, Any]], Json]] = {
     "overlap": overlap_view,
     "search": search_view,
     "sweep": sweep_view,
+    "size": size_view,
+    "inference": inference_view,
+    "inference-window": inference_window_view,
 }
 
 # Those that can show a stored plan in place of making one from the scenario.

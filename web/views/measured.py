@@ -1,37 +1,44 @@
 """Views of steps that really ran: a run against its prediction, and a trace against its replay."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipeloom.simulator.analysis import Analysis
 from pipeloom.simulator.base.wording import duration, percent
 from pipeloom.simulator.engine.timeline import Timeline
 from pipeloom.web.figures.style import Json
-from pipeloom.web.figures.timeline import timeline_chart
+from pipeloom.web.figures.timeline import Window, timeline_chart
 from pipeloom.web.views.inputs import WindowOptions
 
 
+class _RunOptions(WindowOptions):
+    rehearsal: bool = False
+
+
 def run_view(predicted: Timeline, measured: Timeline, options: Mapping[str, Any]) -> Json:
-    return {"charts": _charts({"Measured": measured, "Predicted": predicted}, options)}
+    asked = _RunOptions.parse(options)
+    if asked.rehearsal:  # Earlier releases recorded the memory of its sleeping processes.
+        measured = replace(measured, memory=[[] for _ in measured.jobs])
+    sides = {"Measured": measured, "Predicted": predicted}
+    return {"charts": [_chart(title, it, it.step_ms, asked.window) for title, it in sides.items()]}
 
 
 def trace_view(analysis: Analysis, options: Mapping[str, Any]) -> Json:
-    found = analysis.to_dict()
+    """The captions give the summary's step times, which are over all steps and replicas."""
+    found, window = analysis.to_dict(), WindowOptions.parse(options).window
     return {
         "summary": found["summary"],
         "scenario": found["scenario"],
-        "charts": _charts({"Measured": analysis.measured, "Replayed": analysis.replayed}, options),
+        "charts": [
+            _chart("Measured", analysis.measured, analysis.measured_step_ms, window),
+            _chart("Replayed", analysis.replayed, analysis.replayed_step_ms, window),
+        ],
     }
 
 
-def _charts(timelines: Mapping[str, Timeline], options: Mapping[str, Any]) -> list[Json]:
-    window = WindowOptions.parse(options).window
-    return [
-        timeline_chart(timeline, window)
-        | {
-            "title": title,
-            "caption": f"{duration(timeline.step_ms)} from the first job · "
-            f"bubble {percent(timeline.bubble)}",
-        }
-        for title, timeline in timelines.items()
-    ]
+def _chart(title: str, timeline: Timeline, step_ms: float, window: Window) -> Json:
+    caption = f"{duration(step_ms)} a step · bubble {percent(timeline.bubble)}"
+    if duration(step_ms) != duration(timeline.step_ms):
+        caption += " · drawn: one pipeline's step, from its first job"
+    return timeline_chart(timeline, window) | {"title": title, "caption": caption}
