@@ -78,6 +78,7 @@ def _chart(result: InferenceResult, window: Window = WHOLE_STEP) -> Json:
     usable_gib = max(result.peak_memory_gib) + result.headroom_gib
     return timeline_chart(result.timeline, window, usable_gib, generating=count) | {
         "title": "Generation",
-        "caption": f"{duration(result.step_ms)} · bubble {percent(result.bubble)}",
+        "caption": f"{duration(result.step_ms)} · bubble {percent(result.bubble)} · "
+        "one token's passes are pale, and the next one's dark",
         "warning": {"tight": "tight", "no": "does not fit"}.get(result.fit),
     }

@@ -55,7 +55,9 @@ def size_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
 
 
 def _row(result: Result, found: Sizing) -> Json:
-    return result_row(result, result) | {
+    row = result_row(result, found.sizes[0])
+    row["figures"].pop("against_best", None)  # The counts' steps need not be the same work.
+    return row | {
         "gpus": f"{result.setup.gpus:,}",
         "batch": f"{result.setup.global_batch_size:,}",
         "label": label_of(result),
