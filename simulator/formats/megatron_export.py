@@ -61,8 +61,6 @@ def megatron_notes(plan: Plan) -> list[str]:
             "The experts' all-to-alls are priced as DeepEP's, which must be installed. For "
             "Megatron's own, use a framework with dispatch: per_expert."
         )
-    if setup.zero == 2 and not uses_fsdp(setup):
-        notes.append("Under a pipeline, zero: 2 is Megatron's distributed optimizer.")
     return notes
 
 
@@ -149,7 +147,7 @@ def _data_parallelism(setup: Setup) -> Iterator[str]:
         yield "--ckpt-format fsdp_dtensor"
         yield f"--megatron-fsdp-main-grads-dtype {setup.grad_dtype}"
     overlaps = setup.dp_overlap or is_fsdp
-    gathers_early = setup.zero > 1 or (setup.zero and framework.overlaps_weight_gather)
+    gathers_early = is_fsdp or (setup.zero and framework.overlaps_weight_gather)
     has_remainders = framework.master_remainders and setup.dtype == "bf16"
     yield from _switched(
         {

@@ -24,6 +24,15 @@ from pipeloom.simulator.formats.megatron_config import (
 )
 from pipeloom.simulator.formats.megatron_import import read_megatron, read_megatron_config
 from pipeloom.simulator.formats.megatron_script import is_megatron_script, is_shell_script
+from pipeloom.simulator.formats.torchtitan_import import (
+    is_torchtitan_config,
+    read_torchtitan_config,
+    refuse_deepspeed,
+)
+from pipeloom.simulator.formats.torchtitan_script import (
+    is_torchtitan_script,
+    read_torchtitan_script,
+)
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.plan.plan_file import plan_from_dict
 from pipeloom.simulator.spec.scenario import Scenario
@@ -85,6 +94,8 @@ def read_scenario(text: str, name: str, options: ImportOptions) -> Loaded:
 
 def _import_text(text: str, name: str, options: ImportOptions) -> Imported | None:
     """Read a launch script or a command line, if the text is one."""
+    if format_of(name) is None and is_torchtitan_script(text) and not is_megatron_script(text):
+        return read_torchtitan_script(text, options)
     is_script = format_of(name) is None and is_shell_script(text, name)
     if is_script or (
         format_of(name) is None and is_megatron_script(text) and not is_flag_config(text)
@@ -97,6 +108,9 @@ def _import_document(document: Mapping[str, Any], options: ImportOptions) -> Imp
     """Read another framework's YAML, TOML or JSON config, if the document is one."""
     if is_megatron_config(document):
         return read_megatron_config(document, options)
+    if is_torchtitan_config(document):
+        return read_torchtitan_config(document, options)
+    refuse_deepspeed(document)
     return None
 
 

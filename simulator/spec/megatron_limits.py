@@ -45,6 +45,8 @@ def switches(setup: Setup) -> Iterator[tuple[str, object, str]]:
         yield "flash_attention", False, "fuses attention only in 16 bits"
     if uses_fsdp(setup):
         yield "dp_overlap", True, "always overlaps FSDP's collectives"
+    elif setup.zero == 2:
+        yield "zero", 1, "reduces once a step under a pipeline only by its distributed optimizer"
 
 
 def uses_fsdp(setup: Setup) -> bool:

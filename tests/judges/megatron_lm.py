@@ -84,7 +84,12 @@ def understood(arguments):
         vars(args)
         | vars(config)
         | {
-            "padded_vocab": vocab_size_with_padding(args.vocab_size, args, False),
+            "padded_vocab": vocab_size_with_padding(
+                args.vocab_size,
+                args.make_vocab_size_divisible_by,
+                args.tensor_model_parallel_size,
+                False,
+            ),
             "layer_split": stage_layers(config),
             "jobs": list(job_lists(args, config)),
         }

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from pipeloom.simulator import export
+from pipeloom.simulator import export, simulate
+from pipeloom.simulator.formats.importing import ImportOptions
+from pipeloom.simulator.formats.scenario_file import read_scenario
 from pipeloom.simulator.spec.framework_limits import MEGATRON
 from pipeloom.simulator.spec.models.experts import ExpertMlp
 from tests.peers import ask
@@ -182,3 +184,14 @@ def test_megatron_understands_an_export_as_it_was_priced(plans):
             assert {*found["recompute_modules"]} == modules
         if setup.model.rotary_dim:
             assert int(found["kv_channels"] * found["rotary_percent"]) == setup.model.rotary_dim
+
+
+def test_an_export_reads_back_at_the_price_at_which_megatron_runs_it(plans):
+    for plan in plans:
+        run = simulate(as_run(plan).to_scenario(plan.layer_split))
+        scenario, _ = read_scenario(export(plan, "megatron").text, "plan.sh", ImportOptions())
+        again = simulate(scenario)
+        assert again.plan.jobs == plan.jobs
+        assert again.plan.setup.model.list_layers() == plan.setup.model.list_layers()
+        if plan.setup.framework_name == "megatron":  # Flags do not tell of NeMo's faster kernels.
+            assert (again.step_ms, again.peak_memory_gib) == (run.step_ms, run.peak_memory_gib)
