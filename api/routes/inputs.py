@@ -39,7 +39,11 @@ class InputReader:
         named, given = Reference.parse(own), await parse_scenario(document, self._service)
         overrides = {key: getattr(given, key) for key in given.model_fields_set}
         if named.file is not None:
-            return await self._file(named.file, named.approximate, overrides, any_gpus)
+            beside, root = Path(named.file).parent, self._folder.root
+            options = ImportOptions(
+                named.approximate, overrides, any_gpus, beside, root, named.vocab_size
+            )
+            return await self._pools.quick.run(inputs.named_file, self._folder, named.file, options)
         if named.plan_id is not None:
             plans = self._service.plans
             scenario = Scenario.parse((await plans.summary(named.plan_id))["scenario"])
@@ -58,13 +62,6 @@ class InputReader:
         if may_be_plan and (plan := await pool.run(inputs.large_body, self._folder, body)):
             return plan
         raise too_large(MAX_BODY_BYTES)
-
-    async def _file(
-        self, name: str, approximate: bool, overrides: dict[str, object], any_gpus: bool
-    ) -> Input:
-        beside, root = Path(name).parent, self._folder.root
-        options = ImportOptions(approximate, overrides, any_gpus, beside, root)
-        return await self._pools.quick.run(inputs.named_file, self._folder, name, options)
 
 
 async def _reader(service: ServiceDep, pools: PoolsDep) -> InputReader:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pipeloom.api.runs.request import Id
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.base.limits import MAX_MEASURED_RUNS
-from pipeloom.simulator.base.schema import Schema
+from pipeloom.simulator.base.schema import Count, Schema
 from pipeloom.simulator.spec.scenario import Name, PresetSource
 
 
@@ -18,14 +18,17 @@ class Reference(Schema):
     """In the data folder: a scenario, a saved plan, or another framework's config."""
     approximate: bool = False
     """Price what can be priced of that config, and list the rest in the notes."""
+    vocab_size: Count | None = None
+    """In place of what a Megatron script says, or leaves open."""
     plan_id: Id | None = None
 
     @model_validator(mode="after")
     def _check_keys_go_together(self) -> Self:
         if self.file and self.plan_id:
             raise InputError("give file or plan_id, not both.", "plan_id")
-        if self.approximate and not self.file:
-            raise InputError("approximate needs file, another framework's config.", "approximate")
+        for key in ("approximate", "vocab_size"):
+            if getattr(self, key) and not self.file:
+                raise InputError(f"{key} needs file, another framework's config.", key)
         return self
 
 

@@ -43,7 +43,8 @@ def named_file(folder: DataFolder, name: str, options: ImportOptions) -> Input:
         try:
             scenario, notes = read_scenario(text, name, options)
         except InputError as error:
-            message = str(error).replace("Add --approximate", 'Add "approximate": true')
+            message = str(error).replace("--approximate", '"approximate": true')
+            message = message.replace("as in --vocab-size", 'as in "vocab_size":')
             raise type(error)(message, error.key) from None
         assert not isinstance(scenario, Plan)
         folder.check_scenario(scenario)

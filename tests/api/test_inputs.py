@@ -95,6 +95,23 @@ def test_another_frameworks_config_is_priced_with_its_notes(client):
     problem(client.post("/v1/simulate", json={"approximate": True}), 422, "invalid-input")
 
 
+def test_a_script_sources_only_the_data_folders_files(server):
+    client, script = server.client, SCRIPT.replace("--num-layers 8", "--num-layers $LAYERS")
+    outside = server.data_dir.parent / "far.sh"
+    outside.write_text("LAYERS=6\n")
+    upload(client, "near.sh", "LAYERS=4\n")
+
+    def imported(sourced):
+        upload(client, "sources.sh", f"source {sourced}\n{script}", overwrite=True)
+        body = {"file": "sources.sh", "approximate": True, "vocab_size": 2048}
+        return client.post("/v1/scenarios/from-file", json=body)
+
+    model = imported("./near.sh").json()["scenario"]["model"]
+    assert (model["layers"], model["vocab"]) == (4, 2048)
+    for sourced in (outside, "../far.sh"):
+        assert "LAYERS" in problem(imported(sourced), 422, "invalid-input")["detail"]
+
+
 def test_an_export_takes_its_targets_options(client):
     options = {"job_name": "mine", "image": "team/pipeloom:v1", "run_options": {"steps": 9}}
     query = options | {"run_options": json.dumps(options["run_options"])}
