@@ -1,5 +1,6 @@
 """Reads measured runs: JSON Lines, Pipeloom's run folders, and Megatron's logs."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,6 +20,7 @@ from pipeloom.simulator.base.schema import (
     normal_key,
 )
 from pipeloom.simulator.base.text import StrPath, read_text
+from pipeloom.simulator.formats.megatron_log import is_megatron_log, read_megatron_log
 from pipeloom.simulator.formats.scenario_file import scenario_in
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.results.run_folder import RunFolder
@@ -27,6 +29,8 @@ from pipeloom.simulator.spec.scenario import Scenario
 Source = StrPath | Mapping[str, Any]
 
 _NAME_KEYS = ("name", "case")
+_JSON_LINES = re.compile(r'\s*+\{.*"scenario"', re.IGNORECASE)  # A log may start with a brace too.
+_NO_DEVICE = "Megatron's logs do not name the GPU. Unless --device does, it is taken as h100."
 
 
 class Measurement(Schema):
@@ -62,7 +66,7 @@ def read_runs(sources: Iterable[Source], notes: list[str]) -> list[MeasuredRun]:
         elif Path(source).expanduser().is_dir():
             found = [_from_folder(source, notes)]
         else:
-            found = _from_text(read_text(source), source, unread)
+            found = _from_text(read_text(source), source, unread, notes)
         for run in found:
             runs.append(run)
             if len(runs) > MAX_MEASURED_RUNS:
@@ -74,9 +78,27 @@ def read_runs(sources: Iterable[Source], notes: list[str]) -> list[MeasuredRun]:
     return runs
 
 
-def _from_text(text: str, path: StrPath, unread: dict[str, None]) -> Iterator[MeasuredRun]:
+def _from_text(
+    text: str, path: StrPath, unread: dict[str, None], notes: list[str]
+) -> Iterator[MeasuredRun]:
+    if format_of(path) is None and not _JSON_LINES.match(text) and is_megatron_log(text):
+        yield from _from_log(text, path, notes)
+        return
     for place, row in _rows(text, path):
         yield _from_row(row, place, Path(path).expanduser().parent, unread)
+
+
+def _from_log(text: str, path: StrPath, notes: list[str]) -> Iterator[MeasuredRun]:
+    with input_errors(str(path)):
+        runs = read_megatron_log(text)
+    if _NO_DEVICE not in notes:
+        notes.append(_NO_DEVICE)
+    for number, run in enumerate(runs, 1):
+        name = f"{path}, run {number}" if runs[1:] else str(path)
+        notes += [f"{name}: {note}" for note in run.notes]
+        keys = {"measured_step_ms": run.step_ms, "measured_peak_gib": run.peak_gib}
+        measured = Measurement.parse(keys | {"out_of_memory": run.out_of_memory}, name)
+        yield MeasuredRun(name, run.scenario, measured)
 
 
 def _rows(text: str, path: StrPath) -> Iterator[tuple[str, object]]:

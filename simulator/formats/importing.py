@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeloom.simulator.base.errors import InputError
+from pipeloom.simulator.schedules import canonical_name, stages_per_rank
+from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.spec.scenario import Scenario
-
-_STAGE_KEYS = {"pp", "schedule", "virtual_stages", "model"}
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,14 @@ def overridden(
 def _outdated(before: Scenario, after: Scenario, overrides: Mapping[str, Any]) -> set[str]:
     """Return the file's keys that only made sense beside a value that was overridden."""
     changed = {key for key in overrides if getattr(before, key, 0) != getattr(after, key, 0)}
-    outdated = {"virtual_stages"} if "schedule" in changed else set()
-    restaged = changed & _STAGE_KEYS - ({"schedule"} if before.virtual_stages is None else set())
-    if restaged:
+    outdated = set()
+    if "schedule" in changed and not _takes(after.schedule, before.virtual_stages or 1):
+        outdated.add("virtual_stages")
+    if outdated or changed & {"pp", "virtual_stages", "model"}:
         by_stage = ("layer_split", "recompute_layers")
         outdated |= {key for key in by_stage if isinstance(getattr(before, key), tuple)}
+    if (after.virtual_stages or 1) == 1 and "virtual_stages" in changed:
+        outdated.add("schedule")
     if "pp" in changed and after.pp == 1:
         outdated |= {"schedule", "virtual_stages"}
     if "recompute" in changed:
@@ -82,6 +85,10 @@ def _outdated(before: Scenario, after: Scenario, overrides: Mapping[str, Any]) -
     if "tp" in changed and after.tp == 1:
         outdated |= {"tp_overlap", "sequence_parallel"}
     return outdated - overrides.keys()
+
+
+def _takes(schedule: str, stages: int) -> bool:
+    return not is_csv_name(schedule) and stages in stages_per_rank(canonical_name(schedule))
 
 
 def _replica(scenario: Scenario) -> int:

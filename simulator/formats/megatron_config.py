@@ -28,6 +28,7 @@ _FLAGS_IF_FALSE = {
     "bias_dropout_fusion": "no-bias-dropout-fusion",
     "bias_gelu_fusion": "no-bias-gelu-fusion",
     "bias_swiglu_fusion": "no-bias-swiglu-fusion",
+    "moe_grouped_gemm": "no-moe-grouped-gemm",
     "overlap_p2p_comm": "no-overlap-p2p-communication",
     "torch_fsdp2_reshard_after_forward": "torch-fsdp2-no-reshard-after-forward",
 }

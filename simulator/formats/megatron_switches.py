@@ -146,8 +146,9 @@ def read_framework(
     }
     flexible = flags.text("--moe-token-dispatcher-type") == "flex"
     flags.asked |= {"--moe-flex-dispatcher-backend", "--moe-enable-deepep"}
-    if not flags.has("--moe-grouped-gemm") and routed:
-        flags.notes.append("The experts are priced with --moe-grouped-gemm, which this run lacks.")
+    flags.has("--moe-grouped-gemm")  # The default since 0.21.
+    if flags.has("--no-moe-grouped-gemm") and routed:
+        flags.notes.append("The experts are priced with grouped matmuls, which this run lacks.")
     gathers_ahead = flags.has("--overlap-param-gather") and (keys["zero"] or 0) < 2
     own = {
         "fused": tuple(op for op in usual.fused if not unfused.get(op)),

@@ -29,6 +29,20 @@ def last_command(script):
         'run ${UNSET:-a b "c"} "${UNSET:-<path>}" "a\n  b"',
         "declare -x A=1\nfor ((i = 0; i < 2; i++)); do :; done </dev/null\nrun $A",
         "case x in a|b) ;; c | d) ;; esac; (( 1 > 2 )) || A=1; { B=2; }; run $A $B",
+        ': ${A:=4} "${B=5}"; C=; : ${C=6} ${D:=$A}\nrun $A $B x$C $D ${A:+y} ${C:+z} ${A:?no}',
+        'A=1; [ $A = 2 ] && A=3; [ "$A" -lt 2 ] && B=4 || B=5; test -z "$A" || C=6\nrun $A $B $C',
+        "S=70B\nif [[ $S == 8B ]]; then A=1\nelif [[ $S == 7* && ! -z $S ]]; then A=2\n"
+        "else A=3; fi\nif [ $A -ge 3 -o $A != 2 ]; then B=4; else B=5; fi; run $A $B",
+        'S=b; case "$S" in a) A=1;; "x"|b) A=2;; *) A=3;; esac; case 9 in a) B=1;; *) B=2;; esac\n'
+        "run $A $B",
+        "ON=true; A=1; if $ON; then A=2; fi; if ! $ON; then A=3; fi; (A=4); run $A",
+        "A=8; if (( A > 4 && A % 2 == 0 )); then ((A += 2)); fi; let B=A*2; run $A $B $((2**A))",
+        "A=6; run $(expr $A \\* 2) `expr $A + 1` $((-7 / 2))",
+        "f() { A=$1; return; A=9; }\ng() { A=8; }\nf 3; run $A",
+        'A=; for n in 1 2 3; do A="$A x$n"; done; run $A',
+        '[ -z "$A" ] && A=4; if [ -z "${B:-}" ]; then B=5; fi; run $A $B',
+        "A=(x y z); N=Big; declare -A T=([Big]=7); run ${A[1]} ${N,,} ${T[$N]}",
+        "run 1; exit; run 2",
     ],
 )
 def test_words_are_what_bash_makes_of_them(script):
@@ -45,6 +59,9 @@ def test_words_are_what_bash_makes_of_them(script):
         ("run $((2 * $1))", "$1"),
         ("run $((1 / 0))", "$((1/0))"),
         ("TP=1\nif [ $BIG ]; then TP=8; fi\nrun $TP", "$TP"),
+        ("TP=1\n[ -d /data ] && TP=2\nrun $TP", "$TP"),
+        ("TP=1\nwhile [ $# -gt 0 ]; do TP=$2; shift; done\nrun $TP", "$2"),
+        ("run ${SP:+--sequence-parallel}", "$SP"),
         ("case $1 in\n big) TP=8;;\nesac\nrun $TP", "$TP"),
     ],
 )
@@ -63,6 +80,7 @@ def test_a_branch_that_appends_leaves_the_earlier_words_certain():
         ("A=xx\n" + "A=$A$A\n" * 64, "expands"),
         ("a " * 200_000, "longer"),
         ("run " + "${A:-" * 2000 + "}" * 2000, "nests"),
+        ("f() { f; }; f", "calls nest"),
         ("a | " * 2000, "pipes"),
     ],
     ids=lambda value: value[:8],
@@ -70,6 +88,12 @@ def test_a_branch_that_appends_leaves_the_earlier_words_certain():
 def test_a_script_past_a_limit_is_refused(script, limit):
     with pytest.raises(LimitError, match=limit):
         read_script(script, {})
+
+
+def test_what_every_branch_agrees_on_is_certain():
+    both = 'if [ "$1" ]; then A="--x 1 --y 2"; else A="--y 3 --x 1"; fi\nrun $A'
+    assert [word for word in last_command(both) if not unknown_in(word)] == ["run", "--x", "1"]
+    assert last_command('if [ "$1" ]; then A=1; else exit 1; fi\nrun $A') == ["run", "1"]
 
 
 def test_parsing_stops_at_its_time_limit(monkeypatch):
