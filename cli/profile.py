@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeloom.cli.flags import JsonFlag, takes_scenario
-from pipeloom.cli.output import console, log, print_json, say, table
+from pipeloom.cli.output import console, input_notes, log, print_json, say, table
 from pipeloom.cli.scenario_input import ScenarioInput
 from pipeloom.simulator import InputError, Scenario
 from pipeloom.simulator.base.storage import check_writable_format, write_document
@@ -54,6 +54,7 @@ def command(
     if output is not None:
         write_document(output, device_to_dict(device))
     if as_json:
+        input_notes.clear()  # They are on stderr. A device file has no key for them.
         print_json(device_to_dict(device))
         return
     if measured:
