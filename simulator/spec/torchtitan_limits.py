@@ -50,7 +50,9 @@ def obstacles(setup: Setup) -> Iterator[str]:
         "dtype": setup.dtype == "fp16",
     }
     for key in filter(unwritten.get, unwritten):
-        yield f"the torchtitan export has no setting for {setting(key, getattr(setup, key))}."
+        named = setting(key, getattr(setup, key))
+        remedy = "Set recompute to none, selective or full." if "recompute" in key else "Remove it."
+        yield f"the torchtitan export has no setting for {named}. {remedy}"
     if setup.fp8 and not _BLACKWELL.search(setup.device.name):
         yield (
             f"torchtitan runs fp8 only as MXFP8, which needs a B200 or later, not "
