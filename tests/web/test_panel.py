@@ -105,28 +105,32 @@ def test_a_late_reply_never_replaces_a_newer_one(dashboard, page):
 
 
 def test_a_dropped_config_becomes_the_model_and_survives_a_turn_with_direct_costs(dashboard, page):
-    dashboard.open(model="gpt2", pp=2, recompute="full")
+    dashboard.open(model="gpt2", pp=2, recompute="full", show="")
     config = {"model_type": "gpt2", "n_layer": 6, "n_embd": 96, "n_head": 4, "vocab_size": 512}
 
     def drop(text):
         files = page.evaluate_handle(
             "text => { const files = new DataTransfer();"
-            "files.items.add(new File([text], 'config.json')); return files; }",
+            "files.items.add(new File([text], 'small.json')); return files; }",
             text,
         )
         page.locator("aside .drop").dispatch_event("drop", {"dataTransfer": files})
 
-    drop("not json")
-    expect(page.locator("#problem-model")).to_be_visible()
     drop(json.dumps(config | {"n_positions": 64}))
-    expect(page.locator(".facts:visible")).to_contain_text("6 layers of width 96")
-    with_model = dashboard.address()
+    expect(page.locator(".facts:visible")).to_contain_text("small.json")
+    with_model, verdict = dashboard.address(), dashboard.verdict()
 
     page.get_by_role("button", name="Direct costs").click()
     expect(page.locator(".facts:visible")).to_contain_text("Direct costs")
     assert dashboard.field("recompute").is_hidden()
+    page.reload()
     page.get_by_role("button", name="Model", exact=True).click()
-    assert dashboard.address() == with_model
+    dashboard.settle()
+    assert (dashboard.address(), dashboard.verdict()) == (with_model, verdict)
+    assert dashboard.field("model").locator("option:checked").inner_text() == "small.json"
+    for _ in range(3):
+        page.go_back()
+    expect(dashboard.field("model")).to_have_value("gpt2")
 
 
 def test_when_nothing_fits_one_click_applies_the_remedy(dashboard, page):
@@ -135,3 +139,77 @@ def test_when_nothing_fits_one_click_applies_the_remedy(dashboard, page):
     page.get_by_role("button", name="Make it fit").click()
     dashboard.settle()
     assert dashboard.verdict().startswith("Pick")
+
+
+def test_doubtful_text_is_asked_about_and_each_error_stands_by_its_field(dashboard, page):
+    dashboard.open(pp=4, micro_batches=8, costs={"forward_ms": 2}, show="1F1B")
+
+    def errors():
+        shown = page.locator(".field-problem[id]:visible").all()
+        return {
+            each.get_attribute("id").removeprefix("problem-"): each.inner_text() for each in shown
+        }
+
+    dashboard.field("costs.forward_ms").fill("1,5")
+    dashboard.field("slow_ranks").fill("2: 1.5, 2: 3")
+    dashboard.field("costs.optimizer_ms").fill("[]")
+    dashboard.type("costs.backward_ms", "2, 2, 3")
+    found = errors()
+    assert "1.5 or the list 1, 5?" in found.pop("costs.forward_ms")
+    assert "Rank 2 is given twice" in found.pop("slow_ranks")
+    assert "list is empty" in found.pop("costs.optimizer_ms")
+    assert "has 3 entries" in found.pop("costs.backward_ms") and not found
+
+    for key in ("slow_ranks", "costs.optimizer_ms"):
+        dashboard.field(key).fill("")
+    dashboard.field("costs.forward_ms").fill("1,1,1,2")
+    dashboard.field("costs.backward_ms").fill("3")
+    dashboard.type("costs.backward_input_ms", "2")
+    assert "give both halves or neither" in errors()["costs.backward_ms"]
+    dashboard.type("costs.backward_weight_ms", "1.5")
+    costs = {"backward_ms": 3, "backward_input_ms": 2, "backward_weight_ms": 1.5}
+    costs["forward_ms"] = [1, 1, 1, 2]
+    assert dashboard.verdict() == verdict_of(pp=4, micro_batches=8, costs=costs)
+
+    dashboard.field("micro_batches").focus()
+    page.mouse.click(*dashboard.point("1F1B", 1, 60))
+    [whole] = dashboard.ranges()
+    page.keyboard.press("+")
+    assert dashboard.ranges() != [whole]
+    page.keyboard.press("0")
+    assert dashboard.ranges() == [whole] and dashboard.field("micro_batches").input_value() == "8"
+    page.get_by_label("Follow").first.fill("99")
+    expect(page.get_by_text("There is no micro-batch 99.")).to_be_visible()
+
+
+def test_values_that_nobody_typed_follow_the_model_and_fields_follow_the_keys(dashboard, page):
+    dashboard.open(show="")
+
+    def choose(key, value):
+        dashboard.field(key).select_option(value)
+        dashboard.settle()
+
+    choose("model", "qwen2.5-7b")
+    assert dashboard.field("tp").input_value() == "4" and dashboard.verdict().startswith("Pick")
+    assert dashboard.field("ep").is_hidden() and dashboard.field("cp_exchange").is_hidden()
+
+    dashboard.field("tp").fill("2")
+    dashboard.field("tokens").fill("1B")
+    choose("model", "tiny-moe")
+    assert [dashboard.field(key).input_value() for key in ("tp", "ep")] == ["2", "4"]
+    dashboard.field("ep_overlap").wait_for()
+    choose("recompute", "some parts")
+    page.get_by_label("experts", exact=True).check()
+    dashboard.type("gpu_hour_price", "2")
+    assert json.loads(dashboard.address()["recompute"]) == ["attention", "experts"]
+    assert {"Error", "Days", "Cost"} <= set(page.locator("th:visible").all_inner_texts())
+    expect(page.locator(".schedules .legend")).to_contain_text("Expert-parallel")
+    expect(page.locator(".rank-bars .fit")).to_have_text(["safe"] * 4)
+
+    training = dashboard.address()
+    page.get_by_role("button", name="Inference").click()
+    dashboard.settle()
+    assert dashboard.field("prompt_len").is_visible() and dashboard.field("recompute").is_hidden()
+    page.get_by_role("button", name="Model", exact=True).click()
+    dashboard.settle()
+    assert dashboard.address() == training

@@ -11,14 +11,14 @@ _ROW_PX = 23
 _STREAMS = {"compute": "compute", "communication": "comm."}
 
 
-def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
-    """Draw the `ops` of an overlap report."""
+def overlap_chart(ops: Sequence[Mapping[str, Any]], traffic: str = "tensor_parallel") -> Json:
+    """Draw the `ops` of an overlap report. `traffic` is the style of its collectives."""
     lanes = [
         Lane(
             f"{stream} stream",
             index * _ROW_PX,
             _LANE_PX,
-            sorted(_bar(op) for op in ops if op["stream"] == stream),
+            sorted(_bar(op, traffic) for op in ops if op["stream"] == stream),
         )
         for index, stream in enumerate(_STREAMS)
     ]
@@ -28,12 +28,12 @@ def overlap_chart(ops: Sequence[Mapping[str, Any]]) -> Json:
     return chart | {"extent_ms": extent_ms, "window": (0, extent_ms), "detailed": True}
 
 
-def _bar(op: Mapping[str, Any]) -> Bar:
+def _bar(op: Mapping[str, Any], traffic: str) -> Bar:
     name, half = op["name"], op["half"]
     style, pale = "weight_grad" if name.endswith("_weight_grad") else half, False
     label = name.removesuffix("_grad").removesuffix("_weight")  # The colour shows the pass.
     if op["stream"] == "communication":
-        style, pale = "tensor_parallel", half == "forward"
+        style, pale = traffic, half == "forward"
         label = "".join(word[0] for word in name.split("_")).upper()  # Collectives are narrow.
         if name == "all_to_all":
             label = "A2A"

@@ -60,6 +60,8 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     ops = {policy: report.to_dict()["ops"] for policy, report in reports.items()}
     ends_ms = sorted(op["end_us"] / 1000 for op in ops["none"])
     close_up_ms = ends_ms[_CLOSE_UP] if len(ends_ms) >= _CLOSE_UP.stop else [0.0, ends_ms[-1]]
+    traffic = "tensor_parallel" if setup.tp > 1 else "context_parallel"
+    traffic = "expert_parallel" if of_experts else traffic
     has_paddles = "paddle" in reports and bool(reports["paddle"].cuts.backward)
     return {
         "verdict": best.verdict if of_experts else _verdict(setup, reports, fastest),
@@ -70,7 +72,7 @@ def overlap_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
         "close_up_ms": (close_up_ms[0], close_up_ms[-1]),
         "rows": rows,
         "charts": [
-            overlap_chart(ops[policy])
+            overlap_chart(ops[policy], traffic)
             | {
                 "title": _TITLES[policy],
                 "caption": "{pair} · {hidden} of collective time hidden".format_map(
