@@ -32,7 +32,13 @@ def tab():
 
 
 @pytest.fixture
-def page(tab, server):
+def tolerated():
+    """A test adds parts of the console's errors that it provokes."""
+    return [REFUSAL]
+
+
+@pytest.fixture
+def page(tab, server, tolerated):
     tab.context.set_offline(False)
     tab.emulate_media(color_scheme="light")
     tab.mouse.move(0, 0)
@@ -49,7 +55,7 @@ def page(tab, server):
     yield tab
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
-    assert [error for error in errors if not error.startswith(REFUSAL)] == []
+    assert [error for error in errors if not any(part in error for part in tolerated)] == []
     own = (f"{server.url}/", f"blob:{server.url}/", "file:", "data:")
     assert [url for url in requested if not url.startswith(own)] == []
 

@@ -162,8 +162,8 @@ def test_overlap_studies_the_chosen_plan_and_says_when_it_does_not_fit(dashboard
     expect(page.locator(".menu:visible .warning")).to_contain_text("does not fit: FThenB needs")
 
 
-def test_the_page_recovers_when_the_service_is_back(dashboard, page, tolerate):
-    tolerate("ERR_INTERNET_DISCONNECTED")
+def test_the_page_recovers_when_the_service_is_back(dashboard, page, tolerated):
+    tolerated.append("ERR_INTERNET_DISCONNECTED")
     dashboard.open(pp=2, show="")
     page.context.set_offline(True)
     dashboard.field("pp").fill("3")
