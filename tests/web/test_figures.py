@@ -111,7 +111,7 @@ def test_the_critical_path_of_one_micro_batch_goes_down_and_back_up():
 
 
 def test_a_label_reaches_plotly_as_text():
-    figure = frontier_figure([Point(0, "<a href='x'>R&D</a>", 1.0, 1.0)], [], usable_gib=2)
+    figure = frontier_figure([Point(0, "1", "<a href='x'>R&D</a>", 1.0, 1.0)], [], usable_gib=2)
     assert "&lt;a href='x'&gt;R&amp;D&lt;/a&gt;" in figure["data"][1]["hovertext"][0]
 
 

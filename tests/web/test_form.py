@@ -133,3 +133,8 @@ def test_marks_that_would_collide_are_left_to_the_tooltip():
     )
     others, frontier = frontier_figure([first, far], [beside], 70)["data"]
     assert (frontier["text"], others["text"]) == (["1", "3"], [""])
+
+
+def test_overlap_says_so_when_cuts_cannot_shorten_the_step():
+    verdict = view("overlap", SMALL_MODEL | {"schedule": "ZBV"})["verdict"]
+    assert verdict.startswith("Nothing is left to hide under ZBV")

@@ -68,7 +68,8 @@ def test_actions_wait_for_the_result_of_the_scenario_on_screen(dashboard, page):
     assert dashboard.field("micro_batches").evaluate("""input => {
       input.value = 6;
       input.dispatchEvent(new Event("input"));
-      return [...document.querySelectorAll("button")].find((b) => b.textContent === "Rehearse").disabled;
+      const buttons = [...document.querySelectorAll("button")];
+      return buttons.find((button) => button.textContent === "Rehearse").disabled;
     }""")
     dashboard.go_to("Compare")
     saved = download_plan(page).setup

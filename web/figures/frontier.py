@@ -44,13 +44,13 @@ def frontier_figure(frontier: Sequence[Point], others: Sequence[Point], usable_g
             trace(
                 others,
                 mode="markers+text",
-                textposition="top center",
+                textposition="top right",
                 marker={"size": 8, "color": muted, "opacity": 0.55},
             ),
             trace(
                 frontier,
                 mode="lines+markers+text",
-                textposition="top center",
+                textposition="top right",
                 marker={"size": 10, "color": accent},
                 line={"shape": "vh", "color": accent, "width": 1.5},
             ),

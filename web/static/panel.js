@@ -41,7 +41,7 @@ export class Panel {
       "form",
       { onsubmit: (event) => event.preventDefault() },
       el("div.joined.sources", { role: "group", "aria-label": "Kind of scenario" }, this.#sourceButtons),
-      fileDrop(app),
+      fileDrop(app, "Drop a config.json, script or device file"),
       this.#others,
       this.#sections.map(({ element }) => element),
       button(".link", "Reset to the example", () => app.open({}, { view: app.state.view })),

@@ -169,8 +169,7 @@ def _layers(split: Sequence[int]) -> str:
 
 
 def _outlook(best: Result) -> list[str]:
-    error = [f"typical error {percent(best.typical_error)}"] if best.typical_error else []
-    return error + [f"{BUDGET_TITLES[key]}: {text}" for key, text in budget_figures(best).items()]
+    return [f"{BUDGET_TITLES[key]}: {text}" for key, text in budget_figures(best).items()]
 
 
 @lru_cache(maxsize=4)

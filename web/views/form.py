@@ -103,6 +103,7 @@ def _defaults(setup: Setup) -> Json:
         values["costs"] = setup.costs.model_dump(mode="json")
     return values | {
         "global_batch_size": setup.global_batch_size,
+        "framework": setup.framework.name,
         "expert_tp": setup.tp,
         "lora_alpha": setup.lora_rank,
     }

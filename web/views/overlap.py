@@ -28,7 +28,7 @@ _PADDLES_RULE = (
 )
 _WITHOUT_EP_OVERLAP = "These steps are without ep_overlap."
 _CLOSE_UP = slice(30, 60)  # About one layer's ops, past those of the head.
-_NO_GAIN = 0.0005  # It would be written as 0.0%.
+_NO_GAIN = 0.005  # Far below the cost model's error.
 
 _Reports = dict[Policy, OverlapReport]
 
@@ -113,8 +113,10 @@ def _verdict(setup: Setup, reports: _Reports, fastest: Json) -> str:
     if gain < _NO_GAIN:
         return (
             f"Nothing is left to hide under {setup.schedule}: no tp_overlap that it can use "
-            f"shortens its step. In one pair alone, {in_one_pair}"
+            f"shortens its step by even {percent(_NO_GAIN)}. In one pair alone, {in_one_pair}"
         )
+    if min(best.step_ms["best"], best.step_ms["paddle"]) >= best.step_ms["none"]:
+        in_one_pair += " Under this schedule, neither shortens the step."
     return (
         f"Use tp_overlap {fastest['policy']}: the step of {setup.schedule} is {percent(gain)} "
         f"shorter than without overlap. In one pair, {in_one_pair}"
