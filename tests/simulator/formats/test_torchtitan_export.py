@@ -3,6 +3,8 @@
 import pytest
 
 from pipeloom.simulator import InputError, Scenario, export, make_plan
+from pipeloom.simulator.formats.importing import ImportOptions
+from pipeloom.simulator.formats.torchtitan_import import read_torchtitan_config
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.spec.framework_limits import TORCHTITAN
 from pipeloom.simulator.spec.models.torchtitan_flavors import FLAVORS, flavor_model, flavor_of
@@ -10,6 +12,8 @@ from tests.peers import ask
 from tests.simulator.formats.random_exports import random_plans
 
 SMALL = {"layers": 10, "hidden": 96, "heads": 12, "kv_heads": 4, "vocab": 1001, "gated_mlp": True}
+# Stages, layers, and the layers that the embedding and the head count as.
+SPLITS = [(pp, 32, *ends) for pp in (2, 3, 5, 7) for ends in ((1, 1), (0, 3))]
 REMAT = {"none": "NoneType", "selective": "DefaultActivation", "full": "FullActivation"}
 
 
@@ -20,7 +24,8 @@ def matrix_weights(model):
 
 
 @pytest.fixture(scope="module")
-def judged():
+def asked():
+    """torchtitan takes seconds to load, so all questions go at once."""
     choices = {"schedule": [*SCHEDULES], "framework": ("torchtitan",), "device": ("h100", "b200")}
     own_sizes = [SMALL, SMALL | {"tied_embeddings": True}, "tiny-llama"]
     plans = random_plans("torchtitan", TORCHTITAN, own_sizes, each=12, **choices)
@@ -29,9 +34,14 @@ def judged():
     named = [flavor_model(flavor) for flavor in FLAVORS if flavor[1] != "debugmodel"]
     plans += [make_plan(Scenario(model=model, micro_batches=1)) for model in named]
     questions = [{"text": export(it, "torchtitan").text, "gpus": it.setup.gpus} for it in plans]
-    answers = ask("titan", questions)
+    answers = ask("titan", questions + [{"split": case} for case in SPLITS])
     assert [answer["error"] for answer in answers if "error" in answer][:3] == []
-    return list(zip(plans, answers))
+    return list(zip(plans, answers)), answers[len(plans) :]
+
+
+@pytest.fixture
+def judged(asked):
+    return asked[0]
 
 
 @pytest.mark.peers
@@ -71,6 +81,15 @@ def test_torchtitan_puts_each_stage_where_its_jobs_are(judged):
         assert modules[0].pop(0) == "tok_embeddings"
         assert [modules[-1].pop(), modules[-1].pop()] == ["lm_head", "norm"]
         assert modules == [[f"layers.{i}" for i in stage.layers] for stage in plan.stages]
+
+
+@pytest.mark.peers
+def test_a_config_without_a_split_is_read_with_torchtitans_own(asked):
+    for (pp, _, first, last), split in zip(SPLITS, asked[1], strict=True):
+        keys = {"degree": pp, "first_stage_less_layers": first, "last_stage_less_layers": last}
+        layout = {f"pipeline_parallel_{key}": value for key, value in keys.items()}
+        config = {"model": {"flavor": "8B"}, "parallelism": layout}
+        assert list(read_torchtitan_config(config, ImportOptions()).scenario.layer_split) == split
 
 
 def test_a_placement_that_torchtitan_cannot_make_is_refused(tmp_path):

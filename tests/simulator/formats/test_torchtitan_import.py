@@ -5,7 +5,6 @@ import pytest
 from pipeloom.simulator import InputError, simulate
 from pipeloom.simulator.formats.importing import ImportOptions
 from pipeloom.simulator.formats.scenario_file import load_file, read_scenario
-from tests.peers import ask
 
 # One run as three releases spell it.
 FIRST = """
@@ -167,15 +166,3 @@ def test_what_cannot_be_priced_is_listed_at_once_or_left_out():
 def test_what_cannot_be_read_gets_a_true_message(text, name, message):
     with pytest.raises(InputError, match=message):
         read(text, name)
-
-
-@pytest.mark.peers
-def test_the_default_layer_split_is_torchtitans():
-    cases = [(pp, 32, first, last) for pp in (2, 3, 5, 7) for first, last in ((1, 1), (0, 3))]
-    for case, split in zip(cases, ask("titan", [{"split": case} for case in cases])):
-        keys = ("degree", "first_stage_less_layers", "last_stage_less_layers")
-        flags = [
-            f"--parallelism.pipeline_parallel_{key} {value}"
-            for key, value in zip(keys, (case[0], *case[2:]))
-        ]
-        assert list(command(*flags, overrides={"dp": 1}).content.layer_split) == split
