@@ -7,10 +7,11 @@ from typing import Any
 from pipeloom.simulator.base.documents import parse_yaml
 from pipeloom.simulator.base.errors import InputError
 from pipeloom.simulator.formats.megatron_flags import Flags
+from pipeloom.simulator.formats.megatron_script import is_megatron_script
 from pipeloom.simulator.formats.shell_words import MARK, marked
 
 _FLAG_KEY = re.compile(r"""^[ \t]*+["']?--[\w-]++["']?[ \t]*+:(?!\S)""", re.MULTILINE)
-_ENTRY = re.compile(r"([ \t]*+[^\s:#]++)[ \t]*+:[ \t]++[^\s#|>]")
+_ENTRY = re.compile(r"([ \t]*+(--)?[^\s:#]++)[ \t]*+:(?(2)|[ \t]++[^\s#|>])")  # Of one line.
 _VARIABLE = re.compile(r"\$(?:\{(\w++)(?::?[-=]([^}]*+))?\}|(\w++))")
 
 # The arguments that are not named after their flags.
@@ -37,7 +38,7 @@ _PLACING = ("pipeline_model_parallel_layout", "num_layers_per_virtual_pipeline_s
 
 def is_flag_config(text: str) -> bool:
     """Whether the text is YAML that maps flags to values, as `model_config.yaml` does."""
-    return _FLAG_KEY.search(text) is not None
+    return bool(_FLAG_KEY.search(text)) and ("MODEL_ARGS" in text or is_megatron_script(text))
 
 
 def parse_flag_config(text: str, name: str) -> Any:
@@ -51,7 +52,7 @@ def parse_flag_config(text: str, name: str) -> Any:
 
 
 def is_megatron_config(document: Mapping[Any, Any]) -> bool:
-    has_flags = any(str(key).startswith("--") for key in document)
+    has_flags = any(is_megatron_script(str(key)) for key in document)
     return has_flags or "MODEL_ARGS" in document or _is_argument_config(document)
 
 

@@ -36,6 +36,7 @@ class Flags:
             name = without_marks(typed).replace("_", "-")[:80]
             if name in self.values:
                 self._repeated.add(name)
+            self._conditional.pop(name, None)
             if variable := unknown_in(typed):
                 self._conditional[name] = variable
             values = self.values[name] = [value.strip("'\"")] if value else []

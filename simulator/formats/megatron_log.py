@@ -92,7 +92,7 @@ def _launches(text: str) -> list[_Launch]:
     launches = [_Launch()]
     # Other libraries print their settings in the same form, after Megatron's.
     in_arguments = "--- arguments ---" not in text
-    for raw in text.split("\n"):
+    for raw in text.replace("\xa0", " ").split("\n"):
         line, launch = _COLOUR.sub("", raw[:_MAX_LINE_CHARS]).rstrip(), launches[-1]
         if " arguments ---" in line and (edge := _ARGUMENTS.search(line)):
             in_arguments = not edge[1]

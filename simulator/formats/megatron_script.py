@@ -44,6 +44,8 @@ def script_flags(text: str, options: ImportOptions, lenient: bool = False) -> Fl
             + " Give the script or the config that holds them."
         )
     program = next((at for at, word in enumerate(words) if word.endswith(".py")), 0)
+    if any(map(_MEGATRON_FLAG.match, words[:program])):  # Variables, in no command's order.
+        program = 0
     flags = Flags(words, lenient)
     flags.notes += notes
     flags.gpus, flags.gpus_per_node = gpu_count(words[: program or None], _known(script))

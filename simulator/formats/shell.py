@@ -7,6 +7,7 @@ evaluated, and the values in which they differ are marked as unknown.
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_SCRIPT_CHARS = 256 * KIB  # With the files that it reads.
-_MAX_STATEMENTS = 200_000  # Loops and calls multiply them.
+_MAX_CPU_S = 5.0  # Loops and calls multiply the statements.
 
 # The grammar's node types.
 _BRANCHING = {"if", "case", "for", "while", "until"}  # The keywords.
@@ -74,7 +75,10 @@ def read_script(
     """With `assume_unset`, conditions take the variables that the script does not set as empty."""
     evaluator = _Evaluator(environment, sources or Sources(), assume_unset)
     stack, result = [evaluator.program(text)], None
+    deadline_s = time.thread_time() + _MAX_CPU_S
     while stack:
+        if time.thread_time() > deadline_s:
+            raise LimitError(f"the script takes over the limit of {_MAX_CPU_S:g} s to evaluate.")
         try:
             stack.append(stack[-1].send(result))
             result = None
@@ -93,7 +97,7 @@ class _Evaluator:
         self._functions: dict[str, tuple[Expander, Node]] = {}
         self._called: set[str] = set()
         self._left: str | None = None  # `exit` or `return`, until it has taken effect.
-        self._chars = self._statements = self._calls = self._undecided = 0
+        self._chars = self._calls = self._undecided = 0
 
     def program(self, text: str) -> Step:
         self._words, root = self._parse(text)
@@ -124,9 +128,6 @@ class _Evaluator:
         return truth
 
     def _statement(self, node: Node) -> Step:
-        self._statements += 1
-        if self._statements > _MAX_STATEMENTS:
-            raise LimitError(f"the script runs past the limit of {_MAX_STATEMENTS:,} statements.")
         parts = node.children
         match node.type:
             case "variable_assignment":
@@ -253,9 +254,12 @@ class _Evaluator:
                 return name != "false"
             case ["test", *_]:
                 return self._test(nodes[1:], nodes[0].parent)
-            case ["exit" | "return" as name, *_]:
-                # What is only assumed may be just what the script checks for.
-                self._left = None if name == "exit" and self.script.assumed else name
+            case ["exit" | "return" as name, *status]:
+                # A check that surely fails is for something that the user has yet to fill in.
+                is_check = self.script.assumed or (
+                    status not in ([], ["0"]) and not self._undecided
+                )
+                self._left = None if name == "exit" and is_check else name
             case ["source" | ".", path, *arguments]:
                 yield self._source(path, arguments)
             case ["let", *sums]:

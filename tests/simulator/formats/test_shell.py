@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pipeloom.simulator import InputError
 from pipeloom.simulator.base.errors import LimitError
-from pipeloom.simulator.formats import shell_syntax
+from pipeloom.simulator.formats import shell, shell_syntax
 from pipeloom.simulator.formats.shell import read_script, unknown_in
 
 
@@ -96,6 +96,16 @@ def test_what_every_branch_agrees_on_is_certain():
     assert last_command('if [ "$1" ]; then A=1; else exit 1; fi\nrun $A') == ["run", "1"]
 
 
+def test_a_check_for_a_blank_that_is_yet_to_be_filled_in_ends_nothing():
+    assert last_command('DATA=\n[ -z "$DATA" ] && exit 1\nrun 1') == ["run", "1"]
+
+
+def test_loops_stop_at_the_time_limit(monkeypatch):
+    monkeypatch.setattr(shell, "_MAX_CPU_S", 0.05)
+    with pytest.raises(LimitError, match="to evaluate"):
+        read_script("for a in 1 2 3; do " * 30 + ":" + "; done" * 30, {})
+
+
 def test_parsing_stops_at_its_time_limit(monkeypatch):
     monkeypatch.setattr(shell_syntax, "_MAX_PARSE_S", 0.01)
     with pytest.raises(LimitError, match="to parse"):
@@ -121,6 +131,8 @@ def test_the_parser_is_loaded_only_for_a_script():
 
 
 PIECES = [*"A1 \n\\\"'`#()${}=;|*/", "$((", "))", "A=", "A=(", "A+=", "${A:-", "$A", "if ", "fi"]
+PIECES += ["[ ", " ]", "[[ ", " ]]", "((", " && ", "then ", "case A in ", ";;", "esac", "for A in "]
+PIECES += ["while ", "do ", "done", "f() ", "test ", "${A[", "${A:+", "-z ", "elif ", "else "]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=40).map("".join))
