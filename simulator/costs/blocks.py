@@ -73,12 +73,16 @@ class Blocks(PerBlock[BlockCost]):
     def indexes(self, stage: Stage) -> tuple[int, ...]:
         """Return `PerLayer.indexes`. Those of plain layers count from the end, and are negative."""
         own, count = self.layers.indexes(stage.layers), len(self.layers.distinct)
+        if self.recompute_layers is None:
+            return own
         recomputed = recomputed_layers(self.recompute_layers, stage)
         return own[:recomputed] + tuple(index - count for index in own[recomputed:])
 
     def held(
         self, layers: Iterable[int], embedding: bool, head: bool
     ) -> list[tuple[BlockCost, int]]:
+        if self.recompute_layers is None:
+            return super().held(layers, embedding, head)
         both = PerLayer(self.layers.distinct + self.plain_layers.distinct, ())
         return PerBlock(self.embedding, both, self.head).held(layers, embedding, head)
 

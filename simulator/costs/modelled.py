@@ -48,13 +48,15 @@ def price_modelled(setup: Setup, stages: Sequence[Stage]) -> StepCosts:
             resident_gib(setup, work, share),
         )
 
-    keys = _rank_keys(setup, blocks, stages)
+    stage_keys = [_stage_key(blocks, stage) for stage in stages]
+    keys = _rank_keys(setup, stages, stage_keys)
     rank_costs = {key: rank_cost(_share(work, blocks, key, looped)) for key in set(keys)}
-    stage_costs = [stage_cost(blocks, stage) for stage in stages]
+    alike = {key: stage_cost(blocks, stage) for key, stage in dict(zip(stage_keys, stages)).items()}
+    stage_costs = [alike[key] for key in stage_keys]
     if zero_of(setup).gradients:
         sharded: dict[tuple[_StageKey, Replicas], StageCost] = {}  # Most stages are alike.
         for index, (stage, cost) in enumerate(zip(stages, stage_costs)):
-            own, replicas = _stage_key(blocks, stage), keys[stage.rank].replicas
+            own, replicas = stage_keys[index], keys[stage.rank].replicas
             if (key := (own, replicas)) not in sharded:
                 sharded[key] = with_fsdp(setup, cost, blocks.held(*own), replicas)
             stage_costs[index] = sharded[key]
@@ -77,17 +79,21 @@ def _stage_key(blocks: Blocks, stage: Stage) -> _StageKey:
     return _StageKey(blocks.indexes(stage), stage.has_embedding, stage.has_head)
 
 
-def _rank_keys(setup: Setup, blocks: Blocks, stages: Sequence[Stage]) -> list[_RankKey]:
+def _rank_keys(
+    setup: Setup, stages: Sequence[Stage], stage_keys: Sequence[_StageKey]
+) -> list[_RankKey]:
     own: list[tuple[_StageKey, ...]] = [()] * setup.pp
-    for stage in stages:
-        own[stage.rank] += (_stage_key(blocks, stage),)
+    for stage, key in zip(stages, stage_keys):
+        own[stage.rank] += (key,)
     boundaries = [0] * setup.pp
     for before, after in pairwise(stages):
         if before.rank != after.rank:
             boundaries[before.rank] += 1
             boundaries[after.rank] += 1
+    # Ranks that are `gpus_per_node` apart start at the same place in a node.
+    replicas = [replicas_of(setup, rank) for rank in range(min(setup.pp, setup.gpus_per_node))]
     return [
-        _RankKey(own[rank], min(count, 2), replicas_of(setup, rank))
+        _RankKey(own[rank], min(count, 2), replicas[rank % setup.gpus_per_node])
         for rank, count in enumerate(boundaries)
     ]
 

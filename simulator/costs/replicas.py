@@ -16,16 +16,17 @@ class Replicas(NamedTuple):
     def of(self, sharding: Sharding) -> Group:
         return self.experts if "ep" in sharding else self.dense
 
-    def split(self, parameters: Counter[Sharding]) -> Counter[Group]:
+    def split(self, parameters: Counter[Sharding]) -> dict[Group, int]:
         """Count parameters by the group that replicates them."""
-        counts: Counter[Group] = Counter()
+        counts: dict[Group, int] = {}
         for sharding, count in parameters.items():
-            counts[self.of(sharding)] += count
+            group = self.of(sharding)
+            counts[group] = counts.get(group, 0) + count
         return counts
 
     def replicated(self, parameters: Counter[Sharding]) -> int:
         """Count those that have other replicas, and so take part in collectives."""
-        return sum(count for group, count in self.split(parameters).items() if group.size > 1)
+        return sum([count for sharding, count in parameters.items() if self.of(sharding).size > 1])
 
     def shard(self, parameters: Counter[Sharding]) -> float:
         """Count those that are left to one GPU when the replicas share them out."""

@@ -4,10 +4,12 @@ This is the one module that takes a pipeline rank's GPUs to be symmetric: one pi
 all of them, and is given the slowest link that any of them has.
 """
 
+from functools import lru_cache
 from math import prod, sqrt
 from typing import NamedTuple
 
 from pipeloom.simulator.costs.op import Exchange, Routing
+from pipeloom.simulator.spec.device import Device
 from pipeloom.simulator.spec.mesh import REPLICA_AXES, Axes, CollectiveKind
 from pipeloom.simulator.spec.setup import Setup
 
@@ -120,18 +122,26 @@ def norm_group(setup: Setup) -> Group:
 
 
 def _inside_node(setup: Setup, size: int) -> Group:
-    device = setup.device
+    return _local_group(setup.device, size)
+
+
+def _between_nodes(setup: Setup, size: int, members_per_node: int) -> Group:
+    return _spread_group(setup.device, setup.inter_node_gbit_s, size, members_per_node)
+
+
+@lru_cache(maxsize=256)
+def _local_group(device: Device, size: int) -> Group:
     bytes_per_us = device.intra_node_gb_s * device.intra_node_efficiency * _BYTES_PER_US_IN_GB_S
     return Group(size, device.intra_node_latency_us, bytes_per_us)
 
 
-def _between_nodes(setup: Setup, size: int, members_per_node: int) -> Group:
+@lru_cache(maxsize=256)
+def _spread_group(device: Device, gbit_s: float, size: int, members_per_node: int) -> Group:
     """Members that share a node pool their network rates, up to the rate at which they talk."""
-    device = setup.device
-    gb_s = members_per_node * setup.inter_node_gbit_s / 8 * device.inter_node_efficiency
+    gb_s = members_per_node * gbit_s / 8 * device.inter_node_efficiency
     bytes_per_us = gb_s * _BYTES_PER_US_IN_GB_S
     if members_per_node > 1:
-        bytes_per_us = min(bytes_per_us, _inside_node(setup, size).bytes_per_us)
+        bytes_per_us = min(bytes_per_us, _local_group(device, size).bytes_per_us)
     tree_depth = max(1, ((size - 1) // members_per_node).bit_length())
     ports = Ports(members_per_node, gb_s * _BYTES_PER_US_IN_GB_S / members_per_node)
     return Group(size, tree_depth * device.inter_node_latency_us, bytes_per_us, ports)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from pipeloom.simulator.costs.fit import Fit, fit_of, memory_limits
+from pipeloom.simulator.costs.step import StageCost
 from pipeloom.simulator.plan.draft import Draft
-from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.schedules.jobs import Job, Kind
 
 # What a job adds to its stage's micro-batches that await a backward, and a weight gradient.
 _IN_FLIGHT = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
@@ -13,25 +14,29 @@ _IN_FLIGHT = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
 
 def held_gib(draft: Draft, rank: int) -> Iterator[tuple[float, float]]:
     """Yield, for each of a rank's jobs, what the rank holds during it and after it."""
-    stages, pairs = draft.costs.stages, draft.pairs
-    held = resident_gib(draft, rank)
+    pairs, held = draft.pairs, resident_gib(draft, rank)
+    # By stage and kind: a job's workspace, and what it adds to what is held.
+    sizes: dict[int, dict[Kind, tuple[float, float]]] = {}
     for job in draft.jobs[rank]:
         stage, kind, _ = job
-        kinds, activation, kept_for_w = stages[stage]
+        if stage not in sizes:
+            sizes[stage] = _sizes_gib(draft.costs.stages[stage])
+        workspace, change = sizes[stage][kind]
         if kind == "F":
-            held += activation
-            yield held + kinds[kind].workspace_gib, held
+            held += change
+            yield held + workspace, held
             continue
-        during = held + kinds[kind].workspace_gib
+        during = held + workspace
         if pairs and job in pairs:  # The next forward's activations are already being made.
             during += draft.costs.pairs[job].added_gib
-        if kind == "B":
-            held -= activation
-        elif kind == "I":
-            held += kept_for_w - activation
-        else:
-            held -= kept_for_w
+        held += change
         yield during if during > held else held, held
+
+
+def _sizes_gib(stage: StageCost) -> dict[Kind, tuple[float, float]]:
+    jobs, activation, kept_for_w = stage
+    changes = {"F": activation, "B": -activation, "I": kept_for_w - activation, "W": -kept_for_w}
+    return {kind: (job.workspace_gib, changes[kind]) for kind, job in jobs.items()}
 
 
 def resident_gib(draft: Draft, rank: int) -> float:

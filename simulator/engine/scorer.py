@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from pipeloom.simulator.engine.dependencies import messages_by_stage
 from pipeloom.simulator.engine.step_end import time_closing
@@ -16,15 +15,10 @@ Arrivals = list[float | None]  # By micro-batch; None until the message has been
 # Takes a job, its start and end, when its output goes on the link, and when its rank is free again.
 Recorder = Callable[[Job, float, float, float, float], None]
 
-
-class _Route(NamedTuple):
-    """Where the jobs of one stage and kind get their input and put their output."""
-
-    inputs: Arrivals
-    job_ms: list[float]
-    outputs: Arrivals | None
-    transfer_ms: float
-    link_free_ms: list[float] | None  # One cell, shared by all routes over a link that queues.
+# Where the jobs of one stage and kind get their input, their times, where they put their output,
+# its transfer's time, and when the link is free: one cell, shared by all routes over a link that
+# queues. A named tuple would be slower to unpack.
+_Route = tuple[Arrivals, list[float], Arrivals | None, float, list[float] | None]
 
 
 def score(draft: Draft) -> float:
@@ -57,12 +51,12 @@ def job_durations(draft: Draft) -> list[dict[Kind, list[float]]]:
         {kind: [job.ms] * draft.setup.micro_batches for kind, job in stage.jobs.items()}
         for stage in costs.stages
     ]
-    exceptions = dict(costs.measured_ms)
-    for backward, pair in draft.pairs.items():
-        _, backward_end_ms, end_ms, _ = costs.pairs[backward]
-        exceptions[backward], exceptions[pair.forward] = backward_end_ms, end_ms - backward_end_ms
-    for (stage, kind, micro_batch), ms in exceptions.items():
+    for (stage, kind, micro_batch), ms in costs.measured_ms.items():
         durations[stage][kind][micro_batch] = ms
+    for backward, pair in draft.pairs.items():
+        cost, forward = costs.pairs[backward], pair.forward
+        durations[backward[0]][backward[1]][backward[2]] = ms = cost.backward_end_ms
+        durations[forward[0]][forward[1]][forward[2]] = cost.end_ms - ms
     return durations
 
 
@@ -95,7 +89,7 @@ class OnePass:
 
     def arrival_ms(self, job: Job) -> float | None:
         """Return when a job's input arrives, or None if that is yet to be sent."""
-        return self._routes[job.stage][job.kind].inputs[job.micro_batch]
+        return self._routes[job.stage][job.kind][0][job.micro_batch]
 
     def _run_rank(self, rank: int, record: Recorder | None) -> Iterator[Job]:
         """Yield whichever job lacks its input, until all have run."""
@@ -113,9 +107,10 @@ class OnePass:
                 start = clock
             while pairs and (pair := pairs.get(job)):
                 paired_stage, _, paired_micro_batch = forward = pair.forward
-                if (arrival := routes[paired_stage]["F"].inputs[paired_micro_batch]) is not None:
+                if (arrival := routes[paired_stage]["F"][0][paired_micro_batch]) is not None:
                     # A wait part way through, for the forward's input, amounts to a later start.
-                    clock = max(clock, arrival - draft.costs.pairs[job].forward_start_ms)
+                    if arrival > clock:
+                        clock = max(clock, arrival - draft.costs.pairs[job].forward_start_ms)
                     break
                 yield forward
             clock = end = departure = clock + job_ms[micro_batch]
@@ -151,11 +146,11 @@ def _routes(draft: Draft) -> list[dict[Kind, _Route]]:
 
     def route(needed: Message | None, made: Message | None, job_ms: list[float]) -> _Route:
         if made is None:
-            return _Route(arrivals[needed], job_ms, None, 0.0, None)
+            return arrivals[needed], job_ms, None, 0.0, None
         ends = (stages[made.stage].rank, stages[made.target_stage].rank)
         link = links.setdefault(ends, [0.0]) if costs.links_queue else None
         transfer_ms = costs.transfer_ms[made.boundary]
-        return _Route(arrivals[needed], job_ms, arrivals[made], transfer_ms, link)
+        return arrivals[needed], job_ms, arrivals[made], transfer_ms, link
 
     return [
         {kind: route(needed, made, durations[kind]) for kind, (needed, made) in messages.items()}

@@ -16,7 +16,6 @@ from pipeloom.simulator.searching.pairs import Savings
 from pipeloom.simulator.spec.setup import Setup
 
 _ROUNDING = 1 - 1e-9  # Sums taken in another order differ in their last digits.
-_SHORT_STEP_GROUPS = 4
 
 
 class Want(NamedTuple):
@@ -164,7 +163,8 @@ class Priced:
 def short_step(shape: Shape) -> Shape:
     """A shorter step, of whole groups, warms up no deeper, and its jobs are far sooner listed."""
     pp, count, micro_batches = shape
-    return Shape(pp, count, min(micro_batches, _SHORT_STEP_GROUPS * pp))
+    groups = 4 if count <= 2 else 2  # With more stages on a rank, a group has more jobs.
+    return Shape(pp, count, min(micro_batches, groups * pp))
 
 
 def _closing_ms(costs: StepCosts) -> list[float]:

@@ -60,11 +60,6 @@ class Floor(NamedTuple):
     remade_gib: Array  # Held while the backward is in a recomputed layer.
     kept_gib: Array  # For a weight gradient that is put off.
 
-    @classmethod
-    def of(cls, table: Array) -> "Floor":
-        """`table` has the fields along its last axis."""
-        return cls(*np.moveaxis(table, -1, 0))
-
 
 _UNITS = np.array([GIB if name.endswith("_gib") else 1e3 for name in Floor._fields])
 
@@ -96,7 +91,7 @@ class Floors:
         embedding, layers, head = self._blocks(setup, anchors, regroupings)
 
         def mixed(table: Array) -> Array:
-            return np.einsum("wa,a...->w...", weights, table)
+            return np.tensordot(weights, table, axes=1)
 
         return Blocks(mixed(embedding), [*map(mixed, layers)], mixed(head))
 

@@ -4,8 +4,10 @@ The planner takes about a second on a large model, so a large search cannot run 
 candidate that its bound lets through. It orders them by an estimate, and runs it on the first few.
 """
 
+import re
 from collections.abc import Hashable, Sequence
 from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from pipeloom.simulator.costs.blocks import block_costs, stage_cost
@@ -18,7 +20,7 @@ from pipeloom.simulator.plan.collectives import closing_steps
 from pipeloom.simulator.plan.cuts import as_paired
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
-from pipeloom.simulator.schedules.jobs import Job, Kind, make_job
+from pipeloom.simulator.schedules.jobs import Job, Kind
 from pipeloom.simulator.schedules.stages import Stage
 from pipeloom.simulator.spec.setup import Setup
 
@@ -99,14 +101,14 @@ def likely(draft: Draft, savings: Savings) -> Likely:
     A good pair needs a forward whose input is there in time, and room for its activations.
     """
     setup, costs = draft.setup, draft.costs
-    ends: dict[Job, float] = {}
+    ends: dict[tuple[int, Kind, int], float] = {}
 
     def record(job: Job, _start: float, end_ms: float, _departure: float, _free: float) -> None:
         ends[job] = end_ms
 
     closing = time_closing(closing_steps(setup, draft.stages), costs, OnePass(draft).run(record))
     step_ms = max(spans[-1].end_ms for spans in closing)
-    levels = [[gib for gib, _ in held_gib(draft, rank)] for rank in range(setup.pp)]
+    levels = [[*map(itemgetter(0), held_gib(draft, rank))] for rank in range(setup.pp)]
     peak_gib = max(map(max, levels))
     limit_gib = next((limit for limit in memory_limits(setup) if peak_gib <= limit), inf)
     job_ms = [{kind: job.ms for kind, job in stage.jobs.items()} for stage in costs.stages]
@@ -114,28 +116,25 @@ def likely(draft: Draft, savings: Savings) -> Likely:
     peaks_gib = {peak_gib}
 
     def saved_ms(backward: Job, forward: Job, during_gib: float) -> float:
-        if setup.ep_overlap and backward.kind == "F":  # The planner may swap the two.
-            backward, forward = forward, backward
-        (stage, kind, _), (other, following, micro_batch) = backward, forward
-        if following != "F" or kind not in "BI":
-            return 0.0
+        (stage, kind, _), (other, _, micro_batch) = backward, forward
         during_gib += 0.0 if setup.ep_overlap else costs.stages[other].activation_gib
-        if during_gib > limit_gib:
-            return 0.0
-        made_ms = ends.get(make_job((other - 1, "F", micro_batch)), 0.0)
-        if made_ms > ends[backward] - job_ms[stage][kind] / 2:
+        made_ms = ends.get((other - 1, "F", micro_batch), 0.0)
+        if during_gib > limit_gib or made_ms > ends[backward] - job_ms[stage][kind] / 2:
             return 0.0
         peaks_gib.add(during_gib)
         return savings[stage][kind] + savings[other]["F"]
 
-    busy_ms = [sum(job_ms[stage][kind] for stage, kind, _ in jobs) for jobs in draft.jobs]
+    # For `ep_overlap`, the planner may swap the two.
+    pattern = re.compile("(?=[BI]F|F[BI])" if setup.ep_overlap else "(?=[BI]F)")
+    busy_ms = [sum([job_ms[job[0]][job[1]] for job in jobs]) for jobs in draft.jobs]
     paired_ms = []
     for ms, jobs, held in zip(busy_ms, draft.jobs, levels):
-        last_ms = 0.0
-        for job, following, during_gib in zip(jobs, jobs[1:], held):
-            # A job is in one pair at most.
-            last_ms = 0.0 if last_ms else saved_ms(job, following, during_gib)
-            ms -= last_ms
+        kinds, free = "".join(map(itemgetter(1), jobs)), 0
+        for at in map(re.Match.start, pattern.finditer(kinds)):
+            if at >= free:  # A job is in one pair at most.
+                backward, forward = (at + 1, at) if kinds[at] == "F" else (at, at + 1)
+                if saving_ms := saved_ms(jobs[backward], jobs[forward], held[at]):
+                    ms, free = ms - saving_ms, at + 2
         paired_ms.append(ms)
     likely_ms = step_ms - max(busy_ms) + max(paired_ms)
     return Likely(step_ms, round(peak_gib, 9), likely_ms, round(max(peaks_gib), 9))

@@ -31,13 +31,16 @@ class Rows:
         return self._best(want)[0] if self.left else inf
 
     def take(self, want: Want | None) -> tuple[tuple[int, ...], list[float]]:
-        """Remove the best layout, or without a want the leanest. Return its indexes and figures."""
+        """Remove the best layout, or without a want the leanest. Return its indexes and figures.
+
+        The indexes are in the order of `Options`.
+        """
         row = int(self._table[1].argmin()) if want is None else self._best(want)[1]
         self._table[:3, row] = inf
         self._known.clear()
         self.left -= 1
         indexes = tuple(map(int, np.unravel_index(self._places[row], self._shape)))
-        return indexes, [float(each[indexes]) for each in self._figures]
+        return indexes[::-1], [float(each[indexes]) for each in self._figures]
 
     def _best(self, want: Want) -> tuple[float, int]:
         if (key := (want.cap_gib, want.mends)) not in self._known:

@@ -1,7 +1,8 @@
 """Bounds all layouts of one `tp`, `cp`, `pp` and `dp` at once, under any schedule and split.
 
-Arrays have these axes, each of length 1 where it makes no difference: the micro-batch's shape, the
-experts' regrouping, `recompute`, `zero`, and the pairing.
+Arrays have these axes, each of length 1 where it makes no difference: the pairing, `zero`,
+`recompute`, the experts' regrouping, and the micro-batch's shape. That is the reverse of `Options`,
+since NumPy is quickest with the longest axis last.
 """
 
 from collections import Counter
@@ -165,21 +166,37 @@ class _Sheet:
             resident_gib + saved_gib, _fullest_rank(layer_gib, pp, head.rates.resident_gib)
         )
         forward_ms = _total(layers, lambda block: block.forward_ms) / pp
-        mean_ms, busiest_ms, stage_ms = self._steps_ms()
+        mean_ms, busiest_ms, uneven_ms, stage_ms = self._steps_ms()
         least, is_even = min(self._slowness), not self._setup.slow_ranks
         bound = (np.maximum(np.maximum(mean_ms, busiest_ms), round_trip_ms), gib, resident_gib)
         rounded = [_ROUNDING * each for each in (*bound, self._count * held_gib_ms / pp)]
+        extra_gib = self._usual_extra_gib()
+        first_share, first_gib = self._first_rank()
         mean_rank = (
             mean_ms,
+            is_even * uneven_ms,
             forward_ms * least,
             _total(layers, attrgetter("backward_ms")) / pp * least,
             self._count * stage_ms * least,
             # Slow ranks move the layers far from the mean.
-            is_even * (held_gib + self._usual_extra_gib()),
+            is_even * (held_gib + extra_gib),
             is_even * saved_gib,
             is_even * _total(layers, attrgetter("floor.kept_gib")) / pp,
+            is_even * first_share,
+            is_even * (first_gib + extra_gib),
         )
         return Figures([*rounded, self._count * forward_ms], mean_rank, _ROUNDING * held_gib)
+
+    def _first_rank(self) -> tuple[Array, Array]:
+        """Return its least layers, as a share of the mean, and its weights with the embedding's.
+
+        Both are 0 where that is hard to tell.
+        """
+        pp, (layer, *others), embedding = self._setup.pp, self._layers, self._embedding
+        is_known = np.logical_and(pp > 1 and not others, embedding.ms < layer.ms / 2).all(axis=0)
+        count = is_known[None] * (layer.copies // pp)
+        gib = count * layer.rates.resident_gib + is_known * embedding.rates.resident_gib
+        return count * pp / layer.copies, gib
 
     def _usual_extra_gib(self) -> Array:
         """Return what a rank with the most common layers holds beside its share and activations."""
@@ -195,8 +212,11 @@ class _Sheet:
         )
         return has_scratch * matrices * weight_bytes(setup) / GIB + in_flight_gib + workspace_gib
 
-    def _steps_ms(self) -> tuple[Array, Array, Array]:
-        """Return the mean rank's step and the busiest's, with no bubble, and what a stage adds."""
+    def _steps_ms(self) -> tuple[Array, Array, Array, Array]:
+        """Return the mean rank's step and the busiest's, with no bubble.
+
+        Also return by how much the busiest's layers exceed the mean, and what a stage adds.
+        """
         setup, pp, count = self._setup, self._setup.pp, self._count
         forward_ms, backward_ms, saving_ms = (
             _total(self._blocks, attrgetter(name)) / pp
@@ -208,9 +228,11 @@ class _Sheet:
         )
         overhead_ms = 2 * setup.device.job_overhead_us / 1e3
         fsdp_ms, edge_ms = self._fsdp_ms(forward_ms, backward_ms)
-        work_ms = forward_ms + backward_ms + fsdp_ms + overhead_ms - saving_ms
+        plain_ms = forward_ms + backward_ms + overhead_ms - saving_ms
+        work_ms = plain_ms + fsdp_ms
         layer_ms = [(layer.ms, layer.copies) for layer in self._layers]
         busiest_ms = _fullest_rank(layer_ms, pp, self._head.ms) + overhead_ms
+        uneven_ms = count * np.maximum(busiest_ms - plain_ms, 0)
         closing_ms = update_ms * (least := min(self._slowness))
         busiest_ms = count * least * busiest_ms + closing_ms
         if not setup.slow_ranks:
@@ -224,11 +246,13 @@ class _Sheet:
                 early, self._exposed_ms(gather_ms, jobs * forward_ms), gather_ms
             )
         mean_ms = count * pp / sum(1 / factor for factor in self._slowness) * work_ms + closing_ms
-        return mean_ms, busiest_ms, overhead_ms + edge_ms
+        return mean_ms, busiest_ms, uneven_ms, overhead_ms + edge_ms
 
     def _fsdp_ms(self, forward_ms: Array, backward_ms: Array) -> tuple[Array, Array]:
         """Return what FSDP adds to the mean rank's jobs, and to those of each further stage."""
         setup, node, blocks = self._setup, self._setup.gpus_per_node, self._blocks
+        if not self._sharded.any():
+            return np.zeros(1), np.zeros(1)
         gathers = [self._gathered * self._collective_ms(each.rates.gather_ms) for each in blocks]
         reduces = [self._sharded * self._collective_ms(each.rates.reduce_ms) for each in blocks]
         gather_ms, reduce_ms = (
@@ -256,10 +280,14 @@ class _Sheet:
             2 * gather_ms + reduce_ms + self._sharded * contending_ms - forward_ms - backward_ms
         )
         usual = max(range(len(blocks)), key=lambda index: blocks[index].copies)
-        edge_ms = (2 * gathers[usual] + reduces[usual]) * (1 - self._stays) * setup.dp_overlap
+        gather_ms, reduce_ms = gathers[usual], reduces[usual]
+        free = 1 - contending_ms / (forward_ms + backward_ms)
+        forward_ms, backward_ms = free * blocks[usual].forward_ms, free * blocks[usual].backward_ms
         # Where the links are the limit, more stages only move their time.
-        is_hidden = 2 * gather_ms + reduce_ms < forward_ms + backward_ms - contending_ms
-        return np.maximum(exposed_ms, bound_ms), is_hidden * edge_ms
+        both_ms = gather_ms + reduce_ms
+        edge_ms = np.maximum(backward_ms, gather_ms) + np.maximum(backward_ms, reduce_ms) + both_ms
+        edge_ms = edge_ms - 2 * np.maximum(backward_ms, both_ms) + np.minimum(forward_ms, gather_ms)
+        return np.maximum(exposed_ms, bound_ms), edge_ms * (1 - self._stays) * setup.dp_overlap
 
     def _exposed_ms(self, collective_ms: Array, beside_ms: Array) -> Array:
         if not self._setup.dp_overlap:
@@ -273,7 +301,7 @@ class _Sheet:
         setup, hidden_share = self._setup, 1 - self._stays
         if setup.recompute_layers is not None:  # A layer may or may not be recomputed.
             table = table.min(axis=2, keepdims=True)
-        floor = Floor.of(table[:, :, :, None, None])
+        floor = Floor(*np.ascontiguousarray(table.T)[:, None, None])
         hides = setup.tp > 1 and any(
             s.tp_overlap in ("weight_grad", "best") for s in self._pairings
         )
@@ -285,7 +313,7 @@ class _Sheet:
         pipelined_ms = floor.tensor * hidden_share * setup.framework.pipelined_share
         pipelined_ms *= setup.tp_overlap == "pipelined"
         savings_ms = [self._saving_ms(each, floor, hides) for each in self._pairings]
-        saving_ms = pipelined_ms + np.concatenate(savings_ms, axis=4)
+        saving_ms = pipelined_ms + np.concatenate(savings_ms)
         if self._model.experts:  # Their pairs wait for the host too.
             host_ms = floor.forward_host + floor.backward_host - hides * floor.covered
             saving_ms = np.minimum(saving_ms, forward_ms + backward_ms - host_ms)
@@ -362,7 +390,7 @@ def _parameter_rates(
     """Return a dense parameter's, or with `regroupings` an expert's, on the best-placed rank."""
     rates = _rates_of(setup, EXPERT_PARALLEL if regroupings else TENSOR_PARALLEL, zeros)
     rows = [*map(rates, regroupings or [(setup.ep, setup.expert_tp or setup.tp)])]
-    return _Rates(*np.concatenate(rows).T.reshape(len(_Rates._fields), 1, -1, 1, len(zeros), 1))
+    return _Rates(*np.ascontiguousarray(np.array(rows).T)[:, None, :, None, :, None])
 
 
 @lru_cache(maxsize=256)
@@ -402,9 +430,10 @@ def _regrouped_rates(
     return np.array(rows)
 
 
-def along(axis: int, values: Sequence[float]) -> Array:
-    shape = [-1 if own == axis else 1 for own in range(len(Options._fields))]
-    return np.array(values, float).reshape(shape)
+def along(option: int, values: Sequence[float]) -> Array:
+    """Lay the values along the axis of that field of `Options`."""
+    shape = [-1 if own == option else 1 for own in range(len(Options._fields))]
+    return np.array(values, float).reshape(shape[::-1])
 
 
 def _total(blocks: Sequence[_Block], figure: Callable[[_Block], Array]) -> Array:

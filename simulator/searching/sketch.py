@@ -9,13 +9,18 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from pipeloom.simulator.schedules import SCHEDULES
 from pipeloom.simulator.schedules.jobs import Job
-from pipeloom.simulator.schedules.shape import Shape
+from pipeloom.simulator.schedules.shape import Shape, looped
 from pipeloom.simulator.searching.bounds import Bound, short_step
+from pipeloom.simulator.searching.floors import Array
 from pipeloom.simulator.spec.setup import Setup
 
 _SURE_SHARE = 0.9  # Of the bubble of equal stages. Lighter first stages fill the pipeline sooner.
+_FIRST_SHARE = 0.97  # Of a rank's stages, those that hold the most may have a layer less.
+_STATES = 3
 _HELD = {"F": 1, "B": -1, "I": -1, "W": 0}
 _PUT_OFF = {"F": 0, "B": 0, "I": 1, "W": -1}
 
@@ -24,12 +29,15 @@ class MeanRank(NamedTuple):
     """Lower bounds for a rank with an even share of the layers."""
 
     step_ms: float  # With no bubble.
+    uneven_ms: float  # What whole layers add to that on the busiest rank.
     forward_ms: float  # Of its layers, for one micro-batch.
     backward_ms: float
     stage_ms: float  # What each further stage on a rank adds to the step.
     resident_gib: float  # With what is held for a moment.
     saved_gib: float  # By one micro-batch.
     kept_gib: float  # For its weight gradients.
+    first_share: float  # Of those layers, what the first rank has at least.
+    first_gib: float  # As `resident_gib`, for that rank.
 
 
 class _Peaks(NamedTuple):
@@ -40,32 +48,61 @@ class _Peaks(NamedTuple):
     late: list[tuple[int, int]]  # The last rank that is without the head.
 
 
-def sketched(layout: Setup, bound: Bound, rank: MeanRank, schedule: str, count: int) -> Bound:
-    """Tighten the layout's bound for a schedule with `count` stages per rank."""
-    pp, micro_batches = layout.pp, layout.micro_batches
-    peaks, splits = _peaks(schedule, pp, count, micro_batches)
-    # The last rank waits for its first input. Without split backwards, the first one waits too.
-    bubble_ms = (pp - 1) * (rank.forward_ms + (not splits) * rank.backward_ms) / count
-    step_ms = rank.step_ms + _SURE_SHARE * ((count - 1) * rank.stage_ms + bubble_ms)
-    first, second, late = (
-        max([held * rank.saved_gib + put_off * rank.kept_gib for held, put_off in states])
-        for states in peaks
-    )
+class _Orders(NamedTuple):
+    """What the sketch reads of a pipeline's orders, along the last axis."""
+
+    further_stages: Array
+    forward_bubble: Array  # In passes through a rank's layers.
+    backward_bubble: Array
+    loops: Array
+    held: Array  # By `_Peaks`' rank and state, in micro-batches.
+    put_off: Array
+
+
+def sketched(
+    layout: Setup, bound: Bound, rank: MeanRank, orders: tuple[tuple[str, int], ...]
+) -> list[Bound]:
+    """Tighten the layout's bound for each schedule with its number of stages per rank."""
+    pp = layout.pp
+    each = _orders(orders, pp, layout.micro_batches)
+    bubble_ms = each.forward_bubble * rank.forward_ms + each.backward_bubble * rank.backward_ms
+    # The busiest rank is one of the last two, unless the stages turn back.
+    late_ms = rank.uneven_ms + each.loops * bubble_ms * (max(0, pp - 2) / max(1, pp - 1))
+    step_ms = rank.step_ms + each.further_stages * rank.stage_ms + np.maximum(bubble_ms, late_ms)
+    first, second, late = (each.held * rank.saved_gib + each.put_off * rank.kept_gib).max(axis=1)
     # Either of the first two ranks may have fewer layers than the mean, but hardly both.
-    gib = rank.resident_gib + max((first + second) / 2, _SURE_SHARE * late) / count
-    return Bound(max(bound.ms, step_ms), max(bound.gib, gib), *bound[2:])
+    gib = rank.resident_gib + np.maximum((first + second) / 2, _SURE_SHARE * late)
+    gib = np.maximum(gib, each.loops * (rank.first_gib + _FIRST_SHARE * rank.first_share * first))
+    figures = np.maximum(step_ms, bound.ms).tolist(), np.maximum(gib, bound.gib).tolist()
+    rest = bound[2:]
+    return [Bound(ms, peak_gib, *rest) for ms, peak_gib in zip(*figures)]
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=4096)
+def _orders(orders: tuple[tuple[str, int], ...], pp: int, micro_batches: int) -> _Orders:
+    peaks, splits = zip(*(_peaks(name, pp, count, micro_batches) for name, count in orders))
+    counts = np.array([count for _, count in orders], float)
+    # The last rank waits for its first input. Without split backwards, the first one waits too.
+    bubble = _SURE_SHARE * (pp - 1) / counts
+    loops = np.array([SCHEDULES[name].placement is looped for name, _ in orders], float)
+    held, put_off = np.array(peaks).transpose(3, 1, 2, 0) / counts
+    stages = _SURE_SHARE * (counts - 1)
+    return _Orders(stages, bubble, bubble * np.logical_not(splits), loops, held, put_off)
+
+
 def _peaks(schedule: str, pp: int, count: int, micro_batches: int) -> tuple[_Peaks, bool]:
     """Also say whether backwards are split."""
     short = short_step(Shape(pp, count, micro_batches))
-    if short.micro_batches < micro_batches:
-        peaks, splits = _peaks(schedule, *short)
-        if peaks.first == [(count * short.micro_batches, 0)]:  # It holds every micro-batch.
-            peaks = _Peaks(*[[(count * micro_batches, 0)]] * len(peaks))
-        return peaks, splits
-    ranks = 0, min(1, pp - 1), max(0, pp - 2)
+    peaks, splits = _short_peaks(schedule, short)
+    if short.micro_batches < micro_batches and peaks.first[0] == (count * short.micro_batches, 0):
+        # It holds every micro-batch.
+        peaks = _Peaks(*[[(count * micro_batches, 0)] * _STATES] * len(peaks))
+    return peaks, splits
+
+
+@lru_cache(maxsize=4096)
+def _short_peaks(schedule: str, short: Shape) -> tuple[_Peaks, bool]:
+    ranks = 0, min(1, short.pp - 1), max(0, short.pp - 2)
     orders = {rank: SCHEDULES[schedule].order(short, rank) for rank in set(ranks)}
     states = {rank: _fullest(jobs) for rank, jobs in orders.items()}
     return _Peaks(*map(states.__getitem__, ranks)), any(job.kind == "I" for job in orders[0])
@@ -76,4 +113,4 @@ def _fullest(jobs: list[Job]) -> list[tuple[int, int]]:
     kinds = [*map(itemgetter(1), jobs)]
     held, put_off = (accumulate(map(change.__getitem__, kinds)) for change in (_HELD, _PUT_OFF))
     states = set(zip(held, put_off))
-    return [*{max(states), max(states, key=itemgetter(1, 0)), max(sorted(states), key=sum)}]
+    return [max(states), max(states, key=itemgetter(1, 0)), max(sorted(states), key=sum)]

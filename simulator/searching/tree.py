@@ -70,7 +70,7 @@ class Tree:
             if len(sheet.options.regroupings) == 1 or not self.is_large:
                 yield from self._rows(sheet, cap_gib)
                 continue
-            for part, bound in self._parts(sheet):
+            for part, bound in self._parts(sheet, cap_gib):
                 opening = partial(self._rows, part, cap_gib)
                 yield Branch(
                     Level.LAYOUTS, part.layout, part.schedules, part.size, bound, False, opening
@@ -87,7 +87,7 @@ class Tree:
     def _figures(self, layout: Setup, options: Options) -> Figures:
         return bound_layouts(layout, options, self._floors, self.timing.estimates_pairs)
 
-    def _parts(self, sheet: _Sheet) -> Iterator[tuple[_Sheet, Bound]]:
+    def _parts(self, sheet: _Sheet, cap_gib: float) -> Iterator[tuple[_Sheet, Bound]]:
         """Group the regroupings by their time with the largest micro-batch, which is the least.
 
         Most groups are then too slow to need the bounds of their other micro-batches.
@@ -97,29 +97,44 @@ class Tree:
         largest = [shape for shape in options.shapes if shape["micro_batch_size"] == size]
         figures = self._figures(layout, options._replace(shapes=largest))
         scale = layout.global_batch_size / (layout.dp * size * count)
-        step_ms, held_gib = (
-            np.broadcast_to(each.min(axis=(0, 2, 3, 4)), len(options.regroupings)).tolist()
-            for each in (figures.mean_rank[0] * scale, figures.held_gib)
+        _, _, resident_gib, *_ = figures.bound
+        mean_ms, uneven_ms, _, _, _, _, saved_gib, *_ = figures.mean_rank
+        working_gib = (
+            resident_gib - figures.held_gib + saved_gib * min(count, max(1, layout.pp / 2))
+        )
+        step_ms, held_gib, each_gib = (
+            np.broadcast_to(each.min(axis=(0, 1, 2, 4)), len(options.regroupings)).tolist()
+            for each in ((mean_ms + uneven_ms) * scale, figures.held_gib, working_gib / size)
         )
         bands: dict[int, list[int]] = {}
         for index, ms in enumerate(step_ms):
-            bands.setdefault(int(log(ms + 1e-9, _BAND)), []).append(index)
+            if held_gib[index] <= cap_gib:
+                bands.setdefault(int(log(ms + 1e-9, _BAND)), []).append(index)
         for band in bands.values():
-            ms, gib = (min(figure[index] for index in band) for figure in (step_ms, held_gib))
-            regroupings = tuple(options.regroupings[index] for index in band)
-            yield sheet._replace(options=options._replace(regroupings=regroupings)), Bound(ms, gib)
+            ms, gib, sequence_gib = (
+                min(figure[index] for index in band) for figure in (step_ms, held_gib, each_gib)
+            )
+            shapes = [
+                shape
+                for shape in options.shapes
+                if gib + shape["micro_batch_size"] * sequence_gib <= cap_gib
+            ]
+            if shapes:
+                regroupings = tuple(options.regroupings[index] for index in band)
+                part = options._replace(shapes=shapes, regroupings=regroupings)
+                yield sheet._replace(options=part), Bound(ms, gib)
 
     def _rows(self, sheet: _Sheet, cap_gib: float) -> Iterator[Branch]:
         space, layout, options = self._space, sheet.layout, sheet.options
         bound, rank, _ = self._figures(layout, options)
         ms, gib, resident_gib, activation_gib_ms, redo_ms = bound
-        shapes = [vars(layout) | shape for shape in options.shapes]
         size, count = (
-            along(0, [shape[key] for shape in shapes])
+            along(0, [shape.get(key, getattr(layout, key)) for shape in options.shapes])
             for key in ("micro_batch_size", "micro_batches")
         )
         if self._sketches(layout):  # No schedule holds fewer micro-batches than about half of pp.
-            *_, usual_gib, saved_gib, _ = rank
+            step_ms, uneven_ms, _, _, _, usual_gib, saved_gib, *_ = rank
+            ms = np.maximum(ms, step_ms + uneven_ms)
             resident_gib = np.maximum(resident_gib, usual_gib)
             gib = np.maximum(
                 gib, resident_gib + saved_gib * np.minimum(count, max(1, layout.pp / 2))
@@ -131,12 +146,12 @@ class Tree:
         redo_ms = np.where(mends, seen * redo_ms, inf)
         figures = [ms, gib, resident_gib, activation_gib_ms, redo_ms, *rank]
         may_fit = np.broadcast_to(
-            np.where(mends, resident_gib, gib) <= cap_gib, [*map(len, options)]
+            np.where(mends, resident_gib, gib) <= cap_gib, [*map(len, options)][::-1]
         )
         optional = [space.only_adds_pairs(layout.replace(**keys)) for keys in options.pairings]
         for is_optional in sorted(set(optional)):
             rows = Rows(
-                figures, layout.dp * size * count, may_fit & np.equal(optional, is_optional)
+                figures, layout.dp * size * count, may_fit & (along(4, optional) == is_optional)
             )
             own = sheet
             if is_optional and self.timing.estimates_pairs:
@@ -164,14 +179,14 @@ class Tree:
         yield self._over(sheet, rows, is_optional)
         if (layout := self._space.layout(sheet.layout, sheet.options, indexes)) is None:
             return
-        fields, sketches = len(Bound._fields), self._sketches(layout)
+        fields, orders = len(Bound._fields), self._space.orders(layout)
         wider, rank = Bound(*figures[:fields]), MeanRank(*figures[fields:])
+        if is_optional and self.timing.estimates_pairs:
+            orders = [order for order in orders if gains_from_pairs(layout, order[0])]
+        sketches = self._sketches(layout) and orders
+        bounds = sketched(layout, wider, rank, tuple(orders)) if sketches else [wider] * len(orders)
         by_schedule: dict[str, list[tuple[Bound, int]]] = {}
-        needs_gain = is_optional and self.timing.estimates_pairs
-        for name, count in self._space.orders(layout):
-            if needs_gain and not gains_from_pairs(layout, name):
-                continue
-            bound = sketched(layout, wider, rank, name, count) if sketches else wider
+        for (name, count), bound in zip(orders, bounds):
             by_schedule.setdefault(name, []).append((bound, count))
         for name, counts in by_schedule.items():
             yield self._over_counts(layout, name, sorted(counts), is_optional)

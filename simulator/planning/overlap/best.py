@@ -112,6 +112,10 @@ class _Search:
         self._ceiling_us = ceiling_us
         self._backward = _Remaining.of(lists.backward)
         self._forward = _Remaining.of(lists.forward)
+        self._forward_steps = [
+            (op.us, op.collective, *left)
+            for op, *left in zip((*lists.forward, lists.forward[-1]), *self._forward)
+        ]
         self._width = width
         # Even a hidden collective costs the share of its time by which it slows compute.
         self._hidden_share = lists.slowdown / (1 + lists.slowdown)
@@ -127,8 +131,11 @@ class _Search:
         limit_us, step_us = self._last_kept_us + 2 * _MARGIN_US, self._longest_op_us + _MARGIN_US
         while True:
             extended = self.issue_forward(row, start, limit_us) if start else row
-            best = self._issue_backward(extended, start, stop)[: self._width]
-            self._last_kept_us = best[-1][0] if len(best) == self._width else inf
+            best = self._issue_backward(extended, start, stop)
+            self._last_kept_us = inf
+            if len(best) >= self._width:
+                best = sorted(best, key=itemgetter(0))[: self._width]
+                self._last_kept_us = best[-1][0]
             if limit_us >= self._ceiling_us or self._last_kept_us + _MARGIN_US <= limit_us:
                 break
             limit_us = min(self._last_kept_us + 2 * _MARGIN_US, limit_us + step_us)
@@ -139,56 +146,69 @@ class _Search:
         return kept
 
     def _issue_backward(self, row: Row, start: int, stop: int) -> list[tuple[float, int, _State]]:
-        """Return each state's floor, forward ops issued and successor, lowest floor first."""
+        """Return each state's floor, forward ops issued and successor, if it may beat the ceiling.
+
+        A segment is compute ops, and then at most one collective.
+        """
         ops, slowdown = self._lists.backward[start:stop], self._lists.slowdown
+        computes_us = [op.us for op in ops if not op.collective]
+        collective_us = ops[-1].us if ops and ops[-1].collective else None
         own_compute, own_collective = (left[stop] for left in self._backward)
-        share, slowed = self._hidden_share, 1 + slowdown
+        share, slowed, ceiling_us = self._hidden_share, 1 + slowdown, self._ceiling_us + _MARGIN_US
+        other_computes, other_collectives = self._forward
         candidates: list[tuple[float, int, _State]] = []
         for issued, states in row.items():
             cut = (start, issued) if start else None
-            other_compute = self._forward.compute_us[issued]
-            other_collective = self._forward.collective_us[issued]
+            other_compute, other_collective = other_computes[issued], other_collectives[issued]
             for state in states:
                 compute_us, backward_us, forward_us, _, _ = state
-                for _, us, collective in ops:
-                    start_us = backward_us if backward_us > compute_us else compute_us
-                    if collective:
-                        backward_us = (forward_us if forward_us > start_us else start_us) + us
-                    elif forward_us > start_us:
-                        beside_us = (forward_us - start_us) / slowed
-                        lost_us = slowdown * (us if us < beside_us else beside_us)
-                        compute_us = backward_us = start_us + us + lost_us
-                    else:
-                        compute_us = backward_us = start_us + us
+                clock_us = backward_us if backward_us > compute_us else compute_us
+                if computes_us:
+                    for us in computes_us:
+                        if forward_us > clock_us:
+                            beside_us = (forward_us - clock_us) / slowed
+                            clock_us = (
+                                clock_us + us + slowdown * (us if us < beside_us else beside_us)
+                            )
+                        else:
+                            clock_us += us
+                    compute_us = backward_us = clock_us
+                if collective_us is not None:
+                    backward_us = (
+                        forward_us if forward_us > clock_us else clock_us
+                    ) + collective_us
                 forward_us = forward_us if forward_us > compute_us else compute_us
                 later_us = backward_us if backward_us > forward_us else forward_us
                 all_us = later_us + own_collective + other_collective
-                floor_us = max(
-                    compute_us + own_compute + other_compute + share * (all_us - compute_us),
-                    all_us,
-                    backward_us + own_compute + own_collective,
-                    forward_us + other_compute + other_collective,
-                )
+                floor_us = compute_us + own_compute + other_compute + share * (all_us - compute_us)
+                if floor_us > ceiling_us:
+                    continue
+                if all_us > floor_us:
+                    floor_us = all_us
+                if (own_us := backward_us + own_compute + own_collective) > floor_us:
+                    floor_us = own_us
+                if (other_us := forward_us + other_compute + other_collective) > floor_us:
+                    floor_us = other_us
                 following = compute_us, backward_us, forward_us, cut, state
                 candidates.append((floor_us, issued, following))
-        return sorted(candidates, key=itemgetter(0))
+        return candidates
 
     def issue_forward(self, row: Row, backward_issued: int, limit_us: float = inf) -> Row:
         """Add every state that more forward ops lead to, if its floor is within the limit."""
         limit_us, last = min(limit_us, self._ceiling_us), max(row, default=0)
-        forward, slowdown, share = self._lists.forward, self._lists.slowdown, self._hidden_share
+        steps, slowdown, share = self._forward_steps, self._lists.slowdown, self._hidden_share
         own_compute, own_collective = (left[backward_issued] for left in self._backward)
         extended: Row = {}
         carried: list[_State] = []
-        for issued in range(min(row, default=0), len(forward) + 1):
-            if not carried and issued not in row:
+        for issued in range(min(row, default=0), len(steps)):
+            states = row[issued] + carried if issued in row else carried
+            if not states:
                 if issued > last:
                     break
                 continue
-            states = _unbeaten(row[issued] + carried if issued in row else carried)
-            other_compute = self._forward.compute_us[issued]
-            other_collective = self._forward.collective_us[issued]
-            _, us, collective = forward[min(issued, len(forward) - 1)]
+            if len(states) > 1:
+                states = _unbeaten(states)
+            us, collective, other_compute, other_collective = steps[issued]
             kept, carried = [], []
             for state in states:
                 compute_us, backward_us, forward_us, cut, before = state
@@ -219,10 +239,10 @@ class _Search:
 
 
 def _unbeaten(states: list[_State]) -> list[_State]:
-    if len(states) < 2:
-        return states
+    """Also sort `states`."""
+    states.sort(key=_TIMES)
     kept: list[_State] = []
-    for state in sorted(states, key=_TIMES):
+    for state in states:
         backward_us, forward_us = state[1] + _TOLERANCE_US, state[2] + _TOLERANCE_US
         for other in kept:
             if other[1] <= backward_us and other[2] <= forward_us:

@@ -66,10 +66,12 @@ class Cutter:
 
     def priced(self, draft: Draft, pairs: Mapping[Job, Pair]) -> Draft:
         """Return the draft with exactly these pairs."""
-        costs = {
-            backward: self._cost(backward.stage, backward.kind, forward.stage, cuts)
-            for backward, forward, cuts in pairs.values()
-        }
+        known: dict[tuple[int, Kind, int, int], PairCost] = {}  # Cuts are shared, and slow to hash.
+        costs = {}
+        for backward, forward, cuts in pairs.values():
+            if (key := (backward[0], backward[1], forward[0], id(cuts))) not in known:
+                known[key] = self._cost(*key[:3], cuts)
+            costs[backward] = known[key]
         return replace(draft, pairs=pairs, costs=replace(draft.costs, pairs=costs))
 
 

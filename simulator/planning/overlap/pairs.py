@@ -112,11 +112,15 @@ def _keep_what_helps(draft: Draft, cutter: Cutter, offers: list[Pairs], job_budg
     step_ms, kept = score(draft), draft
     scorings = max(len(offers), job_budget // sum(map(len, draft.jobs)))
     for _, (group, offer) in zip(range(scorings), _moves(draft, offers)):
-        pairs = {job: pair for job, pair in kept.pairs.items() if job not in group}
-        pairs |= {job: offer[job] for job in group if job in offer}
-        if pairs == kept.pairs:
+        offered = {job: offer[job] for job in group if job in offer}
+        if offered == {job: kept.pairs[job] for job in group if job in kept.pairs}:
             continue
-        trial = cutter.priced(draft, pairs)
+        pairs, costs = dict(kept.pairs), dict(kept.costs.pairs)
+        for job in group & pairs.keys():
+            del pairs[job], costs[job]
+        pairs |= offered
+        costs |= cutter.priced(draft, offered).costs.pairs
+        trial = replace(draft, pairs=pairs, costs=replace(draft.costs, pairs=costs))
         try:
             trial_ms = score(trial)
         except PlanError:  # Pairs from two rules may wait for each other.
