@@ -27,6 +27,7 @@ from pipeloom.simulator.searching.best_first import (
 from pipeloom.simulator.searching.near_misses import near_misses
 from pipeloom.simulator.searching.question import Question, read_question
 from pipeloom.simulator.searching.reasons import slowdown, why_lost
+from pipeloom.simulator.searching.simpler import with_zero_1
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.searching.tree import Tree
 from pipeloom.simulator.spec.mesh import AXES
@@ -55,7 +56,7 @@ def search(
 ) -> Search:
     """Return the `top` best plans on exactly `gpus` GPUs. Keys that are set stay fixed.
 
-    `framework` is megatron, torch or paddle. `progress` is called often, and may raise to stop.
+    `framework` is a name that `--for` takes. `progress` is called often, and may raise to stop.
     """
     if not 1 <= top <= MAX_TOP:
         error = InputError if top < 1 else LimitError
@@ -71,8 +72,13 @@ def search(
         plans = _with_auto(space, [nearest])
     best, fits = plans[0], plans[0].standing().fit != "no"
     listed = _listed(plans, family if not question.wants_auto else variant, top)
-    frontier = frontier_of(best, plans) if fits else []
+    frontier = frontier_of(best, plans, tree.is_large) if fits else []
     tight = faster_tight(plans, Found.standing)
+    if fits:
+        plain = _plainer(space, plans, [*listed, *frontier])
+        best, *others = (plain[id(found)] for found in listed)
+        listed = [best, *sorted(others, key=lambda found: found.standing()[:2])]
+        frontier = [plain[id(found)] for found in frontier]
     report(Progress(tree.timing.scored, tree.candidates, best.ms, 1.0))
     notes = question.notes + _notes(space, tree, fits)
     has_neighbours = fits and not question.wants_auto
@@ -87,6 +93,7 @@ def search(
         tie_margin=margin,
         candidates=tree.candidates,
         scored=tree.timing.scored,
+        proved=tree.proves and not question.wants_auto,
         ranked=[ranked[id(found)] for found in listed],
         ranked_frontier=[ranked[id(found)] for found in frontier],
         ranked_tight=tight and ranked[id(tight)],
@@ -109,7 +116,26 @@ def best_plan(
         raise space.emptiness()
     family = _family(space, tree, 1)
     plans = _plans(space, tree, 1, family, progress or (lambda _: None), frontier=False)
-    return scored(plans[0].draft) if plans and plans[0].standing().fit != "no" else None
+    if not plans or plans[0].standing().fit == "no":
+        return None
+    return scored(_plainer(space, plans, plans[:1])[id(plans[0])].draft)
+
+
+def _plainer(space: Space, plans: list[Found], shown: list[Found]) -> dict[int, Found]:
+    """Return each shown plan by its id, with `zero` 1 where that is a near tie.
+
+    The winner must stay in a near tie with the fastest plan that fits as well.
+    """
+    fit, _, _, near_tie = plans[0].standing()
+    limits_ms = {id(found): found.preference[0] for found in shown}
+    limits_ms[id(plans[0])] = min(
+        each.preference[0] for each in plans if each.standing().fit == fit
+    )
+    by_id = {id(found): found for found in shown}
+    return {
+        key: with_zero_1(space, found, limits_ms[key] * (1 + near_tie))
+        for key, found in by_id.items()
+    }
 
 
 def _on_more_gpus(scenario: Scenario, question: Question, framework: str | None) -> Result | None:
@@ -195,6 +221,11 @@ def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
     if space.question.wants_auto:
         hint = "" if "auto_budget_s" in fixed else ", without its solver: set auto_budget_s"
         notes.append(f"Auto ran on the layouts where named schedules do best{hint}.")
+    if not tree.proves:
+        notes.append(
+            f"Estimates ruled out most of the {tree.candidates:,} candidates, so a slightly better "
+            "plan may exist. Every plan that is shown was simulated in full."
+        )
     keys = [setting(*each) for each in _PAIRINGS if tree.tries(*each)]
     if tree.timing.gave_up_on_pairs and keys:
         notes.append(

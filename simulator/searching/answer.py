@@ -75,6 +75,7 @@ class Search:
     find_larger: Callable[[], Result | None] = field(
         default=lambda: None, repr=False, compare=False
     )
+    proved: bool = False  # Public: whether true bounds alone ruled out the other candidates.
 
     @property
     def results(self) -> list[Result]:
@@ -145,6 +146,7 @@ class Search:
             "near_misses": [miss._asdict() | {"fit": miss.fit} for miss in self.near_misses],
             "candidates": self.candidates,
             "scored": self.scored,
+            "proved": self.proved,
         }
 
 

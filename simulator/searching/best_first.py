@@ -117,16 +117,20 @@ class Walk:
 
     def _rank(self, branch: Branch) -> tuple[float, Want | None]:
         """Return the least time per sequence of any plan in the branch that is still wanted."""
-        timing = self._tree.timing
+        timing, level = self._tree.timing, branch.level
         if branch.is_optional and timing.gave_up_on_winning_pairs:
             return inf, None
-        wants = [self._mended_want] if timing.may_mend and branch.level < Level.TIMED else []
-        if branch.level != Level.MENDING:
+        wants = [self._mended_want] if level < Level.TIMED and timing.may_mend else []
+        if level != Level.MENDING:
             wants += self._wants
             if not (branch.is_optional and timing.gave_up_on_pairs):
-                wants += self._frontier_wants + self._list_wants(branch)
+                wants += self._frontier_wants
+                wants += self._list_wants(branch)
+        least_ms, bound = branch.least_ms, branch.bound
         best: tuple[float, Want | None] = inf, None
         for want in wants:
+            if least_ms > want.limit_ms or not (want.mends or bound.gib <= want.cap_gib):
+                continue
             if (ms := branch.ms_for(want)) < best[0] and ms <= want.limit_ms:
                 best = ms, want
         return best
@@ -134,7 +138,7 @@ class Walk:
     def _list_wants(self, branch: Branch) -> list[Want]:
         """Tight plans fill the list only if there are too few safe ones."""
         safe, tight = self._families.values()
-        if len(safe) >= self._top:
+        if len(safe) >= self._top or branch.bound.gib > self._limits.usable_gib:
             return []
         families: set[Hashable] = {None}  # Any of several.
         if branch.level >= Level.PLACED or self._family is not variant:
@@ -176,11 +180,11 @@ def variant(layout: Setup, schedule: str) -> Hashable:
     return layout.tp, layout.pp, schedule, _VARIANT_KEYS(layout)
 
 
-def frontier_of(best: Found, plans: list[Found]) -> list[Found]:
-    """Estimates of overlapped pairs can bring plans up a little out of turn, so they are sorted."""
-    frontier = [best]
+def frontier_of(best: Found, plans: list[Found], is_large: bool = False) -> list[Found]:
+    """Estimates can bring plans up a little out of turn, so they are sorted."""
+    frontier, limit_ms = [best], FRONTIER_SLOWEST * best.preference[0] if is_large else inf
     for found in sorted(plans, key=lambda found: found.preference):
-        if found.gib <= _next_cap_gib(frontier[-1]):
+        if found.gib <= _next_cap_gib(frontier[-1]) and found.preference[0] <= limit_ms:
             frontier.append(found)
     return frontier
 

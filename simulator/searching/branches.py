@@ -32,6 +32,12 @@ class Branch(NamedTuple):
     # In place of `open`, when the bound is this plan's true figures.
     draft: Draft | PackedDraft | None = None
 
+    @property
+    def least_ms(self) -> float:
+        """Per sequence, whatever is wanted."""
+        ms = self.bound.ms
+        return ms if isinstance(self.bound, Rows) else ms / self.layout.global_batch_size
+
     def ms_for(self, want: Want) -> float:
         """Return the least time per sequence."""
         ms = self.bound.ms_for(want)

@@ -95,6 +95,8 @@ def _single_changes(space: Space, setup: Setup) -> Iterator[Changes]:
     if setup.costs is not None:  # Only the schedule is open, and the results list those.
         return
     options = space.switches(setup) | {"layer_split": space.splits(setup)}
+    if setup.zero in (1, 2) and "zero" not in space.question.fixed:
+        options["zero"] = sorted({*options["zero"], 1})
     for key, values in options.items():
         yield from ({key: value} for value in values if value != getattr(setup, key))
     counts = [count for name, count in space.orders(setup) if name == setup.schedule]

@@ -25,6 +25,8 @@ def why_lost(found: Found, best: Found) -> str:
     if loss < 0 and found.gib > best.gib:
         speed = percent(-loss) if loss <= -0.001 else "Under 0.1%"
         return f"{speed} faster, but needs {memory(found.gib - best.gib)} more."
+    if loss <= -0.001:
+        return f"{percent(-loss)} faster, which is too little to prefer it."
     if loss <= 0:
         more_gib = found.gib - best.gib
         return f"No slower, but needs {memory(more_gib)} more." if more_gib > 0 else "No slower."

@@ -22,10 +22,7 @@ class Rows:
         self._table[[0, 3, 4]] /= np.broadcast_to(batch, kept.shape)[kept]
         self._known: dict[tuple[float, bool], tuple[float, int]] = {}
         self.left = len(self._places)
-
-    @property
-    def gib(self) -> float:
-        return float(self._table[1].min(initial=inf))
+        self.ms, self.gib = self._table[:2].min(axis=1, initial=inf).tolist()
 
     def ms_for(self, want: Want) -> float:
         return self._best(want)[0] if self.left else inf
@@ -39,6 +36,7 @@ class Rows:
         self._table[:3, row] = inf
         self._known.clear()
         self.left -= 1
+        self.ms, self.gib = self._table[:2].min(axis=1).tolist()
         indexes = tuple(map(int, np.unravel_index(self._places[row], self._shape)))
         return indexes[::-1], [float(each[indexes]) for each in self._figures]
 

@@ -21,6 +21,7 @@ from pipeloom.simulator.costs.resident_memory import gradient_bytes, parameter_b
 from pipeloom.simulator.costs.step_end import optimizer_ms
 from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
+from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.searching.bounds import Bound
 from pipeloom.simulator.searching.floors import Array, Floor, Floors, Regrouping
 from pipeloom.simulator.searching.pairs import expert_slowdown, share_saved
@@ -102,6 +103,7 @@ class _Block(NamedTuple):
     forward_ms: Array  # Outside any pair.
     backward_ms: Array
     saving_ms: Array  # In a pair.
+    splitting_ms: Array  # What a backward loses when it is split, outside any pair.
     trip_ms: Array  # A forward and an input gradient. No pair speeds up one micro-batch.
 
     @property
@@ -178,6 +180,7 @@ class _Sheet:
             forward_ms * least,
             _total(layers, attrgetter("backward_ms")) / pp * least,
             self._count * stage_ms * least,
+            self._count * _total(layers, attrgetter("splitting_ms")) / pp * least,
             # Slow ranks move the layers far from the mean.
             is_even * (held_gib + extra_gib),
             is_even * saved_gib,
@@ -318,7 +321,10 @@ class _Sheet:
             host_ms = floor.forward_host + floor.backward_host - hides * floor.covered
             saving_ms = np.minimum(saving_ms, forward_ms + backward_ms - host_ms)
         trip_ms = forward_ms + floor.backward - floor.weight_grad - pipelined_ms
-        return _Block(count, floor, self._rates(spec), forward_ms, backward_ms, saving_ms, trip_ms)
+        unpaired = along(4, [not may_pair(each) for each in self._pairings])
+        splitting_ms = unpaired * (np.maximum(floor.backward, floor.backward_host) - backward_ms)
+        times_ms = forward_ms, backward_ms, saving_ms, splitting_ms, trip_ms
+        return _Block(count, floor, self._rates(spec), *times_ms)
 
     def _saving_ms(self, setup: Setup, floor: Floor, hides: bool) -> Array:
         """A hidden collective still slows the compute beside it."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.schedules.jobs import Job
+from pipeloom.simulator.schedules.jobs import Job, Kind
 from pipeloom.simulator.schedules.shape import Shape, looped
 from pipeloom.simulator.searching.bounds import Bound, short_step
 from pipeloom.simulator.searching.floors import Array
@@ -33,6 +33,7 @@ class MeanRank(NamedTuple):
     forward_ms: float  # Of its layers, for one micro-batch.
     backward_ms: float
     stage_ms: float  # What each further stage on a rank adds to the step.
+    splitting_ms: float  # What splitting every backward adds: a weight gradient hides nothing then.
     resident_gib: float  # With what is held for a moment.
     saved_gib: float  # By one micro-batch.
     kept_gib: float  # For its weight gradients.
@@ -55,6 +56,7 @@ class _Orders(NamedTuple):
     forward_bubble: Array  # In passes through a rank's layers.
     backward_bubble: Array
     loops: Array
+    splits_all: Array
     held: Array  # By `_Peaks`' rank and state, in micro-batches.
     put_off: Array
 
@@ -69,6 +71,7 @@ def sketched(
     # The busiest rank is one of the last two, unless the stages turn back.
     late_ms = rank.uneven_ms + each.loops * bubble_ms * (max(0, pp - 2) / max(1, pp - 1))
     step_ms = rank.step_ms + each.further_stages * rank.stage_ms + np.maximum(bubble_ms, late_ms)
+    step_ms += each.splits_all * rank.splitting_ms
     first, second, late = (each.held * rank.saved_gib + each.put_off * rank.kept_gib).max(axis=1)
     # Either of the first two ranks may have fewer layers than the mean, but hardly both.
     gib = rank.resident_gib + np.maximum((first + second) / 2, _SURE_SHARE * late)
@@ -80,32 +83,36 @@ def sketched(
 
 @lru_cache(maxsize=4096)
 def _orders(orders: tuple[tuple[str, int], ...], pp: int, micro_batches: int) -> _Orders:
-    peaks, splits = zip(*(_peaks(name, pp, count, micro_batches) for name, count in orders))
+    peaks, backwards = zip(*(_peaks(name, pp, count, micro_batches) for name, count in orders))
     counts = np.array([count for _, count in orders], float)
     # The last rank waits for its first input. Without split backwards, the first one waits too.
-    bubble = _SURE_SHARE * (pp - 1) / counts
+    # VHalf pays for its memory with about three times the wait.
+    bubble = np.array([max(0, 3 * pp - 4) if name == "VHalf" else pp - 1 for name, _ in orders])
+    bubble = _SURE_SHARE * bubble / counts
+    splits_none = np.array(["I" not in kinds for kinds in backwards])
+    splits_all = _SURE_SHARE * np.array(["B" not in kinds for kinds in backwards])
     loops = np.array([SCHEDULES[name].placement is looped for name, _ in orders], float)
     held, put_off = np.array(peaks).transpose(3, 1, 2, 0) / counts
     stages = _SURE_SHARE * (counts - 1)
-    return _Orders(stages, bubble, bubble * np.logical_not(splits), loops, held, put_off)
+    return _Orders(stages, bubble, bubble * splits_none, loops, splits_all, held, put_off)
 
 
-def _peaks(schedule: str, pp: int, count: int, micro_batches: int) -> tuple[_Peaks, bool]:
-    """Also say whether backwards are split."""
+def _peaks(schedule: str, pp: int, count: int, micro_batches: int) -> tuple[_Peaks, set[Kind]]:
+    """Also return the kinds of job."""
     short = short_step(Shape(pp, count, micro_batches))
-    peaks, splits = _short_peaks(schedule, short)
+    peaks, kinds = _short_peaks(schedule, short)
     if short.micro_batches < micro_batches and peaks.first[0] == (count * short.micro_batches, 0):
         # It holds every micro-batch.
         peaks = _Peaks(*[[(count * micro_batches, 0)] * _STATES] * len(peaks))
-    return peaks, splits
+    return peaks, kinds
 
 
 @lru_cache(maxsize=4096)
-def _short_peaks(schedule: str, short: Shape) -> tuple[_Peaks, bool]:
+def _short_peaks(schedule: str, short: Shape) -> tuple[_Peaks, set[Kind]]:
     ranks = 0, min(1, short.pp - 1), max(0, short.pp - 2)
     orders = {rank: SCHEDULES[schedule].order(short, rank) for rank in set(ranks)}
     states = {rank: _fullest(jobs) for rank, jobs in orders.items()}
-    return _Peaks(*map(states.__getitem__, ranks)), any(job.kind == "I" for job in orders[0])
+    return _Peaks(*map(states.__getitem__, ranks)), {job.kind for job in orders[0]}
 
 
 def _fullest(jobs: list[Job]) -> list[tuple[int, int]]:

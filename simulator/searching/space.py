@@ -4,7 +4,7 @@ A layout is a setup with everything chosen but the schedule, the stages per rank
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import product
 from math import gcd, isqrt, prod
@@ -57,27 +57,43 @@ class Space:
         for degrees in self.degrees:
             if not (batches := self.batches(degrees["dp"])):
                 continue
-            regroupings = self.regroupings(degrees)
-            # Every framework has the plainest regrouping, which is the experts' `tp`.
-            plainest = min(regroupings, key=lambda each: (each[1] != degrees["tp"], each[1] > 1))
-            spread = self._base.replace(**degrees, **self.regrouped(degrees["tp"], plainest))
-            shards = self.shards(spread)
-            shapes = [
-                shard | {"micro_batch_size": size, "micro_batches": count}
-                for size, count in batches
-                for shard in shards
-            ]
-            layouts = (spread.replace(**shape) for shape in reversed(shapes))
+            tp, regroupings = degrees["tp"], self.regroupings(degrees)
+            plainest = min(regroupings, key=lambda each: (each[1] != tp, each[1] > 1))
+            spread = self._base.replace(**degrees, **self.regrouped(tp, plainest))
+            shards, zeros = self.shards(spread), self.switches(spread)["zero"]
+            sizes = [{"micro_batch_size": size, "micro_batches": n} for size, n in batches]
+            # Every framework has one of these, if it runs the layout at all.
+            tries: list[dict[str, Any]] = [{}]
+            if self._limits:
+                whole = [each for each in regroupings if each[1] == 1 and each[0] % tp == 0]
+                ways = [self.regrouped(tp, each) for each in {*whole[:1]} - {plainest}] + [{}]
+                tries = [way | {"zero": zero} for way in ways for zero in zeros[::-1]]
+            layouts = (
+                spread.replace(**size, **shard, **keys)
+                for size in sizes[::-1]
+                for shard in shards[::-1]
+                for keys in tries
+            )
             plans = (self.plan(each, order) for each in layouts for order in self.orders(each))
-            if plan := next(filter(None, plans), None):
-                switches = self.switches(spread)
-                # A framework that sets `tp_overlap` does so under every schedule.
-                layout = spread.replace(tp_overlap=plan.tp_overlap)
-                pairings = self.pairings(layout, any(ep > 1 for ep, _ in regroupings))
-                yield (
-                    layout,
-                    Options(shapes, regroupings, self.recomputes, switches["zero"], pairings),
+            if (plan := next(filter(None, plans), None)) is None:
+                continue
+            # A framework that sets `tp_overlap` does so under every schedule.
+            layout = spread.replace(tp_overlap=plan.tp_overlap)
+            if self._limits:  # Each choice that it lacks would be tried in every layout.
+                shards = [each for each in shards if self._runs(plan, each)]
+                zeros = [zero for zero in zeros if self._runs(plan, {"zero": zero})]
+                regroupings = tuple(
+                    each for each in regroupings if self._runs(plan, self.regrouped(tp, each))
                 )
+            shapes = [shard | size for size in sizes for shard in shards]
+            pairings = self.pairings(layout, any(ep > 1 for ep, _ in regroupings))
+            yield layout, Options(shapes, regroupings, self.recomputes, zeros, pairings)
+
+    def _runs(self, plan: Setup, keys: dict[str, Any]) -> bool:
+        """Say whether the framework would run the plan with these keys, and keep their values."""
+        with suppress(InputError):
+            return vars(self._as_run(plan.replace(**keys))).items() >= keys.items()
+        return False
 
     def layout(self, sheet: Setup, options: Options, indexes: Sequence[int]) -> Setup | None:
         """Return one combination of a sheet's options, unless they do not go together."""
@@ -135,6 +151,8 @@ class Space:
         """`paddle` never beats `best`, nor does `none` beat `weight_grad`."""
         pairing = self._limits.framework.tp_pairing if self._limits else "any"
         overlaps = (setup.tp_overlap, *(_PAIRINGS[pairing] if setup.tp > 1 else ()))
+        if self._limits and self._limits.framework.runtime != "megatron":
+            has_all_to_alls = False  # No other overlaps them.
         return [
             {"tp_overlap": tp_overlap, "ep_overlap": ep_overlap}
             for ep_overlap in self._values("ep_overlap", (False, True)[: 1 + has_all_to_alls])
@@ -175,7 +193,9 @@ class Space:
             zeros = (0,)
         elif setup.pp > 1:  # Under a pipeline, 2 is 1 with the gather hidden.
             gains = setup.dp_overlap and not setup.framework.overlaps_weight_gather
-            zeros = (0, 1, 3) if not gains else zeros if self._limits else (0, 2, 3)
+            gains = gains or bool(self._limits)  # The framework may have only one of the two.
+            is_free = not (self._limits or getattr(setup.framework, "keeps_weight_shard", False))
+            zeros = (0, 1, 3) if not gains else (0, 2, 3) if is_free else zeros
         options: dict[str, Sequence[Any]] = {
             "recompute": self.recomputes,
             "zero": zeros,
@@ -223,7 +243,12 @@ class Space:
         """Say whether `layer_split` or `recompute` may be tuned by stage, to make a plan safe."""
         if self._base.costs is not None or key in self._fixed:
             return False
-        return key == "layer_split" or self._limits is None  # No export has counts by stage.
+        return key == "layer_split" or self._limits is None or self.recomputes_evenly
+
+    @property
+    def recomputes_evenly(self) -> bool:
+        """Megatron takes one number of recomputed layers for all stages, and the others none."""
+        return self._limits is not None and self._limits.framework.runtime == "megatron"
 
     def only_adds_pairs(self, setup: Setup) -> bool:
         """Say whether the space also has the same candidate without its overlapped pairs."""

@@ -1,14 +1,16 @@
 """The last levels of the search: a draft is timed, made safe if it is not, and given its pairs."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 from pipeloom.simulator.costs.fit import memory_limits
-from pipeloom.simulator.engine.memory import peak_memory_gib
+from pipeloom.simulator.engine.memory import draft_fit, peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.plan.draft import Draft
 from pipeloom.simulator.plan.packed_draft import is_large, packed_if_large
+from pipeloom.simulator.planning.drafts import draft_jobs
 from pipeloom.simulator.planning.fitting import fit_recompute, fit_split
 from pipeloom.simulator.planning.overlap.pairs import add_pairs, may_pair
 from pipeloom.simulator.schedules import SCHEDULES
@@ -102,8 +104,24 @@ class Timing:
         self._mends_left -= 1
         whole = self._with_jobs(draft)
         moved = fit_split(whole, quick=self._is_large) if moves else None
-        for mended in filter(None, (moved, fit_recompute(whole) if recomputes else None)):
+        recompute = self._recompute_evenly if self._space.recomputes_evenly else fit_recompute
+        for mended in filter(None, (moved, recompute(whole) if recomputes else None)):
             yield from self.time(mended, Bound(0.0, 0.0))
+
+    def _recompute_evenly(self, draft: Draft) -> Draft | None:
+        """Return the draft with the fewest recomputed layers in every stage that make it safe."""
+        order = draft.setup.schedule, draft.setup.virtual_stages
+        if (setup := self._space.plan(draft.setup.replace(recompute="full"), order)) is None:
+            return None
+        placement = [stage.rank for stage in draft.stages]
+
+        @cache
+        def recomputing(count: int) -> Draft:
+            return draft_jobs(setup.replace(recompute_layers=count), placement, draft.jobs)
+
+        counts = range(1, max(len(stage.layers) for stage in draft.stages))
+        index = bisect_left(counts, True, key=lambda count: draft_fit(recomputing(count)) == "safe")
+        return recomputing(counts[index]) if index < len(counts) else None
 
     def _plan_or_wait(self, draft: Draft, unpaired: Bound) -> Iterator[Branch]:
         """Past the budget, a fixed `ep_overlap` waits for its turn by its time without pairs."""

@@ -54,6 +54,11 @@ class Tree:
         self._floors = floors_for(space.question.base, space.recomputes, self.is_large)
 
     @property
+    def proves(self) -> bool:
+        """Whether only true bounds rule candidates out."""
+        return not (self._estimates or self.timing.estimates_pairs)
+
+    @property
     def layouts(self) -> list[Setup]:
         """One of each sheet."""
         return [sheet.layout for sheet in self._sheets]
@@ -98,7 +103,7 @@ class Tree:
         figures = self._figures(layout, options._replace(shapes=largest))
         scale = layout.global_batch_size / (layout.dp * size * count)
         _, _, resident_gib, *_ = figures.bound
-        mean_ms, uneven_ms, _, _, _, _, saved_gib, *_ = figures.mean_rank
+        mean_ms, uneven_ms, *_, saved_gib, _, _, _ = figures.mean_rank
         working_gib = (
             resident_gib - figures.held_gib + saved_gib * min(count, max(1, layout.pp / 2))
         )
@@ -133,7 +138,7 @@ class Tree:
             for key in ("micro_batch_size", "micro_batches")
         )
         if self._sketches(layout):  # No schedule holds fewer micro-batches than about half of pp.
-            step_ms, uneven_ms, _, _, _, usual_gib, saved_gib, *_ = rank
+            step_ms, uneven_ms, *_, usual_gib, saved_gib, _, _, _ = rank
             ms = np.maximum(ms, step_ms + uneven_ms)
             resident_gib = np.maximum(resident_gib, usual_gib)
             gib = np.maximum(

@@ -5,13 +5,13 @@ from itertools import product
 
 import pytest
 
-from pipeloom.simulator import InputError, Scenario
+from pipeloom.simulator import InputError, Scenario, searching
 from pipeloom.simulator.costs.fit import fit_of
 from pipeloom.simulator.engine.memory import peak_memory_gib
 from pipeloom.simulator.engine.scorer import score
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.schedules import SCHEDULES
-from pipeloom.simulator.searching import best_plan, search
+from pipeloom.simulator.searching import best_plan, search, tree
 from pipeloom.simulator.searching.offered import lacked_keys
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.framework_limits import FRAMEWORKS
@@ -57,8 +57,9 @@ CALIBRATED = {"base": "h100", "state_factor": 0.7, "activation_factor": 0.6, "lo
 
 @pytest.fixture(autouse=True)
 def no_tuning_by_stage(monkeypatch):
-    """Those splits and counts are too many to try all, so other tests cover them."""
+    """Other tests cover those many splits and counts, and the last step from zero 2 to 1."""
     monkeypatch.setattr(Space, "may_mend", lambda *_: False)
+    monkeypatch.setattr(searching, "with_zero_1", lambda _space, found, _limit: found)
 
 
 def every_plan(scenario, framework=None):
@@ -93,8 +94,8 @@ def every_plan(scenario, framework=None):
 @pytest.mark.parametrize(
     ("fixed", "framework"),
     [
-        (PLAIN | {"memory_gib": 14, "sequence_parallel": True}, None),
-        (PLAIN | {"tp": 1, "sequence_parallel": False, "slow_ranks": {1: 1.7}}, None),
+        (PLAIN | {"memory_gib": 14, "sequence_parallel": True, "layer_split": "balanced"}, None),
+        (PLAIN | {"tp": 1, "sequence_parallel": False, "slow_ranks": {1: 1.7}, "zero": 1}, None),
         (ONE_LAYOUT | SWITCHES_ON | {"recompute": "none", "sequence_parallel": True}, None),
         (ONE_LAYOUT | {"schedule": "ZBH1", "flash_attention": False, "gpus_per_node": 2}, None),
         (
@@ -122,7 +123,9 @@ def every_plan(scenario, framework=None):
         (SMALL_MOE | NO_CP | {"schedule": "1F1B", "ep_overlap": None, "tp": 1}, "megatron"),
     ],
 )
-def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, framework):
+def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(
+    fixed, framework, monkeypatch
+):
     scenario = Scenario(**{"model": MODEL, "global_batch_size": 8} | fixed)
     priced = scenario.replace(framework=framework and FRAMEWORKS[framework].framework.name)
     plans = every_plan(priced, FRAMEWORKS.get(framework))
@@ -134,18 +137,30 @@ def test_the_best_plans_and_the_frontier_are_those_of_exhaustive_search(fixed, f
         best_by_family.setdefault(family, ms)
         if gib <= 0.9 * frontier[-1][1]:
             frontier.append((ms, gib))
-    found = search(scenario, 4, framework=framework, top=min(6, len(best_by_family)))
-    assert [result.step_ms for result in found.results] == pytest.approx(
-        [*best_by_family.values()][:6]
-    )
-    assert [(result.step_ms, max(result.peak_memory_gib)) for result in found.frontier] == [
-        pytest.approx(point) for point in frontier
-    ]
     tight = [ms for ms, _, fit, _ in plans if fit == "tight" and ms < winner[0]]
-    assert (found.faster_tight and found.faster_tight.step_ms) == (
-        pytest.approx(tight[0]) if tight else None
-    )
+
+    def check(frontier, rel):
+        found = search(scenario, 4, framework=framework, top=min(6, len(best_by_family)))
+        assert [result.step_ms for result in found.results] == pytest.approx(
+            [*best_by_family.values()][:6], rel
+        )
+        assert [(result.step_ms, max(result.peak_memory_gib)) for result in found.frontier] == [
+            pytest.approx(point, rel) for point in frontier
+        ]
+        assert (found.faster_tight and found.faster_tight.step_ms) == (
+            pytest.approx(tight[0], rel) if tight else None
+        )
+        return found
+
+    assert check(frontier, 1e-6).proved
     assert best_plan(scenario, 4, framework=framework).step_ms == pytest.approx(winner[0])
+
+    # The estimates of a large search find the same winner, and the rest to within 1%.
+    monkeypatch.setattr(tree, "_FEW_CANDIDATES", 0)
+    monkeypatch.setattr(tree, "_MANY_CANDIDATES", 0)
+    estimated = check([point for point in frontier if point[0] <= 1.5 * safe[0][0]], 0.01)
+    assert estimated.results[0].step_ms == pytest.approx(winner[0])
+    assert not estimated.proved and any("Estimates" in note for note in estimated.notes)
 
 
 def test_when_nothing_fits_the_leanest_plan_is_shown_with_what_to_change():
