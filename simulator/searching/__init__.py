@@ -26,7 +26,7 @@ from pipeloom.simulator.searching.best_first import (
 )
 from pipeloom.simulator.searching.near_misses import near_misses
 from pipeloom.simulator.searching.question import Question, read_question
-from pipeloom.simulator.searching.reasons import slowdown, why_lost
+from pipeloom.simulator.searching.reasons import explainer, slowdown
 from pipeloom.simulator.searching.simpler import with_zero_1
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.searching.tree import Tree
@@ -202,13 +202,13 @@ def _family(space: Space, tree: Tree, top: int) -> Family:
 
 def _ranked(best: list[Found], others: list[Found], margin: float) -> dict[int, Ranked]:
     """Score each plan once, though it may be both listed and on the frontier."""
-    winner = best[0]
+    winner, why_lost = best[0], explainer(best[0])
     has_tie = any(abs(slowdown(found, winner)) <= margin for found in best[1:])
     ranked = {id(winner): Ranked(scored(winner.draft), 0.0, has_tie, None)}
     for found in best + others:
         if id(found) not in ranked:
             loss, result = slowdown(found, winner), scored(found.draft)
-            ranked[id(found)] = Ranked(result, loss, abs(loss) <= margin, why_lost(found, winner))
+            ranked[id(found)] = Ranked(result, loss, abs(loss) <= margin, why_lost(found))
     return ranked
 
 

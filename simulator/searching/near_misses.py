@@ -1,6 +1,6 @@
 """How the plans that are one change away from the best would do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.searching.best_first import Found
-from pipeloom.simulator.searching.reasons import why_lost
+from pipeloom.simulator.searching.reasons import explainer
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.setup import Setup
 
@@ -43,13 +43,13 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
         shared = {"ep_overlap": False} if setup.ep_overlap else {}
         shared |= {"tp_overlap": "weight_grad"} if pairs_for_tp(setup) else {}
         unpaired = Found.of(make_draft(best.outline.setup.replace(**shared)))
-        misses.append(_near_miss(shared, {}, unpaired, best))
+        misses.append(_near_miss(shared, {}, unpaired, explainer(best)))
         notes.append(
             f"The other near misses have {' and '.join(starmap(setting, shared.items()))}, and are "
             f"held against the {duration(unpaired.ms)} that the best plan takes with it."
         )
         best = unpaired
-    setup = best.outline.setup
+    setup, why_lost = best.outline.setup, explainer(best)
     for changes in _single_changes(space, setup):
         undone = _untuned(space, setup, changes)
         layout = setup.replace(**changes | undone)
@@ -63,7 +63,7 @@ def near_misses(space: Space, best: Found) -> tuple[list[NearMiss], list[str]]:
         also = shared | undone | {"layer_split": changed.layer_split}
         # And a framework may set switches of its own.
         also |= {key: value for key, value in vars(changed).items() if value != vars(layout)[key]}
-        misses.append(_near_miss(changes, also, Found.of(draft), best))
+        misses.append(_near_miss(changes, also, Found.of(draft), why_lost))
     return sorted(misses, key=lambda miss: miss.step_ms)[:_MOST_NEAR_MISSES], notes
 
 
@@ -81,11 +81,13 @@ def _untuned(space: Space, setup: Setup, changes: Changes) -> Changes:
     return undone
 
 
-def _near_miss(changes: Changes, also: Changes, found: Found, best: Found) -> NearMiss:
+def _near_miss(
+    changes: Changes, also: Changes, found: Found, why_lost: Callable[[Found], str]
+) -> NearMiss:
     label = ", ".join(
         setting(*change) for change in changes.items() if change[0] != "micro_batches"
     )
-    fit, reason = found.standing().fit, why_lost(found, best)
+    fit, reason = found.standing().fit, why_lost(found)
     miss = NearMiss(label, changes | also, found.ms, found.gib, fit != "no", reason)
     miss.fit = fit
     return miss

@@ -31,7 +31,8 @@ _USUAL_SHARE_SAVED, _USUAL_EXPERT_SHARE_SAVED = 0.6, 0.9
 # A pair needs its forward's input before its own gradient has left. Only these schedules warm up
 # deeply enough for that. ZBV's jobs must first be swapped, which only `ep_overlap` does.
 _ROOMY_SCHEDULES = ("Eager1F1B", "Interleaved1F1B", "ZBH2", "DualPipeV")
-_PLANNER_JOBS = 100_000  # The most that the planner scores.
+_PLANNER_JOBS = 100_000  # The most that the planner scores while it refines its choice.
+_PLANNER_PASSES = 20  # Over all jobs, to make its offers.
 _JOBS_PER_LAYER_SQUARED = 3_000  # Cutting two stages takes as long as scoring this many.
 
 
@@ -43,7 +44,8 @@ def planner_work(setup: Setup) -> int:
         return 0
     jobs = 2 * setup.stage_count * setup.micro_batches
     layers = -(-setup.model.layers // setup.stage_count)
-    return min(_PLANNER_JOBS, 2 * jobs**2) + _JOBS_PER_LAYER_SQUARED * layers**2
+    refining = min(_PLANNER_JOBS, 2 * jobs**2)
+    return _PLANNER_PASSES * jobs + refining + _JOBS_PER_LAYER_SQUARED * layers**2
 
 
 def gains_from_pairs(setup: Setup, schedule: str) -> bool:

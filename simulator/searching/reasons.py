@@ -1,7 +1,11 @@
 """Why a plan lost to the best one."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain
 from math import isclose
+from operator import itemgetter
 
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.engine.memory import usable_gib
@@ -15,7 +19,12 @@ def slowdown(found: Found, best: Found) -> float:
     return 0.0 if isclose(own, least, rel_tol=1e-9) or not least else own / least - 1
 
 
-def why_lost(found: Found, best: Found) -> str:
+def explainer(best: Found) -> Callable[[Found], str]:
+    """Return a function that says why a plan lost."""
+    return partial(_why_lost, best=best, best_parts=cache(partial(_time_parts, best)))
+
+
+def _why_lost(found: Found, best: Found, best_parts: Callable[[], dict[str, float]]) -> str:
     loss, excess_gib = slowdown(found, best), found.gib - usable_gib(found.outline)
     if excess_gib > 0:
         speed = f"{percent(-loss)} faster, but" if loss < 0 else "It"
@@ -30,7 +39,7 @@ def why_lost(found: Found, best: Found) -> str:
     if loss <= 0:
         more_gib = found.gib - best.gib
         return f"No slower, but needs {memory(more_gib)} more." if more_gib > 0 else "No slower."
-    own, least = _time_parts(found), _time_parts(best)
+    own, least = _time_parts(found), best_parts()
     scale = best.outline.setup.global_batch_size / found.outline.setup.global_batch_size
     extra_ms = Counter({part: ms * scale - least[part] for part, ms in own.items()})
     (first, first_ms), (second, second_ms) = extra_ms.most_common(2)
@@ -44,7 +53,7 @@ def _time_parts(found: Found) -> dict[str, float]:
     """Split the mean rank's step. Unlike a result's breakdown, this needs no timeline."""
     draft = found.draft
     costs = draft.costs
-    tally = Counter(job[:2] for jobs in draft.jobs for job in jobs)
+    tally = Counter(map(itemgetter(0, 1), chain.from_iterable(draft.jobs)))
     alone_ms = sum(costs.stages[stage].jobs[kind].ms * n for (stage, kind), n in tally.items())
     hidden_ms = sum(
         costs.job_ms(backward) + costs.job_ms(forward) - costs.pairs[backward].end_ms

@@ -119,5 +119,5 @@ def _fullest(jobs: list[Job]) -> list[tuple[int, int]]:
     """Return the states with the most forwards, the most weight gradients, and the most of both."""
     kinds = [*map(itemgetter(1), jobs)]
     held, put_off = (accumulate(map(change.__getitem__, kinds)) for change in (_HELD, _PUT_OFF))
-    states = set(zip(held, put_off))
-    return [max(states), max(states, key=itemgetter(1, 0)), max(sorted(states), key=sum)]
+    states = sorted(set(zip(held, put_off)))
+    return [states[-1], max(states, key=itemgetter(1, 0)), max(states, key=sum)]

@@ -43,7 +43,7 @@ class Timing:
         self._safe_gib = memory_limits(space.question.base).safe_gib
         self._mends_left = _MENDS * any(map(space.may_mend, ("layer_split", "recompute")))
         # Job lists are large, so few are kept, and a branch that waits its turn holds none.
-        self._jobs = lru_cache(maxsize=16)(_jobs)
+        self._jobs = lru_cache(maxsize=32)(_jobs)
         self._many_jobs = lru_cache(maxsize=1)(_jobs)
 
     @property

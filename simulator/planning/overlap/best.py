@@ -239,10 +239,10 @@ class _Search:
 
 
 def _unbeaten(states: list[_State]) -> list[_State]:
-    """Also sort `states`."""
+    """Also sort `states`, of which there are at least two."""
     states.sort(key=_TIMES)
-    kept: list[_State] = []
-    for state in states:
+    kept = [states[0]]
+    for state in states[1:]:
         backward_us, forward_us = state[1] + _TOLERANCE_US, state[2] + _TOLERANCE_US
         for other in kept:
             if other[1] <= backward_us and other[2] <= forward_us:
