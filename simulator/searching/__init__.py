@@ -228,10 +228,11 @@ def _notes(space: Space, tree: Tree, fits: bool) -> list[str]:
         )
     keys = [setting(*each) for each in _PAIRINGS if tree.tries(*each)]
     if tree.timing.gave_up_on_pairs and keys:
+        count = tree.timing.planned
+        tried = f"{count} most promising plans were" if count > 1 else "most promising plan was"
         notes.append(
-            f"Overlapped pairs are slow to plan, so only the {tree.timing.planned} most "
-            f"promising plans were tried with them. Set {' or '.join(keys)} in the scenario to try "
-            "that on more."
+            f"Overlapped pairs are slow to plan, so only the {tried} tried with them. "
+            f"Set {' or '.join(keys)} in the scenario to try that on more."
         )
     if tree.timing.ranked_without_pairs:
         notes.append(

@@ -194,7 +194,7 @@ class Space:
         elif setup.pp > 1:  # Under a pipeline, 2 is 1 with the gather hidden.
             gains = setup.dp_overlap and not setup.framework.overlaps_weight_gather
             gains = gains or bool(self._limits)  # The framework may have only one of the two.
-            is_free = not (self._limits or getattr(setup.framework, "keeps_weight_shard", False))
+            is_free = not (self._limits or setup.framework.keeps_weight_shard)
             zeros = (0, 1, 3) if not gains else (0, 2, 3) if is_free else zeros
         options: dict[str, Sequence[Any]] = {
             "recompute": self.recomputes,

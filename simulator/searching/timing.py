@@ -23,7 +23,7 @@ from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.spec.setup import Setup
 
 # Budgets are counts, not times, so that a search always gives the same answer.
-_LIST_PLANNER_WORK = 700_000  # In `pairs.planner_work`.
+_LIST_PLANNER_WORK, _LARGE_LIST_PLANNER_WORK = 700_000, 400_000  # In `pairs.planner_work`.
 _WINNER_PLANNER_WORK = 3_000_000  # Up to this, planning goes on for plans that may win.
 _WINNER_PLANS = 3  # However slow they are to plan.
 _MENDS = 12
@@ -49,7 +49,8 @@ class Timing:
     @property
     def gave_up_on_pairs(self) -> bool:
         """For the list and the frontier."""
-        return self.estimates_pairs and self._planner_work >= _LIST_PLANNER_WORK
+        budget = _LARGE_LIST_PLANNER_WORK if self._is_large else _LIST_PLANNER_WORK
+        return self.estimates_pairs and self._planner_work >= budget
 
     @property
     def gave_up_on_winning_pairs(self) -> bool:

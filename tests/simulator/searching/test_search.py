@@ -57,7 +57,7 @@ def test_a_near_miss_is_what_its_change_would_give(found):
     ],
 )
 def test_keys_that_are_set_stay_fixed_even_at_their_defaults(fixed):
-    found = search(SMALL.replace(**fixed).replace(**fixed, global_batch_size=16), 8, top=3)
+    found = search(SMALL.replace(**fixed).replace(**fixed, global_batch_size=16, cp=1), 8, top=3)
     for result in found.results + found.frontier:
         setup = result.plan.setup
         assert (setup.gpus, setup.global_batch_size) == (8, 16)
@@ -66,12 +66,50 @@ def test_keys_that_are_set_stay_fixed_even_at_their_defaults(fixed):
 
 
 @pytest.mark.parametrize(
-    ("framework", "target"), [("megatron",) * 2, ("paddle",) * 2, ("torch", "torch-csv")]
+    ("framework", "target"),
+    [("megatron",) * 2, ("paddle",) * 2, ("torch", "torch-csv"), ("torchtitan",) * 2],
 )
 def test_plans_for_a_framework_export_as_they_were_priced(framework, target):
-    found = search(SMALL.replace(tp_overlap=None, memory_gib=40), 8, framework=framework, top=4)
+    scenario = SMALL.replace(tp_overlap=None, memory_gib=40, micro_batch_size=1)
+    found = search(scenario, 8, framework=framework, top=4)
     for result in found.results + found.frontier:
         assert not any("runs this plan with" in note for note in export(result.plan, target).notes)
+
+
+@pytest.mark.parametrize(("pp", "zeros"), [(1, {2, 3}), (2, {0, 1, 3})])
+def test_megatron_is_offered_its_fsdp_but_not_zero_2_in_a_pipeline(pp, zeros):
+    scenario = SMALL.replace(tp=1, cp=1, pp=pp, memory_gib=48, micro_batch_size=1)
+    found = search(scenario, 8, framework="megatron", top=3)
+    chosen = {result.setup.zero for result in found.results + found.frontier}
+    assert 3 in chosen and chosen <= zeros
+
+
+def test_megatron_recomputes_the_same_number_of_layers_in_every_stage():
+    scenario = SMALL.replace(tp=1, cp=1, pp=2, zero=1, micro_batch_size=2, seq_len=8192)
+    best = best_plan(scenario.replace(schedule="1F1B"), 8, framework="megatron")
+    assert best.fit == "safe" and 0 < best.setup.recompute_layers < 16
+    assert (
+        f"--recompute-num-layers {best.setup.recompute_layers}"
+        in export(best.plan, "megatron").text
+    )
+
+
+def test_torchtitan_is_offered_experts_as_it_lays_them_out():
+    scenario = Scenario(model="qwen3-30b-a3b", tp=2, cp=2, pp=1, global_batch_size=16)
+    best = best_plan(scenario, 16, framework="torchtitan")
+    assert best.setup.expert_tp == 1 and best.setup.ep % 2 == 0 and best.setup.zero >= 2
+    assert "expert_parallel_degree" in export(best.plan, "torchtitan").text
+
+
+@pytest.mark.parametrize(("batch", "zero"), [(256, 1), (8, 2)])
+def test_a_pipeline_takes_zero_2_only_where_it_saves_over_1_percent(batch, zero):
+    scenario = SMALL.replace(tp=1, cp=1, pp=2, micro_batch_size=1, schedule="1F1B")
+    best = best_plan(
+        scenario.replace(global_batch_size=batch, recompute="none", gpus_per_node=2), 8
+    )
+    one, two = (simulate(best.scenario.replace(zero=each)).step_ms for each in (1, 2))
+    assert best.setup.zero == zero and (one <= 1.01 * two) == (zero == 1)
+    assert best.step_ms == pytest.approx((one, two)[zero - 1])
 
 
 def test_a_fixed_key_that_rules_out_some_of_a_frameworks_plans_is_named():
