@@ -3,11 +3,12 @@
 import pytest
 from pytest import approx
 
-from pipeloom.simulator import InputError, Scenario, compare, simulate
+from pipeloom.simulator import InputError, Scenario, compare, make_plan, simulate
 from pipeloom.simulator.base.wording import memory
 from pipeloom.simulator.spec.models.presets import preset_names
 from pipeloom.web.figures.frontier import Point, frontier_figure
 from pipeloom.web.typed_keys import without_mistakes
+from pipeloom.web.views import PLAN_VIEWS
 from pipeloom.web.views.form import EXAMPLE, SUGGESTED
 from pipeloom.web.views.table import duration_like
 from tests.web.test_views import SMALL_MODEL, view
@@ -95,6 +96,18 @@ def test_what_a_search_for_a_framework_lists_opens_with_the_same_time(framework)
         assert own["figures"]["step"] == row["figures"]["step"]
     again = view("search", reply["rows"][0]["scenario"], runs_on=framework, keep=keep)
     assert (again["verdict"], again["facts"]) == (reply["verdict"], reply["facts"])
+
+
+def test_autos_plan_for_a_framework_is_made_once_as_that_would_run_it():
+    scenario = SMALL_MODEL | {"schedule": "Auto", "auto_budget_s": 0}
+    assert "as_run" not in view("form", scenario, runs_on="megatron")
+    plan = make_plan(Scenario(**scenario | view("form", scenario, runs_on="torch")["as_run"]))
+    rows = PLAN_VIEWS["compare"](Scenario(**scenario), {"runs_on": "torch", "show": []}, plan)[
+        "rows"
+    ]
+    assert [row["step_ms"] for row in rows if row["schedule"] == "Auto"] == [simulate(plan).step_ms]
+    priced = {(row["scenario"]["framework"], row["scenario"]["tp_overlap"]) for row in rows}
+    assert priced == {("torchtitan", "none")}
 
 
 def test_a_search_does_not_need_the_layout_that_it_replaces():

@@ -16,12 +16,15 @@ SMALL = {"model": "gpt2", "pp": 2, "tp": 2, "micro_batches": 4}
 @contextmanager
 def held_back(page, pattern):
     """Keep the requests that match from the service, until the block ends."""
-    held = []
-    page.route(pattern, lambda route: held.append(route))
+    held, holding = [], True
+    page.route(pattern, lambda route: held.append(route) if holding else route.continue_())
     try:
-        yield held
+        yield
     finally:
-        page.unroute(pattern)  # It sends them on.
+        holding = False
+        for route in held:
+            route.continue_()
+        page.unroute(pattern)
 
 
 def result(page):

@@ -58,8 +58,14 @@ export function planPicker(app) {
 async function compare({ scenario, runs_on }, show, signal) {
   // If Auto cannot make a plan, the comparison says why.
   const unlessRefused = (error) => (error.status === 422 ? undefined : Promise.reject(error));
-  const autoId = isAuto(scenario) && !runs_on ? await storedPlan({ scenario }, signal).catch(unlessRefused) : undefined;
+  const autoId = isAuto(scenario) ? await solve(scenario, runs_on, signal).catch(unlessRefused) : undefined;
   const reply = await requestView("compare", scenario, { show, runs_on }, signal, autoId);
   for (const each of [...reply.rows, ...reply.charts]) if (isAuto(each.scenario)) each.plan_id = autoId;
   return reply;
+}
+
+/** Returns the id of Auto's plan as the framework would run it, if it can. */
+async function solve(scenario, runs_on, signal) {
+  const { as_run } = runs_on ? await requestView("form", scenario, { runs_on }, signal) : { as_run: {} };
+  return as_run && storedPlan({ scenario: { ...scenario, ...as_run } }, signal);
 }

@@ -48,7 +48,7 @@ def compare_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | Non
     scenario = asked.priced(from_panel(scenario))
     setup = resolve(scenario)
     if asked.limits:
-        comparison = _compare_for(asked, setup)
+        comparison = _compare_for(asked, setup, own)
     else:
         comparison = compare(scenario) if own is None else _compare_with(own, scenario)
     by_default = shown_by_default(comparison, setup.schedule)
@@ -125,10 +125,12 @@ def result_chart(
     }
 
 
-def _compare_for(asked: RunnerOptions, base: Setup) -> Comparison:
+def _compare_for(asked: RunnerOptions, base: Setup, own: Plan | None) -> Comparison:
     """Compare the schedules that a framework runs, each as it would run there."""
-    results, skipped = [], []
-    for name in dict.fromkeys([base.schedule, *SCHEDULES]):
+    results, skipped = [simulate(own)] if own else [], []
+    for name in dict.fromkeys([*SCHEDULES, base.schedule]):
+        if own and name == own.setup.schedule:
+            continue
         try:
             results.append(scored(make_draft(asked.as_run(with_schedule(base, name)))))
         except InputError as error:

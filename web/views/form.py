@@ -91,6 +91,11 @@ def form_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     if setup is None:
         return reply
     fields = [field for listed in sections().values() for field in listed]
+    if asked.limits and not asked.limits.refusal(setup):
+        # The keys with which the scenario's own plan is the one that this framework would run.
+        reply["as_run"] = {key: value for key, value, _ in asked.limits.imposed(setup)}
+        if setup.costs is None and "framework" not in scenario.model_fields_set:
+            reply["as_run"]["framework"] = setup.framework_name
     return reply | {
         "defaults": _defaults(setup),
         "applying": [field.key for field in fields if field.when and field.when(setup)],
