@@ -80,7 +80,7 @@ def test_actions_wait_for_the_result_of_the_scenario_on_screen(dashboard, page):
 
 
 def test_a_search_keeps_its_question_and_its_winner_keeps_its_framework(dashboard, page):
-    question = {"model": "gpt2", "pp": 2, "dp": 4, "global_batch_size": 16}
+    question = {"model": "gpt3-1.3b", "pp": 2, "dp": 4, "global_batch_size": 16}
     dashboard.open(
         view="search", gpus=4, framework="megatron", **question
     )  # As earlier links had it.
@@ -153,7 +153,7 @@ def test_ticks_never_hide_a_new_winner_and_stale_views_are_inert(dashboard, page
 
 
 def test_overlap_studies_the_chosen_plan_and_says_when_it_does_not_fit(dashboard, page):
-    dashboard.open(**SMALL, schedule="1F1B", memory_gib=1, show="", view="overlap")
+    dashboard.open(**SMALL, schedule="1F1B", memory_gib=0.5, show="", view="overlap")
     picker = page.locator("select[aria-label=Plan]:visible")
     assert picker.input_value() == "1F1B"
     expect(page.locator(".verdict:visible .warning")).to_contain_text("does not fit: 1F1B needs")
