@@ -58,7 +58,7 @@ def test_generation_has_a_fit():
     peak_gib = max(simulate_inference(scenario).peak_memory_gib)
     tight = with_usable(1.01 * peak_gib, scenario)
     assert simulate_inference(tight).to_dict()["fit"] == "tight"
-    assert "tight" in exported(tight, "trace").notes[0]
+    assert "tight" in exported(tight, "trace", {}).notes[0]
 
 
 def order(**plans):
@@ -135,7 +135,7 @@ def test_every_export_and_saved_plan_says_when_memory_is_short(room, words, tmp_
     save_plan(make_plan(scenario), tmp_path / "plan.json")
     plan, saved = load_plan(tmp_path / "plan.json"), (tmp_path / "plan.json").read_text()
     without_notes = {key: value for key, value in plan_to_dict(plan).items() if key != "notes"}
-    download = exported(json.dumps(without_notes).encode(), "plan")
+    download = exported(json.dumps(without_notes).encode(), "plan", {})
     texts = [saved, json.dumps(plan_to_dict(plan)), download.content.decode(), str(download.notes)]
     for target in (name for name in TARGETS if not refusal(plan, name)):
         text, notes = export(plan, target)
