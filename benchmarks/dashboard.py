@@ -20,14 +20,16 @@ from tests.api.serving import serving
 from tests.web.browsing import LAPTOP, PATIENCE_MS, Dashboard, chromium
 
 SCENARIO = {"model": "llama3-70b", "pp": 16, "tp": 8}
-MICRO_BATCHES, ROUNDS, TARGET_S = 256, 3, 2.0
+MICRO_BATCHES, ROUNDS = 256, 3
 
 FIRST = "Edit to the first timeline (1F1B, 8,192 jobs)"
 TICKED = "Ticking ZBV in the table (24,576 jobs)"
 ZOOMED = "Zooming both"
 WHOLE = "Edit to the table of all eleven schedules"
 EXAMPLE = "Edit to the whole view, on the opening example"
-TARGETS_S = {FIRST: TARGET_S, TICKED: TARGET_S}
+TARGETS_S = {FIRST: 2.0, TICKED: 1.5, WHOLE: 3.0}
+# With 4 micro-batches a step is under a second, and with 256 above ten.
+SHOWS_A_LONG_STEP = "document.querySelector('.chart .plot')?.layout?.xaxis.range[1] > 5000"
 
 
 def painted(dashboard: Dashboard, selector: str) -> None:
@@ -43,11 +45,14 @@ def one_round(dashboard: Dashboard, index: int, record: Callable[[str, float], N
 
     began = time.perf_counter()
     dashboard.field("micro_batches").fill(str(MICRO_BATCHES))
-    painted(dashboard, ".preview")
+    # The two are made side by side. Should the table come first, its time here is too long.
+    page.wait_for_function(SHOWS_A_LONG_STEP)
+    dashboard.next_frame()
     record(FIRST, began)
-    dashboard.settle()
+    painted(dashboard, f".result:not(.stale) .facts:has-text('{MICRO_BATCHES} micro-batches')")
     record(WHOLE, began)
 
+    dashboard.settle()
     dashboard.next_frame()
     began = time.perf_counter()
     dashboard.row("ZBV").get_by_role("checkbox").click()

@@ -30,6 +30,11 @@ def chromium():
             browser.close()
 
 
+def text_file(name, text):
+    """Return a file for `set_input_files`."""
+    return {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
+
+
 class Dashboard:
     def __init__(self, page, url):
         self.page = page

@@ -6,7 +6,6 @@ lanes, and adds what depends on the zoom: labels, seams and hover.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from math import floor, log10
 from typing import NamedTuple
 
 from pipeloom.simulator.base.wording import duration
@@ -36,13 +35,6 @@ class Lane(NamedTuple):
 
 def lanes_chart(lanes: Sequence[Lane], height_px: float, ticks: dict[float, str]) -> Json:
     """Return a figure whose y axis counts pixels from the top, with its lanes and their legend."""
-    times = [bar.end_ms for lane in lanes for bar in lane.bars[-1:]]
-    # Nine digits of the longest time are enough for any zoom, and halve the size of the JSON.
-    scale = 10.0 ** (8 - floor(log10(max(times, default=0) or 1)))
-    rows = [
-        [(round(bar[0] * scale) / scale, round(bar[1] * scale) / scale, *bar[2:]) for bar in bars]
-        for *_, bars in lanes
-    ]
     x_axis = axis(ticksuffix=" ms", exponentformat="none", separatethousands=True, showgrid=False)
     y_axis = axis(range=[height_px, 0], fixedrange=True, showgrid=False)
     return {
@@ -55,7 +47,7 @@ def lanes_chart(lanes: Sequence[Lane], height_px: float, ticks: dict[float, str]
             xaxis=x_axis | {"ticks": "outside", "ticklen": 3, "tickcolor": colour("muted")},
             yaxis=y_axis | {"tickvals": list(ticks), "ticktext": list(ticks.values())},
         ),
-        "lanes": [lane._replace(bars=bars)._asdict() for lane, bars in zip(lanes, rows)],  # type: ignore[arg-type]
+        "lanes": [lane._asdict() for lane in lanes],
         "legend": legend({bar.style for lane in lanes for bar in lane.bars}),
     }
 

@@ -71,8 +71,9 @@ def _trace(curves: dict[int, list[MemorySample]], paint: str, width: float) -> J
     y: list[float | None] = []
     ranks: list[int] = []
     for rank, curve in curves.items():  # A null breaks the line between two ranks.
-        x += [*(sample.time_ms for sample in curve), None]
-        y += [*(sample.gib for sample in curve), None]
+        times_ms, sizes_gib = zip(*curve) if curve else ((), ())
+        x += *times_ms, None
+        y += *sizes_gib, None
         ranks += [rank] * (len(curve) + 1)
     return {
         "name": "memory",

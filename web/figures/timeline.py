@@ -1,6 +1,7 @@
 """One step as a picture: a row per rank, the critical path, and memory beneath."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ _BARS_PER_MERGED_RUN = 6  # About: three kinds of job, two causes of idling, and
 _MAX_CRITICAL_CORNERS = 4_000
 _MAX_RANK_TICKS = 64
 
+_make_bar = partial(tuple.__new__, Bar)  # In half the time of `Bar`, from all of its fields.
 _Span = TypeVar("_Span", JobSpan, TransferSpan, ClosingSpan, IdleSpan)
 
 
@@ -121,11 +123,10 @@ def _job_bars(spans: Sequence[JobSpan], stages: set[int]) -> Iterator[Bar]:
         if partner:
             style, detail = "pair", f"{detail}, with most of {partner}"
             followed += (partner.micro_batch,)
+        rest = style, label, detail, followed, stage in pale
         if stall:
-            yield Bar(start_ms, stall[0], style, label, detail, followed, stage in pale)
-        yield Bar(
-            stall[1] if stall else start_ms, end_ms, style, label, detail, followed, stage in pale
-        )
+            yield _make_bar((start_ms, stall[0], *rest))
+        yield _make_bar((stall[1] if stall else start_ms, end_ms, *rest))
 
 
 def _as_generated(bar: Bar, count: int) -> Bar:

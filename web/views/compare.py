@@ -15,7 +15,7 @@ from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.drafts import with_schedule
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.results.comparison import Comparison, Skipped, compare, ranked
-from pipeloom.simulator.results.result import Result, scored, simulate
+from pipeloom.simulator.results.result import Result, scored, simulate, simulate_draft
 from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures
 from pipeloom.simulator.results.verdict import excess
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
@@ -75,8 +75,7 @@ def timeline_view(scenario: Scenario, options: Mapping[str, Any], own: Plan | No
     window = WindowOptions.parse(options).window
     if own is not None:
         return result_chart(simulate(own), window)
-    result = _simulated(from_panel(scenario).model_dump_json(exclude_unset=True))
-    return result_chart(result, window)
+    return result_chart(_simulated(resolve(from_panel(scenario))), window)
 
 
 def shown_by_default(comparison: Comparison, *also: str) -> tuple[str, ...]:
@@ -175,6 +174,6 @@ def _outlook(best: Result) -> list[str]:
 
 
 @lru_cache(maxsize=4)
-def _simulated(scenario_json: str) -> Result:
+def _simulated(setup: Setup) -> Result:
     """Zooming asks for one window after another of the same few timelines."""
-    return simulate(Scenario.model_validate_json(scenario_json))
+    return simulate_draft(make_draft(setup))

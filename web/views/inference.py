@@ -38,7 +38,6 @@ def inference_view(scenario: Scenario, _: Mapping[str, Any]) -> Json:
         "better": None
         if best in (None, setup.micro_batch_size)
         else {"micro_batch_size": best, "micro_batches": None} | batch,
-        "resolved": result.scenario.to_dict() | batch,
         "chart": _chart(result),
     }
 

@@ -21,24 +21,21 @@ def run_view(predicted: Timeline, measured: Timeline, options: Mapping[str, Any]
     if asked.rehearsal:  # Earlier releases recorded the memory of its sleeping processes.
         measured = replace(measured, memory=[[] for _ in measured.jobs])
     sides = {"Measured": measured, "Predicted": predicted}
-    return {"charts": [_chart(title, it, it.step_ms, asked.window) for title, it in sides.items()]}
+    return {"charts": [_chart(title, it, it.bubble, asked.window) for title, it in sides.items()]}
 
 
 def trace_view(analysis: Analysis, options: Mapping[str, Any]) -> Json:
-    """The captions give the summary's step times, which are over all steps and replicas."""
+    """The measured bubble is the summary's, which is over all steps and replicas."""
     found, window = analysis.to_dict(), WindowOptions.parse(options).window
     return {
-        "summary": found["summary"],
-        "scenario": found["scenario"],
+        **{key: found[key] for key in ("summary", "notes", "scenario")},
         "charts": [
-            _chart("Measured", analysis.measured, analysis.measured_step_ms, window),
-            _chart("Replayed", analysis.replayed, analysis.replayed_step_ms, window),
+            _chart("Measured", analysis.measured, analysis.bubble, window),
+            _chart("Replayed", analysis.replayed, analysis.replayed.bubble, window),
         ],
     }
 
 
-def _chart(title: str, timeline: Timeline, step_ms: float, window: Window) -> Json:
-    caption = f"{duration(step_ms)} a step · bubble {percent(timeline.bubble)}"
-    if duration(step_ms) != duration(timeline.step_ms):
-        caption += " · drawn: one pipeline's step, from its first job"
+def _chart(title: str, timeline: Timeline, bubble: float, window: Window) -> Json:
+    caption = f"{duration(timeline.step_ms)} a step · bubble {percent(bubble)}"
     return timeline_chart(timeline, window) | {"title": title, "caption": caption}

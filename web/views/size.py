@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from pipeloom.simulator.base.errors import InputError
-from pipeloom.simulator.base.schema import PositiveAmount, Schema
+from pipeloom.simulator.base.schema import PositiveAmount
 from pipeloom.simulator.results.result import Result
 from pipeloom.simulator.sizing import Sizing, size
 from pipeloom.simulator.sizing.answer import label_of
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.sizes import Point, sizes_figure
 from pipeloom.web.figures.style import Json
-from pipeloom.web.views.inputs import to_panel
+from pipeloom.web.views.inputs import RunnerOptions, to_panel
 from pipeloom.web.views.table import result_row
 
 # These describe the panel's one layout, and each count of GPUs gets its own.
@@ -33,7 +33,7 @@ def _counts(text: object) -> object:
     return list(map(int, words)) or None
 
 
-class _SizeOptions(Schema):
+class _SizeOptions(RunnerOptions):
     counts: Annotated[tuple[int, ...] | None, BeforeValidator(_counts)] = None
     days: PositiveAmount | None = None
 
@@ -44,10 +44,12 @@ def size_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
         raise InputError("direct costs hold for one layout. Choose a model to size.", "model")
     if asked.days is not None and scenario.tokens is None:
         raise InputError("a deadline needs the training's tokens, such as 2T.", "tokens")
-    found = size(scenario.replace(**dict.fromkeys(_SEARCHED_KEYS)), asked.counts, days=asked.days)
+    freed = scenario.replace(**dict.fromkeys(_SEARCHED_KEYS))
+    found = size(freed, asked.counts, days=asked.days, framework=asked.runs_on)
     return {
         "verdict": found.verdict,
         "fits": found.best is not None,
+        "facts": asked.facts,
         "notes": [f"Skipped {gpus:,}: {reason}" for gpus, reason in found.skipped] + found.notes,
         "rows": [_row(result, found) for result in found.sizes],
         "figures": _figures(found),

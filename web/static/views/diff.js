@@ -20,7 +20,7 @@ export function pinButton(app, text = "Pin") {
 export function diffView(app) {
   const difference = new Result(
     app,
-    ({ scenario, plan, pin }) => ({ scenario, plan, pin }),
+    ({ scenario, for: framework, plan, pin }) => ({ scenario, framework, plan, pin }),
     async ({ pin }, signal) => {
       const b = sourceOf(app.plans.chosen(await app.plans.load(signal)));
       return requestJson("v1/diff", { json: { a: readPin(pin), b }, signal });
@@ -50,7 +50,7 @@ export function diffView(app) {
     const cards = [
       keys.length ? table(keyColumns, keys) : el("p.empty", {}, "This is the pinned plan. Change the panel to see a difference."),
       partsTable("Mean rank's time", a.breakdown_ms, b.breakdown_ms, time),
-      reply.a.peak_memory_gib.concat(b.peak_memory_gib).some(Boolean) && partsTable("Fullest rank's peak", memory_gib.a, memory_gib.b, memory),
+      a.peak_memory_gib.concat(b.peak_memory_gib).some(Boolean) && partsTable("Fullest rank's peak", memory_gib.a, memory_gib.b, memory),
     ];
     fill(tables, cards.filter(Boolean).map((content) => el("section.card", {}, content)));
   }

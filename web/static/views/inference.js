@@ -37,5 +37,5 @@ export function inferenceView(app) {
   }
 
   const element = el("div.column.inference", {}, generation.guard(el("div.column", {}, verdict.element, figures, stack.element, ranks)));
-  return { title: "Inference", element, refresh, result: generation, appliesTo: ({ scenario }) => /^inference$/i.test(scenario.mode) };
+  return { title: "Inference", element, refresh, appliesTo: ({ scenario }) => /^inference$/i.test(scenario.mode) };
 }

@@ -37,7 +37,7 @@ export function launcher(app) {
 
   function showExpected() {
     const seconds = plans.current && rehearsalS(plans.current);
-    expected.textContent = seconds > 0 ? `A rehearsal takes ${longDuration(seconds)}, after its ranks have started.` : "";
+    expected.textContent = seconds > 0 ? `A rehearsal takes ${longDuration(seconds)}.` : "";
   }
 
   async function rehearse(reply) {
@@ -77,7 +77,8 @@ export function launcher(app) {
     await options.refresh(signal);
     const reply = await plans.load(signal);
     picker.show(reply);
-    facts.textContent = reply.facts.join(" · ");
+    const { warning } = plans.chosen(reply);
+    fill(facts, reply.facts.join(" · "), warning && el("span.bad", {}, ` · ${warning}`));
     options.element.hidden = !plans.chosen(reply).scenario.model;
     showExpected();
   }
@@ -95,12 +96,11 @@ export function launcher(app) {
       {},
       plans.guard(picker.element),
       el("label.inline", {}, "Steps", steps),
-      name,
       plans.action(".primary", "Rehearse", rehearse, { title: "Real ranks and real messages, with a sleep in place of each job" }),
       plans.action("", "Train", train, { title: "Train the model, with the options below", refusal: needsModel }),
       el("label.inline", { title: "When training, check the gradients against one process" }, verify, "Verify"),
     ),
-    el("div.toolbar", {}, el("span.grow", {}, plans.guard(expected)), tiny),
+    el("div.toolbar", {}, name, el("span.grow", {}, plans.guard(expected)), tiny),
   );
   return { element, options: options.element, refusal, refresh };
 }

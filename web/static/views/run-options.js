@@ -1,4 +1,4 @@
-// The options of a training run: its data, validation, fine-tuning and export.
+// The options of a training run: its data, validation and export. LoRA changes the plan, so it is in the panel.
 
 import { el, fill, option, prose } from "../dom.js";
 import { dropZone } from "../drop.js";
@@ -15,8 +15,6 @@ export function trainingOptions() {
     val_share: text("val_share", "none"),
     val_every: text("val_every", "at the end"),
     lr: text("lr", "by width"),
-    lora_rank: text("lora_rank", "no LoRA"),
-    lora_alpha: text("lora_alpha", "default"),
     checkpoint_every: text("checkpoint_every", "at the end"),
     pack: check("pack"),
     export: check("export"),
@@ -28,8 +26,6 @@ export function trainingOptions() {
     val_share: "Or validate on a share",
     val_every: "Validate every",
     lr: "Learning rate",
-    lora_rank: "LoRA rank",
-    lora_alpha: "LoRA alpha",
     checkpoint_every: "Save every",
     pack: "Pack samples",
     export: "Export the model",
@@ -41,7 +37,6 @@ export function trainingOptions() {
     val_data: () => valueOf("data"),
     val_share: () => valueOf("data") && !valueOf("val_data"),
     val_every: () => valueOf("data") && (valueOf("val_data") || valueOf("val_share")),
-    lora_alpha: () => valueOf("lora_rank"),
     pack: () => /\.jsonl$/i.test(valueOf("data")),
     export_dtype: () => valueOf("export"),
   };
@@ -96,7 +91,7 @@ export function trainingOptions() {
   }
 
   const drop = dropZone([el("strong", {}, "Drop data"), "JSON Lines, text or tokens"], onFiles, { name: "data-file" });
-  const body = el("div.options", { oninput: sync }, drop, el("div.toolbar", {}, Object.values(labels)));
+  const body = el("div.options", { oninput: sync }, drop, el("div.toolbar", {}, Object.values(labels), el("span.hint", {}, "To fine-tune with LoRA, set its rank in the panel.")));
   const element = el("details.card.padded.training", {}, el("summary", {}, "Training options", chosen), body, status);
   sync();
   return { element, values, refresh, blame, isUploading: () => uploading > 0 };

@@ -13,7 +13,7 @@ import { describe, hasEnded, pathOf, statusBadge } from "./run-facts.js";
 
 const REDRAW_MS = 200;
 const FEW_STEPS = 12; // Below this, Plotly would put ticks between two steps.
-const SHOWN_OPTIONS = ["data", "val_data", "val_share", "pack", "lr", "lora_rank", "resume"];
+const SHOWN_OPTIONS = ["data", "val_data", "val_share", "pack", "lr", "resume"];
 
 export class RunDetail {
   id;
@@ -93,7 +93,8 @@ export class RunDetail {
     const actions = runActions(this.#app, run, this.#steps.at(-1)?.step ?? 0);
     fill(this.#head, title, statusBadge(run), this.#progress, actions);
     const options = SHOWN_OPTIONS.filter((key) => run.request[key]).map((key) => `${key} ${run.request[key]}`.replace(/ true$/, ""));
-    const facts = [kind, model, layout, `batch ${batch}`, run.schedule, ...options, run.name && run.id];
+    const lora = run.scenario.lora_rank && `LoRA rank ${run.scenario.lora_rank}`;
+    const facts = [kind, model, layout, `batch ${batch}`, run.schedule, lora, ...options, run.name && run.id];
     const scenario = el("a", { href: addressOf({ view: "compare", plan: run.schedule, scenario: run.scenario }) }, "Open its scenario");
     fill(this.#facts, `${facts.filter(Boolean).join(" · ")} · `, scenario);
     const { differences = [], notes = [], max_grad_error, backend, measured_step_ms, predicted_step_ms } = run.result ?? {};
@@ -161,6 +162,10 @@ function progressOf(run, steps) {
     ].filter(Boolean).join(" · ");
   }
   if (run.status === "queued") return run.job_id || run.reason ? "" : "Waiting for the runs before it…";
-  if (expected) return `Expect ${longDuration(run.expected_s / run.steps)} a step, and ${longDuration(run.expected_s)} in all.`;
+  if (expected) return `Expect ${perStep(run.expected_s / run.steps)} a step, and ${longDuration(run.expected_s)} in all.`;
   return hasEnded(run) ? "" : "Starting its ranks, and taking the first step…";
+}
+
+function perStep(seconds) {
+  return seconds < 60 ? duration(1000 * seconds) : longDuration(seconds);
 }

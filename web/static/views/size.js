@@ -12,11 +12,11 @@ const HINT = "A diamond's memory is tight, and a hollow point does not fit. Clic
 export function sizeView(app) {
   const sizing = new Result(
     app,
-    ({ scenario, counts, days }) => [scenario, { counts, days }],
+    ({ scenario, counts, days, for: runs_on }) => [scenario, { counts, days, runs_on }],
     (question, signal) => requestView("size", ...question, signal),
   );
   let shown = null;
-  const open = ({ scenario, schedule }) => app.open(scenario, { plan: schedule, counts: app.state.counts, days: app.state.days });
+  const open = ({ scenario, schedule }) => app.open(scenario, { plan: schedule, counts: app.state.counts, days: app.state.days, for: app.state.for });
   const plots = [0, 1].map(() => new Plot({ events: { plotly_click: ({ points }) => open(shown.rows[points[0].pointIndex]) } }));
   const [verdict, results] = [new Verdict(), el("section.card")];
   const input = (name, attributes) =>
