@@ -29,6 +29,7 @@ from pipeloom.simulator import (
 )
 from pipeloom.simulator.analysis import analyze_uploads
 from pipeloom.simulator.base.errors import InputError, LimitError, suggest
+from pipeloom.simulator.base.gc_pause import gc_paused
 from pipeloom.simulator.engine.timeline_file import timeline_to_dict
 from pipeloom.simulator.formats.chrome_trace import chrome_trace
 from pipeloom.simulator.formats.targets import TARGETS, export, find_target, read_options
@@ -202,6 +203,7 @@ def presets(machine: Machine, max_file_bytes: int) -> bytes:
     return encode({"models": models, "devices": devices, **names, **service})
 
 
+@gc_paused()  # A large chart is then freed before the collector walks it.
 def dashboard_view(
     name: str, scenario: Scenario, options: Mapping[str, Any], plan_file: bytes | None
 ) -> bytes:

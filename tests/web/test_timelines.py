@@ -7,8 +7,12 @@ from pytest import approx
 pytestmark = pytest.mark.browser
 
 # Under 1F1B the step takes 41 ms. Rank 0 runs 0F0 to 0F3 in the first 4 ms, and 0B0 from 13 to 15.
-LAST_RANKS_FIRST_PIXEL = """canvas =>
-    `rgb(${canvas.getContext("2d").getImageData(2, 80, 1, 1).data.slice(0, 3).join(", ")})`"""
+# Read from a copy, since Chromium warns of repeated reads from one canvas.
+LAST_RANKS_FIRST_PIXEL = """canvas => {
+    const copy = new OffscreenCanvas(1, 1).getContext("2d");
+    copy.drawImage(canvas, -2, -80);
+    return `rgb(${copy.getImageData(0, 0, 1, 1).data.slice(0, 3).join(", ")})`;
+}"""
 WITH_TRANSFERS = {"pp": 4, "micro_batches": 8, "costs": {"p2p_ms": 0.5, "activation_gib": 1}}
 RANK_0, SENDS_OF_RANK_0 = 8, 20  # Pixels below a chart's top.
 
