@@ -150,7 +150,7 @@ def read_framework(
     if flags.has("--no-moe-grouped-gemm") and routed:
         flags.notes.append("The experts are priced with grouped matmuls, which this run lacks.")
     gathers_ahead = flags.has("--overlap-param-gather") and (keys["zero"] or 0) < 2
-    own = {
+    own: dict[str, Any] = {
         "fused": tuple(op for op in usual.fused if not unfused.get(op)),
         "assumes_dropout": positions != "learned" or model["dropout"] > 0,
         "attention_kernel": "portable" if flags.peek("--attention-backend") == "flash" else "tuned",

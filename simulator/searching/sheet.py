@@ -197,7 +197,7 @@ class _Sheet:
         """
         pp, (layer, *others), embedding = self._setup.pp, self._layers, self._embedding
         is_known = np.logical_and(pp > 1 and not others, embedding.ms < layer.ms / 2).all(axis=0)
-        count = is_known[None] * (layer.copies // pp)
+        count = np.expand_dims(is_known, 0) * (layer.copies // pp)
         gib = count * layer.rates.resident_gib + is_known * embedding.rates.resident_gib
         return count * pp / layer.copies, gib
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pipeloom.simulator.base.errors import InputError, UnpricedModelError
 from pipeloom.simulator.plan.plan import Plan
 from pipeloom.simulator.planning.lowering import lower
-from pipeloom.simulator.planning.planner import make_draft, make_plan
+from pipeloom.simulator.planning.planner import make_draft, plan_as_run
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.simulator.spec.transformers_limits import check_transformers_keys
@@ -40,9 +40,9 @@ def transformers_model(plan: Plan | Scenario, *, seed: int = 0) -> "Transformers
 
 
 def plan_any_model(scenario: Scenario) -> Plan:
-    """Like `make_plan`. A family that only `transformers` knows is priced as a Llama."""
+    """Like `plan_as_run`. A family that only `transformers` knows is priced as a Llama."""
     try:
-        return make_plan(scenario)
+        return plan_as_run(scenario)
     except UnpricedModelError as error:
         _check_installed(f"{error} Such a model", "model", "transformers")
     from pipeloom.executor.models.hf.stand_in import stand_in_model

@@ -20,7 +20,7 @@ LAYOUTS = {
     "1F1B": GPT2 | {"pp": 2, "micro_batches": 3},
     "zero": {"model": LLAMA, "dp": 2, "zero": 1},
     "zero 2": {"model": LLAMA, "pp": 1, "dp": 2, "zero": 2},
-    "zero 2, pp": {"model": LLAMA, "pp": 2, "dp": 2, "zero": 2},
+    "zero 2, pp": {"model": LLAMA, "pp": 2, "dp": 2, "zero": 2, "micro_batches": 4},
     "zero 3": {"model": LLAMA, "pp": 1, "dp": 2, "zero": 3},
     "bf16 gradients": {"model": LLAMA, "pp": 1, "grad_dtype": "bf16"},
     "deferred": {"model": LLAMA, "pp": 2, "schedule": "ZBV", "micro_batches": 4},
