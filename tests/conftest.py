@@ -88,3 +88,8 @@ def pytest_runtest_setup(item):
         unavailable("needs megatron-core and torchtitan: run `make peers`")
     if item.get_closest_marker("fake_cuda") and (reason := _why_no_fake_cuda()):
         unavailable(reason)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the ids, and gzipped or zipped bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
