@@ -26,6 +26,8 @@ from pipeloom.simulator.spec.scenario import DType
 
 # Both sides compute in the plan's dtype, but sum in different orders.
 TOLERANCES: dict[DType, float] = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+# The one process runs eagerly, and other kernels can move GPT-2's fp32 gradients by 1e-4.
+_LEAST_IF_COMPILED = 1e-3
 
 
 def verify_gradients(
@@ -50,7 +52,7 @@ def verify_gradients(
     error = difference / largest if 0 < largest < math.inf else math.inf if difference else 0.0
     setup = run.plan.setup
     coarsest: DType = "bf16" if setup.grad_dtype == "bf16" else setup.dtype
-    return Verification(error, name, TOLERANCES[coarsest])
+    return Verification(error, name, max(TOLERANCES[coarsest], setup.compile * _LEAST_IF_COMPILED))
 
 
 def _max_abs(values: Tensor) -> float:

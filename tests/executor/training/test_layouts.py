@@ -107,5 +107,5 @@ def test_compiled_gpt2_learns_a_text_with_the_best_classic_schedule(tmp_path):
     gpt2 = scenario("openai-community/gpt2", pp=2, global_batch_size=2, seq_len=64, compile=True)
     winner = compare(gpt2, ["FThenB", "1F1B", "Eager1F1B"]).results[0]
     result = execute(winner.plan, limit_s=480, steps=2, data=text, verify=True)
-    assert result["max_grad_error"] < 1e-4
+    assert result["max_grad_error"] < result["grad_tolerance"] == 1e-3
     assert result["losses"][-1] < result["losses"][0] < 7
