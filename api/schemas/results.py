@@ -148,6 +148,8 @@ class SearchReply(Reply):
     near_misses: list[NearMiss]
     candidates: int
     scored: int
+    proved: bool
+    """Whether true bounds alone ruled out the other candidates."""
 
 
 class OverlappedOp(Reply):

@@ -98,11 +98,11 @@ def test_a_generation_has_a_timeline_and_a_trace_but_no_plan(client):
     assert trace["otherData"]["step_ms"] == timeline["step_ms"]
     routes = ("compare", "overlap", "search?gpus=4", "plans", "export?to=plan", "export?to=slurm")
     refusals = [client.post(f"/v1/{route}", json=INFERENCE) for route in routes]
-    refusals.append(client.post("/v1/views/compare", json={"scenario": INFERENCE}))
-    for refusal in refusals:
+    view = client.post("/v1/views/compare", json={"scenario": INFERENCE})
+    for refusal in [*refusals, view]:
         document = problem(refusal, 422, "invalid-input")
         assert document["key"] == "mode"
-        assert "simulate" in document["detail"]
+        assert ("Inference view" if refusal is view else "simulate") in document["detail"]
 
 
 def test_a_stored_plan_reads_back_in_every_form(client, tmp_path):

@@ -12,6 +12,7 @@ SMALL = {"model": "gpt2", "pp": 2, "tp": 2, "micro_batches": 4}
 
 
 def click_marker(page, marker):
+    marker.scroll_into_view_if_needed()
     box = marker.bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     expect(page.locator(".hovertext")).to_be_visible()
@@ -32,8 +33,8 @@ def test_the_overlap_view_shows_three_ways_to_run_a_pair(dashboard, page):
 def test_a_click_on_the_frontier_opens_that_plan(dashboard, page):
     dashboard.open(**SMALL, view="search", keep="tp")
     frontier = page.locator(".plot:visible .trace").last
-    number = int(frontier.locator(".textpoint").last.text_content())
-    found = page.locator("tbody tr:visible").nth(number - 1)
+    mark = frontier.locator(".textpoint").last.text_content()
+    found = page.locator("tbody tr:visible", has=page.locator("td.mark", has_text=mark)).first
     step = found.locator("td", has_text=" ms").inner_text()
     click_marker(page, frontier.locator(".point").last)
     dashboard.settle()
@@ -60,15 +61,16 @@ def test_a_sweep_shows_where_the_winner_changes(dashboard, page):
 
 
 def test_the_chosen_plan_downloads_in_every_format_that_can_hold_it(dashboard, page):
-    dashboard.open(**SMALL, show="")
-    plan = make_plan(Scenario(**SMALL))
+    llama = SMALL | {"model": "llama3-8b", "seq_len": 1024}  # torchtitan cannot build GPT-2.
+    dashboard.open(**llama, show="")
+    plan = make_plan(Scenario(**llama))
     picker = page.locator("select[aria-label=Plan]:visible")
 
     def download(target):
-        if page.locator(".menu").is_hidden():
+        if not page.locator(".menu:visible").count():
             page.get_by_role("button", name="Download").click()
         with page.expect_download() as started:
-            page.locator(".menu strong").get_by_text(target, exact=True).click()
+            page.locator(".menu:visible strong").get_by_text(target, exact=True).click()
         return started.value.path()
 
     picker.select_option("1F1B")
@@ -76,12 +78,12 @@ def test_the_chosen_plan_downloads_in_every_format_that_can_hold_it(dashboard, p
     for target in TARGETS:
         text, notes = export(plan, target)
         assert download(target).read_text() == text
-        expect(page.locator(".menu .notes p")).to_have_text(notes)
+        expect(page.locator(".menu:visible .notes p")).to_have_text(notes)
 
     page.keyboard.press("Escape")
     picker.select_option("ZBV")
     page.get_by_role("button", name="Download").click()
-    expect(page.locator(".menu button", has_text="megatron").first).to_be_disabled()
+    expect(page.locator(".menu:visible button", has_text="megatron").first).to_be_disabled()
 
 
 def test_auto_is_solved_once_and_that_plan_is_drawn_and_downloaded(dashboard, page, server, token):

@@ -1,6 +1,7 @@
 """Commands in processes of their own, and the ranks that those start."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -80,6 +81,7 @@ def command(folder, *words, env=None, program=main):
 def _main(words, files, env, program=main):
     os.environ.update({name: str(value) for name, value in env.items()})
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     for descriptor, file in enumerate(files, 1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)

@@ -71,9 +71,13 @@ def test_every_backward_is_its_two_halves_and_the_lists_use_the_whole_vocabulary
         {"model": "deepseek-v3", "cp": 4, "ep": 4, "sequence_parallel": True},
         {"model": latent | {"norm_placement": "both"}, "cp": 2, "cp_exchange": "all_to_all"},
     ]
+    cases = [
+        keys | {"tp": 2, "tp_overlap": "none", "recompute": recompute}
+        for keys, recompute in itertools.product(cases, ["none", "selective", "full"])
+    ]
     seen = set()
-    for keys, recompute in itertools.product(cases, ["none", "selective", "full"]):
-        setup = resolve(Scenario(tp=2, tp_overlap="none", recompute=recompute, **keys))
+    for keys in [*cases, {"model": "tiny-llama", "lora_rank": 3}]:
+        setup = resolve(Scenario(**keys))
         ops = {kind: stage_ops(setup, WHOLE, kind) for kind in "FBIW"}
         assert sorted(ops["B"], key=repr) == sorted(ops["I"] + ops["W"], key=repr)
         assert not any(op.collective for op in ops["W"])

@@ -57,11 +57,12 @@ def test_a_damaged_line_of_metrics_is_named_before_anything_is_removed(folder, l
     assert folder.result() and folder.timelines()
 
 
-def test_going_on_keeps_the_checkpoints_and_drops_later_metrics(folder):
+def test_going_on_keeps_the_checkpoints_and_the_result_and_drops_later_metrics(folder):
+    result = folder.result()
     folder.append_metrics({"step": 3})
     folder.begin(folder.record(), folder.plan(), continue_after=2)
     assert [row["step"] for row in folder.metrics()[0]] == [1, 2]
-    assert folder.latest_checkpoint() and folder.result() is None
+    assert folder.latest_checkpoint() and result and folder.result() == result
 
 
 def test_a_new_run_removes_the_earlier_runs_files_and_no_others(folder):

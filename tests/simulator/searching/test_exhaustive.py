@@ -74,7 +74,7 @@ def every_plan(scenario, framework=None):
         schedule, stages = keys.pop("order")
         dp, left_over = divmod(4, keys["tp"] * keys["pp"] * keys["cp"])
         unsharded = keys["pp"] == 4 or (dp * keys["cp"] == 1 and "ep" not in keys)
-        no_effect = (keys["zero"] and unsharded) or (
+        no_effect = (keys["zero"] and unsharded and "zero" not in fixed) or (
             keys["pp"] == 1 and schedule != keys.get("schedule", "1F1B")
         )
         if left_over or no_effect or keys.setdefault("schedule", schedule) != schedule:

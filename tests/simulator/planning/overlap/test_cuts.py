@@ -11,7 +11,7 @@ from pipeloom.simulator.planning.overlap.blocks import cut_in_blocks
 from pipeloom.simulator.planning.overlap.cutter import _are_valid
 from pipeloom.simulator.planning.overlap.ops_file import OpsFile
 from pipeloom.simulator.planning.overlap.paddle import paddle_cuts
-from pipeloom.simulator.planning.overlap.streams import OpLists, StreamOp, issue, pauses, time_pair
+from pipeloom.simulator.planning.overlap.streams import OpLists, StreamOp, pauses, time_pair
 from pipeloom.simulator.results.overlap_report import cut_lists
 from pipeloom.simulator.schedules.jobs import Cuts
 from tests.paths import TESTS
@@ -97,9 +97,10 @@ def test_the_work_of_best_grows_no_faster_than_the_layers(monkeypatch):
 
     def counted(*arguments):
         calls[depth] += 1
-        return issue(*arguments)
+        return unbeaten(*arguments)
 
-    monkeypatch.setattr(best, "issue", counted)
+    unbeaten = best._unbeaten
+    monkeypatch.setattr(best, "_unbeaten", counted)
     for depth in (700, 4000):
         best._block_cuts.cache_clear()
         best_cuts.__wrapped__(layers(depth))
