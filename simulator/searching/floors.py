@@ -91,7 +91,9 @@ class Floors:
         embedding, layers, head = self._blocks(setup, anchors, regroupings)
 
         def mixed(table: Array) -> Array:
-            return np.tensordot(weights, table, axes=1)
+            # Not a matmul, which would set BLAS's threads spinning on every core.
+            interpolated: Array = np.einsum("ij,j...->i...", weights, table)
+            return interpolated
 
         return Blocks(mixed(embedding), [*map(mixed, layers)], mixed(head))
 
