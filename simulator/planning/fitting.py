@@ -207,7 +207,7 @@ class _Fitter:
             setup = replace(
                 self._draft.setup,
                 recompute="full" if any(counts) else "none",
-                recompute_layers=tuple(counts) if any(counts) else None,
+                recompute_layers=tuple(counts) if 0 < sum(counts) < sum(split) else None,
                 layer_split=split,
             )
             return self._try(setup, split)

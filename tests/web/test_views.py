@@ -144,3 +144,11 @@ def test_an_expert_scenario_keeps_its_keys_from_view_to_view():
     [row, *_] = view("search", scenario, keep=keep)["rows"]
     assert row["switches"] == "attention recompute, ZeRO 3" and "ep 4" in row["label"]
     assert simulate(Scenario(**row["scenario"])).step_ms == row["step_ms"]
+
+
+def test_a_searchs_verdict_names_the_faster_tight_plan_by_its_row():
+    scenario = {"model": "llama3-1b", "dp": 2, "global_batch_size": 4, "memory_gib": 26}
+    reply = view("search", scenario)
+    [tight] = (row for row in reply["rows"] if row["fit"] == "tight")
+    assert reply["verdict"].startswith(f"Launch {reply['rows'][0]['label']}:")
+    assert f"Plan {tight['mark']} would take" in reply["verdict"]

@@ -16,7 +16,7 @@ from pipeloom.simulator.planning.drafts import with_schedule
 from pipeloom.simulator.planning.planner import make_draft
 from pipeloom.simulator.results.comparison import Comparison, Skipped, compare, ranked
 from pipeloom.simulator.results.result import Result, scored, simulate, simulate_draft
-from pipeloom.simulator.results.summary import BUDGET_TITLES, budget_figures
+from pipeloom.simulator.results.summary import budget_figures
 from pipeloom.simulator.results.verdict import excess
 from pipeloom.simulator.schedules import AUTO, AUTO_DESCRIPTION, SCHEDULES
 from pipeloom.simulator.spec.resolver import resolve
@@ -170,7 +170,8 @@ def _layers(split: Sequence[int]) -> str:
 
 
 def _outlook(best: Result) -> list[str]:
-    return [f"{BUDGET_TITLES[key]}: {text}" for key, text in budget_figures(best).items()]
+    words = {"days": "{} days", "gpu_hours": "{} GPU hours", "cost": "cost {}"}
+    return [words[key].format(text) for key, text in budget_figures(best).items()]
 
 
 @lru_cache(maxsize=4)

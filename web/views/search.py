@@ -9,10 +9,10 @@ from pipeloom.simulator.base.schema import Count
 from pipeloom.simulator.base.wording import memory
 from pipeloom.simulator.engine.memory import usable_gib
 from pipeloom.simulator.results.result import Result
-from pipeloom.simulator.results.summary import expert_axes, outlook, switch_words
+from pipeloom.simulator.results.summary import outlook
 from pipeloom.simulator.schedules.torch_csv import is_csv_name
 from pipeloom.simulator.searching import search
-from pipeloom.simulator.searching.answer import Ranked, Search, schedule_label
+from pipeloom.simulator.searching.answer import Ranked, Search
 from pipeloom.simulator.searching.near_misses import NearMiss
 from pipeloom.simulator.spec.resolver import resolve
 from pipeloom.simulator.spec.scenario import Name, Scenario
@@ -20,7 +20,14 @@ from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.frontier import Point, frontier_figure
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import RunnerOptions, from_panel, to_panel
-from pipeloom.web.views.table import change, counted, duration_like, result_row
+from pipeloom.web.views.table import (
+    change,
+    counted,
+    duration_like,
+    plan_label,
+    plan_switches,
+    result_row,
+)
 
 # A search keeps every key that a scenario sets, and the side panel sets most. These are unset
 # unless the user keeps them.
@@ -35,14 +42,6 @@ _KEYS = {
     "micro_batch_size": ("micro_batch_size",),
     "recompute": ("recompute", "recompute_layers"),
     "switches": ("zero", "sequence_parallel", "scatter_gather", "tp_overlap", "ep_overlap"),
-}
-# What a table has room for, when the key is not at its default.
-_SWITCH_WORDS = {
-    "cp_exchange": "cp {}",
-    "sequence_parallel": "seq. parallel",
-    "tp_overlap": "overlap {}",
-    "scatter_gather": "no scatter",
-    "p2p_overlap": "blocking p2p",
 }
 
 
@@ -68,8 +67,12 @@ def search_view(scenario: Scenario, options: Mapping[str, Any]) -> Json:
     }
     frontier = [points.pop(id(plan)) for plan in found.ranked_frontier]
     batch = best.result.setup.global_batch_size
+    verdict = found.verdict.replace(f"{best.label}:", f"{rows[0]['label']}:")
+    for (plan, _), row in zip(plans, rows):
+        if plan is found.ranked_tight:
+            verdict = verdict.replace(f"{plan.label} would", f"Plan {row['mark']} would")
     return {
-        "verdict": found.verdict.replace(best.label, rows[0]["label"]),
+        "verdict": verdict,
         "fits": best.result.fits,
         "facts": [
             counted(found.gpus, "GPU"),
@@ -125,13 +128,10 @@ def _marked(found: Search) -> list[tuple[Ranked, Json]]:
 
 def _row(plan: Ranked, best: Result, asked: _SearchOptions) -> Json:
     setup = plan.result.setup
-    words = {key: word.format(getattr(setup, key)) for key, word in _SWITCH_WORDS.items()}
-    words = switch_words(setup) | words
-    words["layer_split"] = "even split" if setup.layer_split == "even" else "fitted split"
     return result_row(plan.result, best) | {
-        "label": ", ".join([str(setup.mesh), *expert_axes(setup), schedule_label(setup)]),
+        "label": plan_label(setup),
         "batch": f"{setup.micro_batches:,} × {setup.micro_batch_size}",
-        "switches": ", ".join(words[key] for key in setup.changed(list(words))),
+        "switches": plan_switches(setup),
         "tie": plan.tie,
         "why_lost": plan.why_lost,
         "scenario": _to_open(setup, asked),

@@ -15,7 +15,7 @@ from pipeloom.simulator.spec.scenario import Scenario
 from pipeloom.web.figures.sizes import Point, sizes_figure
 from pipeloom.web.figures.style import Json
 from pipeloom.web.views.inputs import RunnerOptions, to_panel
-from pipeloom.web.views.table import result_row
+from pipeloom.web.views.table import plan_label, plan_switches, result_row
 
 # These describe the panel's one layout, and each count of GPUs gets its own.
 _SEARCHED_KEYS = (
@@ -62,7 +62,8 @@ def _row(result: Result, found: Sizing) -> Json:
     return row | {
         "gpus": f"{result.setup.gpus:,}",
         "batch": f"{result.setup.global_batch_size:,}",
-        "label": label_of(result),
+        "label": plan_label(result.setup),
+        "switches": plan_switches(result.setup),
         "is_answer": result is found.best,
         "scenario": to_panel(result.setup),
     }

@@ -2,12 +2,21 @@
 
 from pipeloom.simulator.base.wording import duration, memory, percent
 from pipeloom.simulator.results.result import Result
-from pipeloom.simulator.results.summary import budget_figures, expert_axes
+from pipeloom.simulator.results.summary import budget_figures, expert_axes, switch_words
 from pipeloom.simulator.results.verdict import excess
+from pipeloom.simulator.searching.answer import schedule_label
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.web.figures.style import STYLES, Json
 
 _MS_IN = {"s": 1000.0, "ms": 1.0, "µs": 0.001}
+# What a table has room for, when the key is not at its default.
+_SWITCH_WORDS = {
+    "cp_exchange": "cp {}",
+    "sequence_parallel": "seq. parallel",
+    "tp_overlap": "overlap {}",
+    "scatter_gather": "no scatter",
+    "p2p_overlap": "blocking p2p",
+}
 
 
 def result_row(result: Result, best: Result) -> Json:
@@ -33,6 +42,17 @@ def result_row(result: Result, best: Result) -> Json:
         "warning": fit_warning(result),
         "figures": figures | budget_figures(result),
     }
+
+
+def plan_label(setup: Setup) -> str:
+    return ", ".join([str(setup.mesh), *expert_axes(setup), schedule_label(setup)])
+
+
+def plan_switches(setup: Setup) -> str:
+    words = {key: word.format(getattr(setup, key)) for key, word in _SWITCH_WORDS.items()}
+    words = switch_words(setup) | words
+    words["layer_split"] = "even split" if setup.layer_split == "even" else "fitted split"
+    return ", ".join(words[key] for key in setup.changed(list(words)))
 
 
 def duration_like(ms: float, other_ms: float) -> str:

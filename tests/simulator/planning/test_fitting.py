@@ -139,3 +139,11 @@ def test_jobs_without_repeats_have_the_same_peaks():
         few = replace(whole, jobs=[without_repeats(jobs) for jobs in whole.jobs], pairs={})
         assert peak_memory_gib(few) == pytest.approx(peak_memory_gib(replace(whole, pairs={})))
     assert len(without_repeats(draft(scenario).jobs[0])) < 10
+
+
+def test_recomputing_every_layer_needs_no_counts():
+    small = {"model": "llama3-1b", "micro_batch_size": 4}
+    need_gib = max(simulate(Scenario(**small, recompute="full")).peak_memory_gib)
+    sizes = (Scenario(**small, memory_gib=need_gib * share / 200) for share in range(200, 240))
+    smallest = next(filter(None, (fit_recompute(draft(scenario)) for scenario in sizes)))
+    assert (smallest.setup.recompute, smallest.setup.recompute_layers) == ("full", None)

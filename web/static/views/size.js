@@ -30,7 +30,7 @@ export function sizeView(app) {
     const { rows, figures } = (shown = reply);
     const columns = [
       { title: "GPUs", kind: "number", cell: (row) => button(".link", row.gpus) },
-      { title: "Plan", kind: "wide", cell: (row) => row.label },
+      { title: "Plan", kind: "wide", cell: (row) => [row.label, el("div.hint", {}, row.switches)] },
       { title: "Batch", help: "Sequences a step", kind: "number", cell: (row) => row.batch },
       ...resultColumns().filter(({ title }) => !["Bubble", "Tokens/s"].includes(title) || !rows[0]?.figures.days),
     ];
