@@ -68,6 +68,7 @@ def main():
     model |= {"gated_mlp": True, "ffn_hidden": 3 * options.hidden}
     keys = {"model": model, "device": "h100", "pp": 1, "seq_len": 8, "micro_batches": 2}
     print("MiB, with the cost model's in brackets. `gathered` is whole when a forward ends.")
+    print("Under zero 2 it stays through the step, and is part of `weights`.")
     print(f"{'dp':>3}{'zero':>5}", *(f"{part:>18}" for part in PARTS), f"{'gathered':>10}")
     missed = False
     for dp in options.dp:
@@ -77,8 +78,8 @@ def main():
             setup = run.plan.setup
             each = bytes_per_parameter(setup)
             expected = {part: each[part] * parameter_count(setup.model) for part in PARTS}
-            if setup.zero == 2:  # The model counts the gathered weights, and not their shard.
-                expected["weights"] /= dp
+            if setup.zero == 2:  # The model counts the gathered weights with their shard.
+                counted["weights"] += counted["gathered"]
             missed |= any(abs(counted[part] / expected[part] - 1) > TOLERANCE for part in PARTS)
             cells = (f"{counted[part] / MIB:.1f} ({expected[part] / MIB:.1f})" for part in PARTS)
             columns = [*(f"{cell:>18}" for cell in cells), f"{counted['gathered'] / MIB:>10.1f}"]

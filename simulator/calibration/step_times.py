@@ -55,12 +55,12 @@ def fit_step_times(device: Device, cases: Sequence[Case], tick: Callable[[], Non
         if np.abs(logs - problem.at).max() < _SETTLED:
             break
     left_out_ms = []
-    without: dict[int, Device] = {}
+    without: dict[int, Array] = {}
     for case in cases:
         if case.layout not in without:
             others = np.array([other.layout != case.layout for other in cases])
-            without[case.layout] = with_time_factors(device, problem.of(others).solve()[0].tolist())
-        left_out_ms.append(score(case.on(without[case.layout])))
+            without[case.layout] = problem.of(others).solve()[0]
+        left_out_ms.append(score(case.on(with_time_factors(device, without[case.layout].tolist()))))
         tick()
     used = problem.used
     determined = np.zeros(len(logs), bool)
@@ -71,6 +71,9 @@ def fit_step_times(device: Device, cases: Sequence[Case], tick: Callable[[], Non
             TIME_CONSTANTS, determined, used, logs, problem.least
         )
     ]
+    if len(without) > 2:  # Averaging the fits holds back what only one odd run asks for.
+        mean = np.mean([*without.values()], axis=0)
+        logs = np.clip(mean, np.minimum(logs, 0), np.maximum(logs, 0))
     return TimeFit(with_time_factors(device, logs.tolist()), constants, left_out_ms)
 
 

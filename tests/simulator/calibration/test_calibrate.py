@@ -63,7 +63,7 @@ def test_the_file_gives_the_reported_figures(small, tmp_path):
         result = priced(layout, str(tmp_path / "cluster.yaml"))
         assert result.step_ms == pytest.approx(row["predicted_step_ms"], rel=1e-12)
         assert max(result.peak_memory_gib) == row["predicted_peak_gib"]
-    assert error_on(small[3:9], calibration.device, SLOW) < error_on(small[3:9], "h100", SLOW) / 3
+    assert error_on(small[3:9], calibration.device, SLOW) < error_on(small[3:9], "h100", SLOW) / 2
 
 
 @pytest.mark.parametrize("factors", [(1, 1, 1), (1.04, 0.96, 1.01), (1, 1.01, 3), (0.001, 1, 0.99)])
@@ -172,3 +172,13 @@ def test_files_as_people_save_them_are_read(tmp_path, name, content):
     calibration = calibrate([tmp_path / name])
     assert [run.measured.measured_step_ms for run in calibration.runs] == [5, 5]
     assert "These keys of the runs were not used: owner." in calibration.notes
+
+
+def test_one_odd_run_of_three_does_not_decide_a_constant():
+    def layout(seq_len):
+        return {"model": "llama3-1b", "device": "h100", "seq_len": seq_len, "recompute": "full"}
+
+    # Only the long run is slow, which slower attention would explain.
+    calibration = calibrate(timed([*map(layout, (1024, 2048, 8192))], "h100", (1.1, 1.12, 1.4)))
+    long = calibration.to_dict()["runs"][-1]
+    assert 0.8 < long["predicted_step_ms"] / long["measured_step_ms"] < 0.95
