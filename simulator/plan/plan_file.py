@@ -118,7 +118,7 @@ def plan_from_dict(document: object) -> Plan:
     return plan
 
 
-def _check_length(stored: _StoredPlan[Any]) -> None:
+def _check_length(stored: "_StoredPlan[Any]") -> None:
     """Count before parsing, which takes seconds for each million actions."""
     actions = sum(len(program) + "".join(program).count("+") for program in stored.programs)
     if actions > 3 * MAX_JOBS:

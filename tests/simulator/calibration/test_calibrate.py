@@ -179,6 +179,6 @@ def test_one_odd_run_of_three_does_not_decide_a_constant():
         return {"model": "llama3-1b", "device": "h100", "seq_len": seq_len, "recompute": "full"}
 
     # Only the long run is slow, which slower attention would explain.
-    calibration = calibrate(timed([*map(layout, (1024, 2048, 8192))], "h100", (1.1, 1.12, 1.4)))
+    calibration = calibrate(timed([*map(layout, (2048, 3072, 16384))], "h100", (1.1, 1.15, 1.5)))
     long = calibration.to_dict()["runs"][-1]
-    assert 0.8 < long["predicted_step_ms"] / long["measured_step_ms"] < 0.95
+    assert 0.8 < long["predicted_step_ms"] / long["measured_step_ms"] < 0.93
