@@ -83,7 +83,7 @@ def run(path: Path, flags: str) -> Run:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--release", default=RELEASE, help="A commit, or a checkout's folder.")
-    parser.add_argument("--repeats", type=int, default=3, help="The fastest run counts.")
+    parser.add_argument("--repeats", type=int, default=5, help="The fastest run counts.")
     parser.add_argument("--cases", type=int, default=len(CASES), help="Run only the first few.")
     parser.add_argument("--quick", action="store_true", help="Only check that both sides start.")
     options = parser.parse_args()
