@@ -29,6 +29,7 @@ from pipeloom.simulator.spec.scenario import Scenario
 Source = StrPath | Mapping[str, Any]
 
 _NAME_KEYS = ("name", "case")
+_JSON_LIST = re.compile(r"\s*\[\s*\{")
 _JSON_LINES = re.compile(r'\s*+\{.*"scenario"', re.IGNORECASE)  # A log may start with a brace too.
 _NO_DEVICE = "Megatron's logs do not name the GPU. Unless --device does, it is taken as h100."
 
@@ -113,13 +114,16 @@ def _rows(text: str, path: StrPath) -> Iterator[tuple[str, object]]:
                 yield place, parse_json(line, place)
             except InputError as error:
                 raise InputError(str(error).replace(f"{place}, line 1", place)) from None
-    elif format_of(path):  # One document: a run, a list of them, or the REST body.
-        found = parse_document(text, str(path))
+    elif format_of(path) or _JSON_LIST.match(text):  # A run, a list of them, or the REST body.
+        found = (parse_document if format_of(path) else parse_json)(text, str(path))
         found = found.get("runs", [found]) if isinstance(found, Mapping) else found
         for number, row in enumerate(found if isinstance(found, list) else [found], 1):
             yield f"{path}, run {number}", row
     else:
-        raise InputError(f"{path} is neither JSON Lines, a Megatron log nor a run's folder.")
+        raise InputError(
+            f"{path} is neither JSON Lines, a Megatron log nor a run's folder. It starts with "
+            f"{first[:40]!r}."
+        )
 
 
 def _from_row(row: object, place: str, folder: Path, unread: dict[str, None]) -> MeasuredRun:

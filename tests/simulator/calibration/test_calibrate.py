@@ -182,3 +182,12 @@ def test_one_odd_run_of_three_does_not_decide_a_constant():
     calibration = calibrate(timed([*map(layout, (2048, 3072, 16384))], "h100", (1.1, 1.15, 1.5)))
     long = calibration.to_dict()["runs"][-1]
     assert 0.8 < long["predicted_step_ms"] / long["measured_step_ms"] < 0.93
+
+
+def test_a_json_list_is_read_under_any_name_and_other_text_is_quoted(small, tmp_path):
+    runs, file = timed(small[:2], SLOW), tmp_path / "runs.jsonl"
+    file.write_text(json.dumps(runs, indent=2))
+    assert calibrate(file).device == calibrate(runs).device
+    file.write_text(f"// exported\n{json.dumps(runs[0])}")
+    with pytest.raises(InputError, match="It starts with '// exported'"):
+        calibrate(file)
