@@ -24,6 +24,8 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor._redistribute import clear_redistribute_planner_cache
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from pipeloom.executor.launch.backend_choice import own_device, set_unique_nccl_host_id
 
@@ -134,6 +136,9 @@ def _serve(pipe):
     with suppress(EOFError):
         while True:
             pipe.send_bytes(_answer(*pipe.recv()))
+            # DTensor's caches take a later mesh of the same ranks for this call's.
+            _clear_sharding_prop_cache()
+            clear_redistribute_planner_cache()
             gc.collect()  # Ends the threads of the groups that a cycle still holds.
 
 

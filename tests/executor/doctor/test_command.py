@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from pipeloom.cli.main import main
-from pipeloom.executor.doctor import checks, overlap, step
+from pipeloom.executor.doctor import checks, command, overlap, step
 from tests.executor.launch.commands import PATIENCE_S, _main
 
 FAULTS = {
@@ -33,6 +33,9 @@ def _main_with_fault(fault, *arguments):
             FAULTS[kind]()
         return dist.barrier()
 
+    # With a GPU, or a torch built for one, ranks would be spawned without these changes.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    command.SpawnProcess = command.ForkProcess
     if fault:
         checks.check_links = check_links
     # No test may depend on this machine's speed.
