@@ -104,12 +104,12 @@ _FIGURES = (
 )
 
 
-def diff(a: Plan | Scenario, b: Plan | Scenario) -> Diff:
-    """Simulate two plans or scenarios, and explain `b`'s step time and memory against `a`'s."""
+def diff(a: Plan | Scenario | Result, b: Plan | Scenario | Result) -> Diff:
+    """Explain `b`'s step time and memory against `a`'s."""
     with input_errors("A"):
-        first = simulate(a)
+        first = a if isinstance(a, Result) else simulate(a)
     with input_errors("B"):
-        second = simulate(b)
+        second = b if isinstance(b, Result) else simulate(b)
     before, after = _settings(first), _settings(second)
     # A saved plan lists the split that its scenario's rule gave.
     is_listed = any(isinstance(keys["layer_split"], list) for keys in (before, after))
@@ -118,7 +118,7 @@ def diff(a: Plan | Scenario, b: Plan | Scenario) -> Diff:
     given = {
         key
         for side in (a, b)
-        for key in (side.scenario if isinstance(side, Plan) else side).model_fields_set
+        for key in (side if isinstance(side, Scenario) else side.scenario).model_fields_set
     }
     differing = {
         key: {"a": before[key], "b": after[key]} for key in before if before[key] != after[key]

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeloom.simulator import InputError, Scenario, diff, make_plan
+from pipeloom.simulator import InputError, Scenario, diff, make_plan, simulate
 
 A = Scenario(model="llama3-8b", tp=2, pp=2, dp=2, global_batch_size=16)
 
@@ -57,3 +57,8 @@ def test_a_plan_does_not_differ_from_its_scenario():
 def test_an_error_names_its_side():
     with pytest.raises(InputError, match=r"^B: .*tp 3"):
         diff(A, A.replace(tp=3))
+
+
+def test_results_are_taken_as_they_are():
+    b = A.replace(recompute="full")
+    assert diff(simulate(A), simulate(b)).to_dict() == diff(make_plan(A), make_plan(b)).to_dict()
