@@ -86,15 +86,6 @@ class Blocks(PerBlock[BlockCost]):
         both = PerLayer(self.layers.distinct + self.plain_layers.distinct, ())
         return PerBlock(self.embedding, both, self.head).held(layers, embedding, head)
 
-    @property
-    def least_layers(self) -> PerLayer[BlockCost]:
-        """For bounds: each layer's least time and least memory, whether it is recomputed or not."""
-        least = (
-            plain._replace(activation_gib=min(layer.activation_gib, plain.activation_gib))
-            for layer, plain in zip(self.layers.distinct, self.plain_layers.distinct)
-        )
-        return PerLayer(tuple(least), self.layers.order)
-
 
 def block_costs(setup: Setup) -> Blocks:
     """Price the blocks for jobs that are in no overlapped pair."""

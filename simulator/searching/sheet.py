@@ -5,9 +5,8 @@ Arrays have these axes, each of length 1 where it makes no difference: the pairi
 since NumPy is quickest with the longest axis last.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache, partial, reduce
+from functools import cached_property, reduce
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -15,43 +14,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeloom.simulator.base.limits import GIB
-from pipeloom.simulator.costs.rank_share import RankShare
-from pipeloom.simulator.costs.replicas import replicas_of
-from pipeloom.simulator.costs.resident_memory import gradient_bytes, parameter_bytes, weight_bytes
-from pipeloom.simulator.costs.step_end import optimizer_ms
+from pipeloom.simulator.costs.resident_memory import weight_bytes
 from pipeloom.simulator.costs.workload import workload_of
 from pipeloom.simulator.planning.overlap.lists import pairs_for_tp
 from pipeloom.simulator.planning.overlap.pairs import may_pair
 from pipeloom.simulator.searching.bounds import Bound
-from pipeloom.simulator.searching.floors import Array, Floor, Floors, Regrouping
+from pipeloom.simulator.searching.floors import Array, Floor, Floors
+from pipeloom.simulator.searching.options import Options, along
 from pipeloom.simulator.searching.pairs import expert_slowdown, share_saved
+from pipeloom.simulator.searching.parameter_rates import Rates, held_parameters, parameter_rates
 from pipeloom.simulator.searching.sketch import MeanRank
-from pipeloom.simulator.spec.models.model import Model
-from pipeloom.simulator.spec.models.modules import EXPERT_PARALLEL, TENSOR_PARALLEL, Sharding
-from pipeloom.simulator.spec.models.parameters import BlockSpec, block_parameters, shared_parameters
+from pipeloom.simulator.spec.models.parameters import BlockSpec, shared_parameters
 from pipeloom.simulator.spec.models.per_layer import PerLayer
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.zero import zero_of
 
-Keys = dict[str, Any]
-
 _ROUNDING = 1 - 1e-6  # The bounds are kept in 32 bits.
-
-
-class Options(NamedTuple):
-    """Every combination of one entry from each list is a layout."""
-
-    shapes: Sequence[Keys]  # The micro-batches, `cp_exchange` and `sequence_parallel`.
-    regroupings: tuple[Regrouping, ...]
-    recomputes: Sequence[Any]
-    zeros: Sequence[int]
-    pairings: Sequence[Keys]  # `tp_overlap` and `ep_overlap`.
-
-    @classmethod
-    def of(cls, setup: Setup) -> "Options":
-        """Return those that leave nothing to choose."""
-        regrouping = setup.ep, setup.expert_tp or setup.tp
-        return cls([{}], (regrouping,), [setup.recompute], [setup.zero], [{}])
 
 
 class Figures(NamedTuple):
@@ -85,21 +63,10 @@ def bound_layouts(
     return _Sheet(setup, options, floors, estimates).bound()
 
 
-class _Rates(NamedTuple):
-    """What one parameter costs a GPU, by regrouping and `zero`."""
-
-    resident_gib: Array
-    in_flight_gib: Array  # While FSDP has its block whole.
-    gather_ms: Array
-    reduce_ms: Array
-    optimizer_ms: Array
-    latency_ms: Array  # Of a collective, whatever its size.
-
-
 class _Block(NamedTuple):
     copies: int
     floor: Floor
-    rates: _Rates  # Of all its parameters.
+    rates: Rates  # Of all its parameters.
     forward_ms: Array  # Outside any pair.
     backward_ms: Array
     saving_ms: Array  # In a pair.
@@ -207,7 +174,7 @@ class _Sheet:
         spec = self._model.layer_specs.distinct[[*map(id, self._layers)].index(id(layer))]
         has_scratch = setup.dtype != "fp32" and setup.framework.gradient_scratch
         has_scratch = has_scratch and not setup.lora_rank
-        matrices = _held(self._model, spec, setup.tp, ((1, 1),), False)
+        matrices = held_parameters(self._model, spec, setup.tp, ((1, 1),), False)
         # With two layers, FSDP also holds a neighbour's weights and the gradient being made.
         in_flight_gib = layer.rates.in_flight_gib * (1.5 if layer.copies >= 2 * setup.pp else 1)
         workspace_gib = np.maximum(
@@ -336,13 +303,13 @@ class _Sheet:
             saving_ms = np.maximum(saving_ms, hidden_ms / (1 + expert_slowdown(setup)))
         return share_saved(setup, self._estimates) * saving_ms
 
-    def _rates(self, spec: BlockSpec) -> _Rates:
+    def _rates(self, spec: BlockSpec) -> Rates:
         model, regroupings = self._model, self._options.regroupings
-        dense = _held(model, spec, self._setup.tp, ((1, 1),), False)
-        experts = _held(model, spec, 1, regroupings, True)
+        dense = held_parameters(model, spec, self._setup.tp, ((1, 1),), False)
+        experts = held_parameters(model, spec, 1, regroupings, True)
         per_dense, per_expert = self._per_parameter
         pairs = zip(per_dense[:-1], per_expert[:-1])
-        return _Rates._make(
+        return Rates._make(
             [*(dense * own + experts * other for own, other in pairs), self._latency_ms]
         )
 
@@ -357,89 +324,17 @@ class _Sheet:
         return root * root
 
     @cached_property
-    def _per_parameter(self) -> tuple[_Rates, _Rates]:
+    def _per_parameter(self) -> tuple[Rates, Rates]:
         setup, zeros = self._setup, tuple(self._options.zeros)
         # All that the rates depend on, so that other layouts share them.
         plain = setup.replace(
             micro_batches=1, micro_batch_size=1, cp_exchange="ring", sequence_parallel=False
         )
-        dense = _parameter_rates(plain.replace(cp=1, dp=setup.dp * setup.cp), None, zeros)
+        dense = parameter_rates(plain.replace(cp=1, dp=setup.dp * setup.cp), None, zeros)
         width = setup.tp * setup.cp * setup.dp
         spread = plain.replace(tp=1, cp=1, dp=width, ep=1, expert_tp=None)
         regroupings = self._options.regroupings if self._model.experts else ((1, 1),)
-        return dense, _parameter_rates(spread, regroupings, zeros)
-
-
-def _held(
-    model: Model, spec: BlockSpec, tp: int, regroupings: tuple[Regrouping, ...], of_experts: bool
-) -> Array:
-    """Count a block's dense parameters on one GPU, or its routed experts', by regrouping."""
-    count = _counter(model, spec, tp, of_experts)
-    return along(1, [*map(count, regroupings)])
-
-
-@lru_cache(maxsize=256)
-def _counter(
-    model: Model, spec: BlockSpec, tp: int, of_experts: bool
-) -> Callable[[Regrouping], int]:
-    @cache
-    def count(regrouping: Regrouping) -> int:
-        held = block_parameters(model, spec, tp, *regrouping)
-        return sum(n for axes, n in held.items() if ("ep" in axes) == of_experts)
-
-    return count
-
-
-def _parameter_rates(
-    setup: Setup, regroupings: tuple[Regrouping, ...] | None, zeros: tuple[int, ...]
-) -> _Rates:
-    """Return a dense parameter's, or with `regroupings` an expert's, on the best-placed rank."""
-    rates = _rates_of(setup, EXPERT_PARALLEL if regroupings else TENSOR_PARALLEL, zeros)
-    rows = [*map(rates, regroupings or [(setup.ep, setup.expert_tp or setup.tp)])]
-    return _Rates(*np.ascontiguousarray(np.array(rows).T)[:, None, :, None, :, None])
-
-
-@lru_cache(maxsize=256)
-def _rates_of(
-    setup: Setup, sharding: Sharding, zeros: tuple[int, ...]
-) -> Callable[[Regrouping], Array]:
-    return cache(partial(_regrouped_rates, setup, sharding, zeros))
-
-
-def _regrouped_rates(
-    setup: Setup, sharding: Sharding, zeros: tuple[int, ...], regrouping: Regrouping
-) -> Array:
-    """Return a row of `_Rates`' fields for each `zero`."""
-    one = Counter[Sharding]({sharding: 1})
-    grouped = setup.replace(ep=regrouping[0], expert_tp=regrouping[1])
-    ranks = [replicas_of(grouped, rank) for rank in range(min(setup.pp, setup.gpus_per_node))]
-    group = max((each.of(sharding) for each in ranks), key=attrgetter("bytes_per_us"))
-    ms_per_byte = (1 - 1 / group.size) / group.bytes_per_us / 1e3
-    latency_us = min(each.of(sharding).latency_us for each in ranks)
-    rows = []
-    for each in (grouped.replace(zero=zero) for zero in zeros):
-        zero, weight, gradient = zero_of(each), weight_bytes(each), gradient_bytes(each)
-        gradient *= not each.lora_rank  # The model's own weights are frozen.
-        weight *= zero.gradients or not each.lora_rank
-        in_flight = (group.size > 1) * (zero.weights * weight + zero.gradients * gradient)
-        share = RankShare([], [], [], one, 0, 0, ranks[0])
-        rows.append(
-            (
-                sum(parameter_bytes(each, one).values()) / GIB,
-                in_flight / GIB,
-                weight * ms_per_byte,
-                gradient * ms_per_byte * (1 if each.zero else 2),
-                optimizer_ms(each, workload_of(each), share),
-                latency_us / 1e3,
-            )
-        )
-    return np.array(rows)
-
-
-def along(option: int, values: Sequence[float]) -> Array:
-    """Lay the values along the axis of that field of `Options`."""
-    shape = [-1 if own == option else 1 for own in range(len(Options._fields))]
-    return np.array(values, float).reshape(shape[::-1])
+        return dense, parameter_rates(spread, regroupings, zeros)
 
 
 def _total(blocks: Sequence[_Block], figure: Callable[[_Block], Array]) -> Array:

@@ -21,8 +21,8 @@ from pipeloom.simulator.schedules import AUTO, SCHEDULES, stages_per_rank
 from pipeloom.simulator.schedules.stages import make_stages
 from pipeloom.simulator.searching.floors import Regrouping
 from pipeloom.simulator.searching.offered import lacked_keys
+from pipeloom.simulator.searching.options import Options
 from pipeloom.simulator.searching.question import Question
-from pipeloom.simulator.searching.sheet import Options
 from pipeloom.simulator.spec.setup import Setup
 from pipeloom.simulator.spec.setup_checks import check_setup
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeloom.simulator.searching.bounds import Bound, Want
 from pipeloom.simulator.searching.branches import Branch, Level, Opening
+from pipeloom.simulator.searching.options import Options, along
 from pipeloom.simulator.searching.pairs import gains_from_pairs, planner_work
 from pipeloom.simulator.searching.pricing import Pricing
 from pipeloom.simulator.searching.rows import Rows
-from pipeloom.simulator.searching.sheet import Figures, Options, along, bound_layouts, floors_for
+from pipeloom.simulator.searching.sheet import Figures, bound_layouts, floors_for
 from pipeloom.simulator.searching.sketch import MeanRank, sketched
 from pipeloom.simulator.searching.space import Space
 from pipeloom.simulator.searching.timing import Timing
