@@ -11,6 +11,7 @@ import uvicorn
 
 from pipeloom.api.app import create_app
 from pipeloom.api.data_folder import lock_data_folder
+from pipeloom.api.limits import MAX_BODY_BYTES
 from pipeloom.api.machine import this_machine
 from pipeloom.api.service import Service
 from pipeloom.api.settings import Settings
@@ -38,6 +39,8 @@ class _Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             proxy_headers=False,
+            # Room for the longest query that a route allows, once it is percent-encoded.
+            h11_max_incomplete_event_size=MAX_BODY_BYTES,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_SHUTDOWN_S,
         )

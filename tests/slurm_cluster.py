@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -79,6 +80,7 @@ class Cluster:
     def start_now(self, job_id):
         """Slurm lets a requeued job wait until its old credential has expired."""
         eventually(lambda: self.state(job_id) == "PENDING")
+        time.sleep(2)  # A credential made in the second of that one's revocation is refused too.
         self.call("scontrol", "update", f"JobId={job_id}", "StartTime=now", check=False)
 
     def lose(self, node, job_id, reason):

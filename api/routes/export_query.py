@@ -26,7 +26,7 @@ async def _options(**given: str | None) -> dict[str, Any]:
 
 def _parameter(key: str) -> Parameter:
     description = "Those of the command, as JSON." if key in _AS_JSON else _FIELDS[key].description
-    query = Query(None, max_length=16_384, description=description)
+    query = Query(None, max_length=4096, description=description)
     return Parameter(key, Parameter.KEYWORD_ONLY, default=query, annotation=str | None)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from http.client import HTTPConnection
 
 import pytest
 
@@ -181,3 +182,12 @@ def test_a_form_keeps_every_byte_of_every_file():
     assert list(files_in("multipart/form-data; boundary=x1", form).values()) == contents
     with pytest.raises(InputError, match="cut short"):
         files_in("multipart/form-data; boundary=x1", form[:300])
+
+
+def test_a_very_long_query_is_refused_by_its_parameter(client):
+    path = f"/v1/export?to=kubernetes&job_name={'%F0%9F%98%80' * 30_000}"
+    link = HTTPConnection(client.base_url.host, client.base_url.port)  # httpx refuses such a URL.
+    link.request("POST", path, "{}")
+    reply = link.getresponse()
+    assert (reply.status, json.load(reply)["key"]) == (422, "job_name")
+    link.close()
