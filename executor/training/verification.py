@@ -52,7 +52,8 @@ def verify_gradients(
     error = difference / largest if 0 < largest < math.inf else math.inf if difference else 0.0
     setup = run.plan.setup
     coarsest: DType = "bf16" if setup.grad_dtype == "bf16" else setup.dtype
-    return Verification(error, name, max(TOLERANCES[coarsest], setup.compile * _LEAST_IF_COMPILED))
+    least = _LEAST_IF_COMPILED if setup.compile else 0.0
+    return Verification(error, name, max(TOLERANCES[coarsest], least))
 
 
 def _max_abs(values: Tensor) -> float:

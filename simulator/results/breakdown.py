@@ -86,9 +86,11 @@ def sum_parts(
     for cause, ms in idle:
         parts[_IDLE_PARTS[cause]] += ms
     floor_ms = _NEGLIGIBLE * sum(map(len, jobs)) * step_ms
-    # Callers read `gradients` from every plan with replicas, and search may answer with FSDP.
-    always = ["forward", "backward", *["gradients"] * (parts["fsdp"] > floor_ms)]
-    parts["gradients"] += 0.0
+    always = ["forward", "backward"]
+    if parts["fsdp"] > floor_ms:
+        # Callers read `gradients` from every plan with replicas, and search may answer with FSDP.
+        parts.setdefault("gradients", 0.0)
+        always.append("gradients")
     return {
         name: ms / len(jobs) for name, ms in parts.items() if abs(ms) > floor_ms or name in always
     }
